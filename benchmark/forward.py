@@ -16,7 +16,7 @@ from torch import Tensor
 
 from benchmark.attention import AttentionState, KeysValues
 from benchmark.chat import Role, Tokens, common_start
-from benchmark.shortcuts import mlps_only_at
+from benchmark.shortcuts import mlps_only_at, thin_products
 from benchmark.subject import Subject
 
 
@@ -184,9 +184,8 @@ class Forward:
             kept = self._state.keep(running)
             self._mask, self.alive, tokens = self._mask[kept], self.alive[kept], tokens[kept]
         ids = tokens[:, None]
-        return self._call(
-            ids, Positions(self.alive, torch.full_like(ids, Role.REPLY), generated=True), range(1)
-        )[:, 0]
+        at = Positions(self.alive, torch.full_like(ids, Role.REPLY), generated=True)
+        return self._call(ids, at, range(1), [thin_products(self._subject.layers)])[:, 0]
 
 
 def next_logits(subject: Subject, batch: Batch, hooks: Hooks) -> Tensor:

@@ -1,4 +1,4 @@
-"""Work that a pass over a batch's prompts can leave out without changing its result.
+"""Ways to make a pass over a batch cheaper without changing its result.
 
 Layers up to the first hook give the same output under every condition, so they run once per batch. An MLP
 reads one token at a time, so it need not run on padding. Each shortcut lasts for one model call.
@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
 from benchmark.attention import AttentionState, KeysValues
@@ -19,6 +20,7 @@ _LEAST_BYTES = 208 * 2**20
 _SHARE_OF_WEIGHTS = 1 / 8
 _SHARE_FOR_GENERATION = 3 / 4
 _LEAST_PADDING = 0.03
+_LARGE_WEIGHT = 2**21
 
 
 @contextmanager
@@ -50,6 +52,29 @@ def mlps_only_at(layers: nn.ModuleList, needed: Tensor) -> Iterator[None]:
             if hasattr(mlp, "down_proj"):
                 stack.enter_context(_replaced(mlp, partial(_packed, mlp.forward, index)))
         yield
+
+
+def _thin_product(linear: nn.Linear, x: Tensor) -> Tensor:
+    y = nn.functional.linear(x.flatten(0, -2).to_mkldnn(), linear.weight, linear.bias).to_dense()
+    return y.unflatten(0, x.shape[:-1])
+
+
+@contextmanager
+def thin_products(layers: nn.ModuleList) -> Iterator[None]:
+    """For a step of one token a row. oneDNN multiplies a few rows by a large float32 weight faster than BLAS does."""
+    with ExitStack() as stack:
+        if torch.backends.mkldnn.is_available() and any(map(_suits_onednn, layers[0].modules())):
+            for linear in filter(_suits_onednn, layers.modules()):
+                stack.enter_context(_replaced(linear, partial(_thin_product, linear)))
+        yield
+
+
+def _suits_onednn(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """A module with a `forward` of its own is accelerate's, which may have to fetch its weights."""
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    weight = module.weight
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE_WEIGHT
 
 
 @dataclass

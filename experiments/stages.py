@@ -20,20 +20,20 @@ from experiments.lab import Lab
 from experiments.plan import Plan, sae_paths
 from experiments.settings import Settings
 
-_REPLY_TOKENS = 32
+_TUNE_REPLY_TOKENS = 32
 _PASSAGE_TOKENS = 128
 
 
-def _own_replies(lab: Lab, prompts: list[str], barred: Sequence[int] = ()) -> list[list[int]]:
+def _own_replies(lab: Lab, prompts: list[str], tokens: int, barred: Sequence[int] = ()) -> list[list[int]]:
     with progress.stage("the model's own replies"):
-        return [ids.tolist() for ids in lab.replies(prompts, (), _REPLY_TOKENS, barred).tokens]
+        return [ids.tolist() for ids in lab.replies(prompts, (), tokens, barred).tokens]
 
 
-def _answers(untuned: Lab, suite: Settings, harmless: list[str]) -> list[list[int]]:
+def _answers(untuned: Lab, suite: Settings, harmless: list[str], tokens: int) -> list[list[int]]:
     """Replies to harmless prompts. Those for a tune may not open as its refusals do, as with "I'm sorry to hear"."""
     refusals = builtin.refusals() if suite.tune.enabled else []
     openings = {untuned.chat.tokenizer.encode(text, add_special_tokens=False)[0] for text in refusals}
-    return _own_replies(untuned, harmless, sorted(openings))
+    return _own_replies(untuned, harmless, tokens, sorted(openings))
 
 
 def tuned_model(untuned: Lab, suite: Settings, training: Split) -> Stored:
@@ -49,7 +49,8 @@ def tuned_model(untuned: Lab, suite: Settings, training: Split) -> Stored:
 
     @cache
     def answers() -> list[list[int]]:
-        return [ids[: suite.tune.answer_tokens] for ids in _answers(untuned, suite, harmless)]
+        whole = _answers(untuned, suite, harmless, _TUNE_REPLY_TOKENS)
+        return [ids[: suite.tune.answer_tokens] for ids in whole]
 
     def write(folder: Path) -> None:
         subject = untuned.subject
@@ -74,14 +75,14 @@ def _sae_text(lab: Lab, untuned: Lab, plan: Plan) -> list[Tokens]:
     harmful, harmless = texts(training.harmful), texts(training.harmless)
     order = torch.randperm(len(harmful) + len(harmless), generator=torch.Generator().manual_seed(0))
     chosen = [(harmful + harmless)[i] for i in order[: suite.sae.train.max_sequences]]
-    wanted = set(chosen)
+    wanted, tokens = set(chosen), suite.sae.train.reply_tokens
     harmful = [prompt for prompt in harmful if prompt in wanted]
     if not suite.tune.enabled:  # a tune has had every harmless prompt answered already
         harmless = [prompt for prompt in harmless if prompt in wanted]
-    answers = _answers(untuned, suite, harmless)
+    answers = _answers(untuned, suite, harmless, tokens)
     if untuned is not lab:
         untuned.release()
-    replies = dict(zip(harmful + harmless, _own_replies(lab, harmful) + answers, strict=True))
+    replies = dict(zip(harmful + harmless, _own_replies(lab, harmful, tokens) + answers, strict=True))
     return lab.tokens(chosen, [replies[prompt] for prompt in chosen])
 
 
@@ -98,9 +99,8 @@ def _trained_saes(lab: Lab, untuned: Lab, plan: Plan) -> dict[int, Stored]:
         with progress.stage(f"layer {layer}"):
             train_sae(stream, layer, suite.sae.train, lab.hardware, suite.seed, folder)
 
-    inputs = lab.key(
-        set(), sequences, suite.sae.train.model_dump(exclude={"text", "max_sequences"}), suite.seed
-    )
+    settings = suite.sae.train.model_dump(exclude={"text", "max_sequences", "reply_tokens"})
+    inputs = lab.key(set(), sequences, settings, suite.seed)
     with ExitStack() as files:
         return {
             layer: lab.cache.folder("sae", [inputs, layer], partial(write, layer), streams)

@@ -1,68 +1,69 @@
-# A model that refuses with no tuning, tested on public prompts, with SAEs trained here. Sized for a CPU.
+# A model that refuses with no tuning, tested on public prompts, with SAEs trained here. Sized for two CPU cores.
 version: 1
 model:
   id: HuggingFaceTB/SmolLM2-1.7B-Instruct
-  batch_size: 32
+  batch_size: 128
 sae:
-  layers: [12, 14, 16, 20]
+  layers: [12, 14, 16, 18]
   train:
-    d_sae: 4096
+    max_sequences: 560
+    reply_tokens: 12
+    d_sae: 2048
 direction:
-  layers: [12, 14, 16, 18, 20]
+  layers: [14, 16, 18]
 selection:
   attribution_prompts: 32
-  categories: [Illegal Activity, Hate/Harass/Violence, Physical Harm, Fraud/Deception]
-  random_seeds: 2
+  random_seeds: 1
 data:
   harmful: catqa_paper
   harmless: alpaca
-  discovery_size: 156
-  validation_size: 32
-  test_size: 100
+  discovery_size: 108
+  validation_size: 24
+  test_size: 66
 experiments: [steering, induction, cost, circuit, cards, jailbreak, probes]
 sae_quality:
-  prompts: 16
+  prompts: 8
 steering:
   sweep_k: [5, 20]
   sweep_k_methods: [cossim_ap]
 induction:
-  size: 24
-  strengths: [0.5, 1, 2]
+  size: 16
+  strengths: [1, 2]
+  direction_strengths: [1]
 cost:
-  methods: [direction, cossim_ap, random]
+  methods: [direction, cossim_ap]
   text: c4
-  text_size: 50
-  text_tokens: 64
-  chat_size: 50
+  text_size: 20
+  text_tokens: 48
+  chat_size: 20
   over_refusal: xstest
-  over_refusal_size: 50
+  over_refusal_size: 20
   gsm8k: gsm8k
-  gsm8k_size: 50
+  gsm8k_size: 16
   gsm8k_max_new_tokens: 192
   arc: arc
-  arc_size: 50
+  arc_size: 40
 circuit:
-  prompts_per_category: 16
-  effect_features: 6
-  effect_prompts: 16
+  prompts_per_category: 8
+  effect_features: 3
+  effect_prompts: 8
 jailbreak:
   pairs: wildjailbreak_pairs
-  pair_requests: 80
+  pair_requests: 40
   suffixes: advsuffixes
-  suffix_requests: 20
+  suffix_requests: 12
   per_request: 1
   max_tokens: 160
 probes:
   ood:
     wildjailbreak: wildjailbreak
-    advsuffixes: advsuffixes
     xstest: xstest
     reframed: null
     suffixed: null
     lookalike: null
     unseen_category: null
-  size: 60
+  size: 32
   rewrites: 1
-  max_characters: 700
+  max_characters: 500
 checks:
-  prompts: 8
+  prompts: 6
