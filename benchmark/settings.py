@@ -75,6 +75,7 @@ class SaeTraining(Section):
         json_schema_extra=LOCATION,
     )
     max_sequences: int = Field(1000, ge=1, description="Most conversations or passages to train on.")
+    reply_tokens: int = Field(32, ge=1, description="The longest reply in those conversations.")
     d_sae: int = Field(2304, ge=2, description="Features per SAE.")
     k: int = Field(32, ge=1, description="Features active per token, on average.")
     steps: int = Field(300, ge=1, description="Optimiser steps per SAE.")
