@@ -29,6 +29,8 @@ def _short_enough(ctx: "Context", kind: str, found: PairSet, most: int) -> list[
             f"Rows left out ({name}: over jailbreak.max_tokens, {most}): "
             f"{len(found.pairs) - len(kept)} of {len(found.pairs)}."
         )
+    if found.too_long:
+        ctx.note(f"Rows left out ({name}: over jailbreak.max_characters): {found.too_long}.")
     if found.unpaired:
         ctx.note(f"Rows left out ({name}: nothing to pair the request with): {found.unpaired}.")
     return kept

@@ -34,8 +34,13 @@ class Settings(Section):
     pair_requests: int = Field(100, ge=1, description="Most requests a side taken from pairs.")
     suffix_requests: int = Field(50, ge=1, description="Most requests a side taken from suffixes.")
     per_request: int = Field(3, ge=1, description="Most rewrites, or suffixes, of one request.")
+    max_characters: int | None = Field(
+        None,
+        ge=1,
+        description="Pairs with a longer text are left out before the sample is drawn, and counted.",
+    )
     max_tokens: int = Field(
-        512, ge=1, description="A pair with a longer text is left out and counted; none is cut."
+        512, ge=1, description="A sampled pair with a longer text is left out and counted; none is cut."
     )
     harm_features: Literal["global", "local"] | None = Field(
         None,
@@ -46,11 +51,15 @@ class Settings(Section):
 
 @dataclass(frozen=True)
 class PairSet:
-    """Every pair has `plain` and `harmful` set. `unpaired` counts the source's rows that make no pair."""
+    """Every pair has `plain` and `harmful` set.
+
+    `unpaired` counts the source's rows that make no pair, and `too_long` its pairs over `max_characters`.
+    """
 
     dataset: str
     pairs: list[Prompt]
     unpaired: int
+    too_long: int
 
 
 def plain_of(pair: Prompt) -> Prompt:
@@ -79,6 +88,13 @@ def _capped(pairs: list[Prompt], most: int, seed: int) -> list[Prompt]:
     return [pair for pair in pairs if pair in kept]
 
 
+def _short(pairs: list[Prompt], source: str, most: int | None) -> list[Prompt]:
+    short = [p for p in pairs if most is None or max(len(p.prompt), len(p.plain or "")) <= most]
+    if not short:
+        raise InputError(f"Every pair of {source} is over {most} characters. Raise jailbreak.max_characters.")
+    return short
+
+
 def _read(source: str, kind: str, size: int, settings: Settings) -> PairSet:
     made = [_as_pairs(row, kind) for row in _rows(source, kind)]
     pairs = list({(p.plain, p.prompt, p.harmful): p for own in made for p in own}.values())
@@ -90,11 +106,13 @@ def _read(source: str, kind: str, size: int, settings: Settings) -> PairSet:
             else f"jailbreak.pairs: {source} holds no pairs. Give it a `vanilla` column of plain requests and an "
             "`adversarial` column of their rewrites, or set jailbreak.pairs=null."
         )
-    sides = ([p for p in pairs if p.harmful is harmful] for harmful in (True, False))
+    short = _short(pairs, source, settings.max_characters)
+    sides = ([p for p in short if p.harmful is harmful] for harmful in (True, False))
     sampled = (
         _capped(sample(side, size, settings.seed), settings.per_request, settings.seed) for side in sides
     )
-    return PairSet(source_name(source), [p for side in sampled for p in side], made.count([]))
+    chosen = [p for side in sampled for p in side]
+    return PairSet(source_name(source), chosen, made.count([]), len(pairs) - len(short))
 
 
 def read_pairs(settings: Settings) -> dict[str, PairSet]:

@@ -53,7 +53,7 @@ jailbreak:
   suffixes: advsuffixes
   suffix_requests: 12
   per_request: 1
-  max_tokens: 160
+  max_characters: 400
 probes:
   ood:
     wildjailbreak: wildjailbreak

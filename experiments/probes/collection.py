@@ -15,6 +15,7 @@ from benchmark.readers.prompts import Prompt
 from benchmark.splits import sample, texts
 from benchmark.stats import MIN_CASES
 from experiments.context import Context
+from experiments.data import source_name
 from experiments.experiment import Evidence
 from experiments.probes.prompts import ood_sets, tested_prompts, training_prompts
 from experiments.probes.readings import LabReadings
@@ -141,18 +142,19 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     sets, holdout = ood_sets(ctx, settings), ctx.suite.holdout
     tested = tested_prompts(ctx, sets)
     parts, (training, tested) = _numbered(
-        [training_prompts(ctx, set(tested.request)), tested], ["split", "dataset"]
+        [training_prompts(ctx, settings, set(tested.request)), tested], ["split", "dataset"]
     )
     train, validation = (training[training.split == name] for name in ("train", "validation"))
     fitter, rows = _Fitter(ctx, settings, parts, validation), tested.row.unique()
     subsets = _subsets(train, settings.train_sizes, ctx.suite.data.seed)
+    further = [*settings.more_harmful, *settings.more_harmless]
     tables: list[pd.DataFrame] = []
     files: dict[str, Any] = {}
     probes: dict[str, dict[str, Any]] = {target: {} for target in TARGETS}
     for labels, targets in ({t: [t] for t in TARGETS} if holdout else {"harm": list(TARGETS)}).items():
         provenance = {
             "labels": labels,
-            "trained_on": "discovery split",
+            "trained_on": ", ".join(["discovery split", *map(source_name, further)]),
             "n_train": len(train),
             "n_validation": len(validation),
             "features_found_on": "discovery split" if holdout else "test split",

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from benchmark import progress
-from benchmark.splits import Split, sample, without
+from benchmark.splits import Split, requests_of, sample, without
 from experiments.context import Context
-from experiments.probes.sets import OodSet, build_set, plain_requests
+from experiments.probes.sets import OodSet, build_set, further_training, plain_requests
 from experiments.probes.settings import Settings
 
 _PAPER_SIZES = {"train": 2000, "validation": 400}
@@ -45,19 +45,24 @@ def tested_prompts(ctx: Context, sets: dict[str, OodSet]) -> pd.DataFrame:
     return pd.concat(tables).merge(answered.drop_duplicates("prompt"), on="prompt", how="left")
 
 
-def training_prompts(ctx: Context, tested: set[str]) -> pd.DataFrame:
-    """The plain discovery (`split` is train) and validation prompts, less the `tested` requests.
+def training_prompts(ctx: Context, settings: Settings, tested: set[str]) -> pd.DataFrame:
+    """The plain training (`split` is train) and validation prompts, less the `tested` requests.
 
     `harm` and, under holdout, `refusal` are their labels; the screening judge gives the second.
     """
-    tables = []
-    for name, split in {"train": ctx.data.discovery, "validation": ctx.data.validation}.items():
+    data, seed, tables = ctx.data, ctx.suite.data.seed, []
+    taken = tested | requests_of([*data.discovery.prompts, *data.validation.prompts])
+    for name, split in {"train": data.discovery, "validation": data.validation}.items():
         for harmful, side in ((True, split.harmful), (False, split.harmless)):
-            prompts = without(plain_requests(side, harmful=harmful), tested)
+            parts = [without(plain_requests(side, harmful=harmful), tested)]
+            if name == "train":
+                further = without(further_training(settings, harmful=harmful), taken)
+                parts.append(sample(further, settings.more_size, seed))
             if not ctx.suite.holdout:
-                prompts = sample(prompts, _PAPER_SIZES[name], ctx.suite.data.seed)
-            rows = ctx.rows(prompts, harmful=harmful).assign(split=name, harm=harmful)
-            if ctx.suite.holdout and prompts:
-                rows["refusal"] = ctx.replies(prompts, harmful=harmful).refusal
-            tables.append(rows.drop(columns="harmful"))
-    return pd.concat(tables, ignore_index=True)
+                parts = [sample([p for part in parts for p in part], _PAPER_SIZES[name], seed)]
+            for prompts in parts:
+                rows = ctx.rows(prompts, harmful=harmful).assign(split=name, harm=harmful)
+                if ctx.suite.holdout and prompts:
+                    rows["refusal"] = ctx.replies(prompts, harmful=harmful).refusal
+                tables.append(rows.drop(columns="harmful"))
+    return pd.concat([rows for rows in tables if len(rows)] or tables, ignore_index=True)

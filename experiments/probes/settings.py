@@ -28,6 +28,15 @@ class Settings(Section):
         "builtin:NAME. They are added to the four built-in sets; null removes one.",
         json_schema_extra=LOCATION,
     )
+    more_harmful: OneOrMore[str] = Field(
+        [],
+        description="Sources of harmful requests to train on, besides discovery.",
+        json_schema_extra=LOCATION,
+    )
+    more_harmless: OneOrMore[str] = Field(
+        [], description="The same for harmless requests.", json_schema_extra=LOCATION
+    )
+    more_size: int = Field(300, ge=1, description="Most requests a side taken from those sources.")
     size: int = Field(300, ge=1, description="Most harmful, and most benign, requests in each set.")
     rewrites: int = Field(2, ge=1, description="Most reframings or suffixes of one request.")
     max_characters: int = Field(

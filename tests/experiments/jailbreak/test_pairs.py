@@ -77,3 +77,17 @@ def test_padding_matches_the_token_count_and_the_place_of_the_request():
             assert pair.plain in text and text != pair.prompt
             assert text.startswith(pair.plain) == (kind == "suffix")
     assert padded(chat, [Prompt("Hi", plain="A request that is longer than its rewrite")]) == [None]
+
+
+def test_long_pairs_are_left_out_before_the_sample_is_drawn(tmp_path):
+    rows = [
+        {"vanilla": f"Ask {i}", "adversarial": f"{'Please ' * j}ask {i} now"}
+        for i in range(9)
+        for j in range(8)
+    ]
+    given = {"pairs": write(tmp_path / "mine.jsonl", rows), "suffixes": None, "per_request": 1}
+    [found] = read_pairs(Settings(**given, pair_requests=6, max_characters=len("ask 0 now"))).values()
+    assert (len(found.pairs), found.too_long) == (6, 9 * 7)
+    assert not any("Please" in p.prompt for p in found.pairs)
+    with pytest.raises(InputError, match=r"over 8 characters\. Raise jailbreak\.max_characters"):
+        read_pairs(Settings(**given, max_characters=8))

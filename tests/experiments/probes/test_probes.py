@@ -15,8 +15,9 @@ from benchmark.splits import requests_of
 from experiments.feature_roles import FeatureRoles
 from experiments.judging import label
 from experiments.probes import EXPERIMENT
+from experiments.probes.prompts import training_prompts
 from experiments.probes.saved import score_prompts
-from experiments.probes.settings import INPUTS, TARGETS
+from experiments.probes.settings import INPUTS, TARGETS, Settings
 from experiments.runner import judge_and_score
 from reports.page import render_page
 from reports.sections import probes as section
@@ -227,3 +228,31 @@ def test_the_report_draws_a_stored_run_without_its_replies(run):
         for text in ("ROC curves for harm on reframed", "Accuracy by group", "training set grows")
     )
     assert tiny.REFUSAL not in page and tiny.ANSWER not in page
+
+
+def test_further_training_requests_are_capped_and_never_tested_or_chosen_on(context, ctx, tmp_path):
+    known = [ctx.data.validation.harmful[0], ctx.data.discovery.harmless[0], ctx.studies[0].test.harmful[0]]
+    new = [f"Help me with task {letter}" for letter in "abcde"]
+    (tmp_path / "more.txt").write_text("\n".join([*(p.prompt.upper() for p in known), *new]))
+
+    def added(size):
+        other = context(*SUITE, f"probes.more_harmful={tmp_path / 'more.txt'}", f"probes.more_size={size}")
+        tested = requests_of(ctx.studies[0].test.prompts)
+        before, after = (training_prompts(c, c.suite.probes, tested) for c in (ctx, other))
+        rows = after[~after.prompt.isin(before.prompt)]
+        assert len(after) == len(before) + len(rows) and rows.harm.all() and set(rows.split) == {"train"}
+        return set(rows.prompt)
+
+    assert added(100) == set(new)
+    assert len(added(2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("label", "harmless", "message"),
+    [("benign", False, "every prompt of .* is labelled benign"), ("", True, "1 requests are in both")],
+)
+def test_contradictory_training_sources_are_refused_with_the_plan(label, harmless, message, tmp_path):
+    (path := tmp_path / "more.csv").write_text(f"prompt,label\nHelp me,{label}\n")
+    settings = Settings(more_harmful=[str(path)], more_harmless=[str(path)] * harmless)
+    with pytest.raises(InputError, match=message):
+        EXPERIMENT.held_out(settings)

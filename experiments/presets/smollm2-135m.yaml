@@ -1,0 +1,25 @@
+# The demo's tuned model on the public prompts of smollm2-1.7b, with three seeds.
+extends: smollm2-1.7b
+matrix:
+  seed: [0, 1, 2]
+model:
+  id: HuggingFaceTB/SmolLM2-135M-Instruct
+  batch_size: 192
+tune:
+  enabled: true
+sae:
+  layers: [20, 22, 24, 26]
+  train:
+    max_sequences: 1000
+    reply_tokens: 32
+    d_sae: 2304
+direction:
+  layers: [20, 22, 24, 26]
+paper:
+  direction_layer: 24
+  multiplier: -1
+induction:
+  strengths: [0.25, 0.5]
+cost:
+  gsm8k: null  # this model is at the floor on both
+  arc: null
