@@ -19,6 +19,9 @@ class _Watch(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._advance(trainer, trainer.global_step, int(trainer.estimated_stepping_batches))
 
+    def on_predict_epoch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._advance(trainer, 0, int(trainer.num_predict_batches[0]))  # a first batch can take minutes
+
     def on_predict_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         done = trainer.predict_loop.batch_progress.current
         self._advance(trainer, done.completed + 1, int(trainer.num_predict_batches[0]))
