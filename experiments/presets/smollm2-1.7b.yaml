@@ -1,12 +1,13 @@
 # A model that refuses with no tuning, tested on public prompts, with SAEs trained here. Sized for two CPU cores.
 version: 1
+multipliers: [-1, -3]
 model:
   id: HuggingFaceTB/SmolLM2-1.7B-Instruct
   batch_size: 128
 sae:
   layers: [12, 14, 16, 18]
   train:
-    max_sequences: 560
+    max_sequences: 448
     reply_tokens: 12
     d_sae: 2048
 direction:
@@ -22,16 +23,16 @@ data:
   test_size: 66
 experiments: [steering, induction, cost, circuit, cards, jailbreak, probes]
 sae_quality:
-  prompts: 8
+  prompts: 6
 steering:
-  sweep_k: [5, 20]
+  sweep_k: [20]
   sweep_k_methods: [cossim_ap]
 induction:
   size: 16
   strengths: [1, 2]
   direction_strengths: [1]
 cost:
-  methods: [direction, cossim_ap]
+  methods: [cossim_ap]
   text: c4
   text_size: 20
   text_tokens: 48
@@ -51,7 +52,7 @@ jailbreak:
   pairs: wildjailbreak_pairs
   pair_requests: 40
   suffixes: advsuffixes
-  suffix_requests: 12
+  suffix_requests: 10
   per_request: 1
   max_characters: 400
 probes:
@@ -66,4 +67,4 @@ probes:
   rewrites: 1
   max_characters: 500
 checks:
-  prompts: 6
+  prompts: 5

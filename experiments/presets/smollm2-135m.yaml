@@ -1,5 +1,6 @@
 # The demo's tuned model on the public prompts of smollm2-1.7b, with three seeds.
 extends: smollm2-1.7b
+multipliers: [0, -1, -3]
 matrix:
   seed: [0, 1, 2]
 model:
