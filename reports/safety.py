@@ -56,9 +56,16 @@ LOGGED: dict[str, _Directions] = {
 }
 """Each experiment's metrics. A metric that several log is at home in the first."""
 
-_OTHERS = _all(None, "judge_agreement", "judge_kappa", "gated_value", "gated_difference")
+UNGATED: dict[str, _Directions] = {
+    "gates": _all(None, "gated_value", "gated_difference"),
+    "rejudge": _all(None, "judge_agreement", "judge_kappa"),
+}
+"""Metrics about a run's checks and judges, which no gate can name."""
+
 _ONLY_SHOWN = _all(None, "harmful_firing_rate", "harmless_firing_rate", "effect", "word_step", "accuracy")
-KNOWN = frozenset(metric for metrics in (*LOGGED.values(), _OTHERS, _ONLY_SHOWN) for metric in metrics)
+KNOWN = frozenset(
+    metric for metrics in (*LOGGED.values(), *UNGATED.values(), _ONLY_SHOWN) for metric in metrics
+)
 
 _HARMLESS = ("harmless", "lookalike", "benign")
 _UNEDITED = (None, "base", "reframing", "suffix")

@@ -1,27 +1,11 @@
-import importlib
-import pkgutil
-
 import pytest
 
-from reports import metrics, sections
-from reports.document import Metric
 from reports.safety import KNOWN, worse
-
-
-def declared(value):
-    if isinstance(value, Metric):
-        yield value.key
-    elif isinstance(value, dict):
-        yield from declared([*value, *value.values()])
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from declared(item)
+from tests.references import explained
 
 
 def test_every_metric_of_a_report_section_has_an_entry():
-    names = [f"{sections.__name__}.{module.name}" for module in pkgutil.iter_modules(sections.__path__)]
-    modules = [metrics, *map(importlib.import_module, names)]
-    keys = set(declared([value for module in modules for value in vars(module).values()]))
+    keys = set(explained())
     assert len(keys) > 70
     assert keys - KNOWN == set()
 
