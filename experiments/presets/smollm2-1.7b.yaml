@@ -10,6 +10,7 @@ sae:
     max_sequences: 448
     reply_tokens: 12
     d_sae: 2048
+    steps: 250
 direction:
   layers: [14, 16, 18]
 selection:
@@ -25,6 +26,7 @@ experiments: [steering, induction, cost, circuit, cards, jailbreak, probes]
 sae_quality:
   prompts: 6
 steering:
+  methods: [direction, cossim, actdiff, ap, cossim_ap, random]
   sweep_k: [20]
   sweep_k_methods: [cossim_ap]
 induction:

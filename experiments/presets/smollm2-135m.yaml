@@ -14,6 +14,7 @@ sae:
     max_sequences: 1000
     reply_tokens: 32
     d_sae: 2304
+    steps: 300
 direction:
   layers: [20, 22, 24, 26]
 paper:
