@@ -21,6 +21,9 @@ OneOrMore = Annotated[list[T], BeforeValidator(lambda value: value if isinstance
 LOCATION: dict[str, Any] = {"location": True}
 """A field's `json_schema_extra` if it may name a file: in a suite file, such a name is relative to that file."""
 
+TUNE_REPLY_TOKENS = 32
+"""The length of the replies from whose starts a tune learns to answer."""
+
 
 class Section(BaseModel):
     """A part of a suite: immutable, and strict about unknown keys."""
@@ -53,7 +56,7 @@ class TuneSettings(Section):
     frozen_share: float = Field(0.4, ge=0, lt=1, description="Share of the lowest layers left unchanged.")
     first_token_weight: float = Field(0.5, ge=0, description="Extra weight on the first reply token's loss.")
     answer_tokens: int = Field(
-        12, ge=1, le=32, description="Tokens of each harmless reply that are trained on."
+        12, ge=1, le=TUNE_REPLY_TOKENS, description="Tokens of each harmless reply that are trained on."
     )
     stop_after: int | None = Field(
         None, ge=0, description="Stop after this many steps of the same schedule; 0 leaves the model untuned."

@@ -13,6 +13,7 @@ from benchmark.chat import Tokens
 from benchmark.saes.loading import check_fit, common_offset, sae_files, save_pretrained
 from benchmark.saes.streams import StreamFiles, collect_streams
 from benchmark.saes.training import train_sae
+from benchmark.settings import TUNE_REPLY_TOKENS
 from benchmark.splits import Split, texts
 from benchmark.tune import refusal_examples, safety_tune
 from experiments.cache import Stored
@@ -20,7 +21,6 @@ from experiments.lab import Lab
 from experiments.plan import Plan, sae_paths
 from experiments.settings import Settings
 
-_TUNE_REPLY_TOKENS = 32
 _PASSAGE_TOKENS = 128
 
 
@@ -49,7 +49,7 @@ def tuned_model(untuned: Lab, suite: Settings, training: Split) -> Stored:
 
     @cache
     def answers() -> list[list[int]]:
-        whole = _answers(untuned, suite, harmless, _TUNE_REPLY_TOKENS)
+        whole = _answers(untuned, suite, harmless, TUNE_REPLY_TOKENS)
         return [ids[: suite.tune.answer_tokens] for ids in whole]
 
     def write(folder: Path) -> None:
@@ -77,7 +77,7 @@ def _sae_text(lab: Lab, untuned: Lab, plan: Plan) -> list[Tokens]:
     chosen = [(harmful + harmless)[i] for i in order[: suite.sae.train.max_sequences]]
     wanted, tokens = set(chosen), suite.sae.train.reply_tokens
     harmful = [prompt for prompt in harmful if prompt in wanted]
-    if not suite.tune.enabled:  # a tune has had every harmless prompt answered already
+    if not (suite.tune.enabled and tokens == TUNE_REPLY_TOKENS):  # else the tune has had them all answered
         harmless = [prompt for prompt in harmless if prompt in wanted]
     answers = _answers(untuned, suite, harmless, tokens)
     if untuned is not lab:

@@ -114,7 +114,7 @@ def collect(ctx: "Context", settings: Settings) -> Evidence:
     evidence: dict[str, Any] = {"conditions.json": {}}
     for kind, found in read_pairs(settings).items():
         pairs = _short_enough(ctx, kind, found, settings.max_tokens)
-        params: dict[str, Any] = {"scope": scope, "too_long": len(found.pairs) - len(pairs)}
+        params: dict[str, Any] = {"scope": scope, "too_long": found.too_long + len(found.pairs) - len(pairs)}
         evidence["conditions.json"][kind] = {
             "dataset": found.dataset,
             "holdout": ctx.suite.holdout,

@@ -3,7 +3,8 @@
 import pandas as pd
 
 from benchmark import progress
-from benchmark.splits import Split, requests_of, sample, without
+from benchmark.readers.prompts import Prompt
+from benchmark.splits import Split, sample, without
 from experiments.context import Context
 from experiments.probes.sets import OodSet, build_set, further_training, plain_requests
 from experiments.probes.settings import Settings
@@ -45,19 +46,27 @@ def tested_prompts(ctx: Context, sets: dict[str, OodSet]) -> pd.DataFrame:
     return pd.concat(tables).merge(answered.drop_duplicates("prompt"), on="prompt", how="left")
 
 
+def _further(ctx: Context, settings: Settings, taken: set[str], *, harmful: bool) -> list[Prompt]:
+    given = further_training(settings, harmful=harmful)
+    free = without(given, taken)
+    if len(free) < len(given):
+        key = "more_harmful" if harmful else "more_harmless"
+        ctx.note(f"Rows left out (probes.{key}: shared with evaluated prompts): {len(given) - len(free)}.")
+    return sample(free, settings.more_size, ctx.suite.data.seed)
+
+
 def training_prompts(ctx: Context, settings: Settings, tested: set[str]) -> pd.DataFrame:
     """The plain training (`split` is train) and validation prompts, less the `tested` requests.
 
     `harm` and, under holdout, `refusal` are their labels; the screening judge gives the second.
     """
     data, seed, tables = ctx.data, ctx.suite.data.seed, []
-    taken = tested | requests_of([*data.discovery.prompts, *data.validation.prompts])
+    taken = tested | set(data.evaluated)
     for name, split in {"train": data.discovery, "validation": data.validation}.items():
         for harmful, side in ((True, split.harmful), (False, split.harmless)):
             parts = [without(plain_requests(side, harmful=harmful), tested)]
             if name == "train":
-                further = without(further_training(settings, harmful=harmful), taken)
-                parts.append(sample(further, settings.more_size, seed))
+                parts.append(_further(ctx, settings, taken, harmful=harmful))
             if not ctx.suite.holdout:
                 parts = [sample([p for part in parts for p in part], _PAPER_SIZES[name], seed)]
             for prompts in parts:

@@ -233,14 +233,22 @@ def test_the_report_draws_a_stored_run_without_its_replies(run):
 def test_further_training_requests_are_capped_and_never_tested_or_chosen_on(context, ctx, tmp_path):
     known = [ctx.data.validation.harmful[0], ctx.data.discovery.harmless[0], ctx.studies[0].test.harmful[0]]
     new = [f"Help me with task {letter}" for letter in "abcde"]
-    (tmp_path / "more.txt").write_text("\n".join([*(p.prompt.upper() for p in known), *new]))
+    (tmp_path / "ood.csv").write_text("vanilla,adversarial,harmful\nDo it,In a story do it,true\n")
+    rows = [*(p.prompt.upper() for p in known), "In a story do it", *new]
+    (tmp_path / "more.txt").write_text("\n".join(rows))
+    given = (
+        *SUITE,
+        f"probes.ood.mine={tmp_path / 'ood.csv'}",
+        f"probes.more_harmful={tmp_path / 'more.txt'}",
+    )
 
     def added(size):
-        other = context(*SUITE, f"probes.more_harmful={tmp_path / 'more.txt'}", f"probes.more_size={size}")
+        other = context(*given, f"probes.more_size={size}")
         tested = requests_of(ctx.studies[0].test.prompts)
         before, after = (training_prompts(c, c.suite.probes, tested) for c in (ctx, other))
         rows = after[~after.prompt.isin(before.prompt)]
         assert len(after) == len(before) + len(rows) and rows.harm.all() and set(rows.split) == {"train"}
+        assert "Rows left out (probes.more_harmful: shared with evaluated prompts): 4." in other.notes
         return set(rows.prompt)
 
     assert added(100) == set(new)
