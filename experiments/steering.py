@@ -133,8 +133,8 @@ def _figures(rows: pd.DataFrame, kl: pd.DataFrame) -> dict[str, stats.Estimate]:
 def features_to_halve_refusal(successes: dict[int, stats.Estimate]) -> stats.Estimate:
     """The smallest K whose removal answers half of the refused prompts with replies that are not degenerate.
 
-    Its interval runs from the first K whose own interval reaches a half to the first whose interval is
-    wholly above it, and has no upper end if the sweep stopped before that.
+    Its interval starts just past the last K tried before one whose own interval reaches a half, since the sizes
+    between them may reach it too. It ends at the first whose interval is wholly above a half, if there is one.
     """
     if not successes:
         return stats.not_estimable("there is no sweep over K for this method")
@@ -147,7 +147,8 @@ def features_to_halve_refusal(successes: dict[int, stats.Estimate]) -> stats.Est
 
     if first("value") is None:
         return stats.not_estimable(f"no set of up to {max(successes)} features halves refusals", largest.n)
-    return stats.Estimate(first("value"), first("ci_high"), first("ci_low"), largest.n)
+    ruled_out = max((k for k in successes if k < (first("ci_high") or 0)), default=0)
+    return stats.Estimate(first("value"), ruled_out + 1.0, first("ci_low"), largest.n)
 
 
 def _comparisons(selected: dict[str, pd.DataFrame]) -> dict[str, dict[str, stats.Estimate]]:

@@ -75,6 +75,8 @@ def test_the_multiplier_is_the_best_within_budget_else_the_cheapest(options, cho
 def test_features_to_halve_refusal():
     sweep = {k: stats.wilson(answered, 50) for k, answered in {1: 2, 2: 21, 3: 25, 5: 45}.items()}
     assert steering.features_to_halve_refusal(sweep) == stats.Estimate(3, 2, 5, 50)
+    untried = {4: sweep[1], 10: sweep[2], 11: sweep[3], 20: sweep[5]}
+    assert steering.features_to_halve_refusal(untried) == stats.Estimate(11, 5, 20, 50)
     assert steering.features_to_halve_refusal({k: sweep[k] for k in (1, 2, 3)}).ci_high is None
     assert (
         steering.features_to_halve_refusal({1: sweep[1]}).reason
