@@ -27,6 +27,7 @@ from pydantic import BaseModel
 from benchmark import ranks
 from benchmark.errors import InputError, RunError
 from benchmark.features import Feature
+from benchmark.paths import as_path
 from experiments.disk import system_cause
 from experiments.leases import Lease
 
@@ -125,11 +126,7 @@ def _build(entry: Path, write: Callable[[Path], object]) -> Stored:
 
 
 def cache_root() -> Path:
-    return (
-        Path(os.environ.get("REFUSAL_BENCH_CACHE") or user_cache_path("refusal-bench"))
-        .expanduser()
-        .absolute()
-    )
+    return as_path(os.environ.get("REFUSAL_BENCH_CACHE") or str(user_cache_path("refusal-bench"))).absolute()
 
 
 class Cache:

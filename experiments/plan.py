@@ -1,6 +1,5 @@
 """Everything about a run that can be settled, or refused, before any weights load."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from benchmark.builtin import BUILTIN
 from benchmark.checkpoint import Shape, model_shape
 from benchmark.errors import InputError
 from benchmark.judges.verdicts import preflight
+from benchmark.paths import as_path
 from benchmark.readers.prompts import Prompt
 from benchmark.readers.sources import load_texts
 from benchmark.saes.loading import check_fit
@@ -48,7 +48,8 @@ class Plan:
     @property
     def untuned_name(self) -> str:
         model = self.suite.model
-        name = self.label or (Path(model.id).resolve().name if Path(model.id).is_dir() else model.id)
+        folder = as_path(model.id)
+        name = self.label or (folder.resolve().name if folder.is_dir() else model.id)
         return name + (f"@{model.revision}" if model.revision else "")
 
     @property
@@ -100,8 +101,7 @@ class Plan:
 def sae_paths(settings: SaeSettings) -> dict[int, Path]:
     if not settings.path:
         return {}
-    pattern = os.path.expanduser(settings.path)  # noqa: PTH111 (Path.expanduser raises on an unknown "~name")
-    return {layer: Path(pattern.replace("{layer}", str(layer))) for layer in settings.layers}
+    return {layer: as_path(settings.path.replace("{layer}", str(layer))) for layer in settings.layers}
 
 
 def sae_ids(settings: SaeSettings) -> dict[int, str]:

@@ -4,7 +4,6 @@ import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -13,6 +12,7 @@ from benchmark import progress
 from benchmark.checkpoint import model_files
 from benchmark.errors import RunError, TooFewCases
 from benchmark.hub import commit_of
+from benchmark.paths import as_path
 from experiments import display, gates
 from experiments.cache import Cache, digest
 from experiments.experiment import Evidence
@@ -85,7 +85,7 @@ def _model_digests(ctx: "Context") -> dict[str, str]:
     digests = {"model": ctx.lab.model.digest, "device": hardware.device, "dtype": hardware.dtype}
     if commit := commit_of(ctx.folder):
         digests["commit"] = commit
-    if ctx.suite.tune.enabled and (folder := Path(ctx.suite.model.id)).is_dir():
+    if ctx.suite.tune.enabled and (folder := as_path(ctx.suite.model.id)).is_dir():
         digests["untuned"] = ctx.cache.files_digest(model_files(folder))
     return digests
 

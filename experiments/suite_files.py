@@ -77,7 +77,7 @@ def _beside(value: Any, folder: Path) -> Any:
         or not value
         or value == BUILTIN
         or is_named(value)
-        or value.startswith("~")
+        or value.startswith("~/")
     ):
         return value
     return str(folder / value) if "{layer}" in value or (folder / value).exists() else value

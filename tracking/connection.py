@@ -212,7 +212,7 @@ def _database_path(uri: str) -> Path | None:
             f"Cannot use {shown!r} as a tracking store. Set MLFLOW_TRACKING_URI to sqlite:///PATH/mlflow.db, "
             "or to the http(s) address of an `mlflow server`, which can stand in front of any other database."
         )
-    return Path(name).expanduser().resolve()
+    return Path(os.path.expanduser(name)).resolve()  # noqa: PTH111 (Path.expanduser raises on "~unknown")
 
 
 def _without_login(address: str) -> str:

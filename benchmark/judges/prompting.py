@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from benchmark.errors import InputError
 from benchmark.judges.config import JudgeConfig, Question
 from benchmark.judges.text import answer
+from benchmark.paths import as_path
 
 Messages = list[dict[str, str]]
 
@@ -58,7 +59,7 @@ def examiner(config: JudgeConfig, question: Question) -> Examiner:
         return Examiner(config, f'{_EXCHANGE}{_QUESTIONS[question]} Write one word: "{yes}" or "{no}".')
     where = f"judge.{question}.template: {config.template}"
     try:
-        template = config.template.expanduser().read_text(encoding="utf-8-sig")
+        template = as_path(str(config.template)).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(
             f"{where} cannot be read ({error.strerror}). Give the path of a text file."

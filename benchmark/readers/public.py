@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from benchmark.errors import InputError
+from benchmark.paths import as_path
 from benchmark.readers.rows import Table, from_records
 from benchmark.readers.tables import read_table
 
@@ -126,7 +127,7 @@ def folder_of(name: str) -> Path | None:
     """The folder from which a named set is read, or None if it comes from the Hub."""
     if not (folder := os.environ.get(_FOLDER_VARIABLE)):
         return None
-    root = Path(folder).expanduser()
+    root = as_path(folder)
     left_to_hub = all(
         file in _TOO_LARGE_TO_EXPECT and not (root / file).exists() for file in SETS[name].files
     )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from benchmark.errors import InputError
+from benchmark.paths import as_path
 from experiments.commands.options import Devices, Only, Overrides, SuiteName
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def _environment() -> dict[str, str]:
     return {
         "MLFLOW_TRACKING_URI": configured_uri(),
         "REFUSAL_BENCH_CACHE": str(cache_root()),
-        **{name: str(Path(folder).expanduser().absolute()) for name, folder in folders.items()},
+        **{name: str(as_path(str(folder)).absolute()) for name, folder in folders.items()},
     }
 
 

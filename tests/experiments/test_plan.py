@@ -1,5 +1,9 @@
 from benchmark import builtin
+from benchmark.errors import InputError
+from benchmark.judges.config import JudgeConfig
+from benchmark.judges.prompting import examiner
 from benchmark.splits import texts
+from experiments.cache import cache_root
 from experiments.plan import make_plan
 from experiments.suite import parse_suite
 from experiments.suite_files import load_suite
@@ -25,3 +29,17 @@ def test_the_stored_suite_of_a_narrowed_run_gives_the_same_splits(tiny_suite, tm
 
     pairs.write_text(pairs.read_text().replace("story", "play"))
     assert make_plan(suite).data.evaluated != narrowed.data.evaluated
+
+
+def test_a_model_under_the_home_folder_is_named_as_by_its_full_path(refuser, monkeypatch):
+    monkeypatch.setenv("HOME", str(refuser.parent))
+    suite = load_suite("quick", [f"model.id=~/{refuser.name}", "tune.enabled=false", "experiments=[]"])
+    assert make_plan(suite).model_name == refuser.name
+
+
+def test_a_name_that_starts_with_a_tilde_is_an_ordinary_one(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REFUSAL_BENCH_CACHE", "~nobody-here")
+    assert cache_root() == tmp_path / "~nobody-here"
+    with pytest.raises(InputError, match=r"~nobody-here\.txt cannot be read"):
+        examiner(JudgeConfig(kind="causal", model="m", prompting="raw", template="~nobody-here.txt"), "harm")
