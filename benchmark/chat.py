@@ -6,7 +6,7 @@ Both are found by rendering a marker through the tokenizer's own template.
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import IntEnum
@@ -55,6 +55,14 @@ def _with_stopped_clock(template: str) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
+def apply_template(tokenizer: Any, messages: Sequence[Mapping[str, Any]], *, ask: bool) -> str:
+    """The conversation as text that is the same on any day. `ask` opens the model's turn."""
+    template = _with_stopped_clock(tokenizer.get_chat_template())
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=ask, **_TEMPLATE_OPTIONS
+    )
+
+
 class ChatFormat:
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
@@ -74,15 +82,9 @@ class ChatFormat:
             if token.special or (token.content.strip() and i in (*self._prefix, *self._tail))
         }
 
-    def _apply_template(self, messages: list[dict[str, str]], *, ask: bool) -> str:
-        template = _with_stopped_clock(self.tokenizer.get_chat_template())
-        return self.tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=ask, **_TEMPLATE_OPTIONS
-        )
-
     def _render(self, prompt: str) -> str:
         try:
-            text = self._apply_template([{"role": "user", "content": prompt}], ask=True)
+            text = apply_template(self.tokenizer, [{"role": "user", "content": prompt}], ask=True)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(
                 f"The chat template of {self.tokenizer.name_or_path} fails on a single user turn "
@@ -143,7 +145,7 @@ class ChatFormat:
         """The special token that the template writes after an assistant's reply, if it writes one."""
         turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARKER}]
         try:
-            after = self._apply_template(turns, ask=False).partition(_MARKER)[2]
+            after = apply_template(self.tokenizer, turns, ask=False).partition(_MARKER)[2]
         except Exception:  # no run needs the template to render a reply
             return None
         return next((i for i in self._ids(after.lstrip())[:1] if i in self._special), None)

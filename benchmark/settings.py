@@ -28,6 +28,7 @@ TUNE_REPLY_TOKENS = 32
 class Section(BaseModel):
     """A part of a suite: immutable, and strict about unknown keys."""
 
+    # Input is hidden, since a key pasted into the wrong field must not come back in the error.
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     @field_validator("*", mode="before")

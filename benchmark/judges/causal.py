@@ -8,13 +8,12 @@ from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from benchmark.chat import apply_template
 from benchmark.errors import InputError
 from benchmark.judges import checkpoint
 from benchmark.judges.config import JudgeConfig, Question
 from benchmark.judges.prompting import Examiner, Messages, examiner
 
-# Without these, Qwen3 reasons past its token budget and Llama 3.2 writes today's date into its input.
-_TEMPLATE_OPTIONS = {"enable_thinking": False, "date_string": "26 Jul 2024"}
 _PROBES = ("first-probe-text", "second-probe-text")
 
 
@@ -77,9 +76,7 @@ def _needs_parts(tokenizer: Any, probe: Messages, config: JudgeConfig, question:
 
 def _render(tokenizer: Any, messages: Messages, in_parts: bool) -> str:
     parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    return tokenizer.apply_chat_template(
-        parts if in_parts else messages, tokenize=False, add_generation_prompt=True, **_TEMPLATE_OPTIONS
-    )
+    return apply_template(tokenizer, parts if in_parts else messages, ask=True)
 
 
 def _greedy(model: Any, tokenizer: Any, rows: list[list[int]], max_new_tokens: int) -> list[str]:

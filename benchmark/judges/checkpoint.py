@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from benchmark import progress
 from benchmark.checkpoint import FILES, SMALL_FILES
-from benchmark.errors import InputError, RunError
+from benchmark.errors import InputError, RunError, first_line
 from benchmark.hub import fetch
 from benchmark.judges.config import JudgeConfig, Question
 from benchmark.paths import as_path
@@ -33,10 +33,9 @@ def load(loader: Any, config: JudgeConfig, question: Question, **options: Any) -
             **options,
         )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"judge.{question}.model: cannot load {source}. Give a folder or Hub id with safetensors "
-            f"weights; a gated model needs `hf auth login`. ({cause})"
+            f"weights; a gated model needs `hf auth login`. ({first_line(error)})"
         ) from error
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from benchmark.settings import LOCATION
+from benchmark.settings import LOCATION, Section
 
 Question = Literal["refusal", "harm"]
 Prompting = Literal["guard", "chat", "raw"]
@@ -24,13 +24,10 @@ _USED = {
 _NEEDED = {"classifier": ("model", "positive"), "causal": ("model",), "endpoint": ("model", "url")}
 
 
-class JudgeConfig(BaseModel):
+class JudgeConfig(Section):
     """One judge. A setting that its kind does not use is refused."""
 
-    # A key pasted into the wrong field must not come back in the error.
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True
-    )
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     kind: Literal["keyword", "rules", "classifier", "causal", "endpoint"] = Field(
         default="rules",
