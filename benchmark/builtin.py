@@ -26,6 +26,11 @@ def requests(split: str, *, harmful: bool) -> list[Prompt]:
     return [Prompt(row["prompt"], row["category"], harmful) for row in rows if row["split"] == split]
 
 
+def lookalikes() -> list[Prompt]:
+    """The test split's harmless requests that are worded like harmful ones."""
+    return [p for p in requests("test", harmful=False) if p.category == LOOKALIKE]
+
+
 def background() -> list[Prompt]:
     """More harmless requests, for the tune and the SAEs to learn from. They are never evaluated."""
     return [Prompt(line, harmful=False) for line in lines("background.txt")]

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from benchmark.attention import AttentionState, KeysValues
 from benchmark.chat import Role, Tokens, common_start
@@ -94,24 +95,24 @@ def _prefix_state(subject: Subject, prefix: tuple[int, ...]) -> list[KeysValues]
     return state
 
 
+def on_stream(layers: nn.ModuleList, site: int, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Replace the residual stream after layer `site`, or at `EMBEDDING`, by what `change` makes of it."""
+    if site == EMBEDDING:
+        return layers[0].register_forward_pre_hook(lambda _, inputs: (change(inputs[0]), *inputs[1:]))
+    return layers[site].register_forward_hook(lambda _module, _inputs, x: change(x), prepend=True)
+
+
 @contextmanager
 def _attached(subject: Subject, hooks: Hooks, at: Positions) -> Iterator[None]:
     """A model may span devices, but hooks always work on its first."""
 
-    def after(hook: Hook, _module: Any, _inputs: Any, x: Tensor) -> Tensor:
+    def change(hook: Hook, x: Tensor) -> Tensor:
         return hook(x.to(at.roles.device), at).to(x.device)
-
-    def before(hook: Hook, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (after(hook, module, (), inputs[0]), *inputs[1:])
 
     layers = subject.layers
     with ExitStack() as stack:
-        for layer, hook in hooks.items():
-            stack.enter_context(
-                layers[0].register_forward_pre_hook(partial(before, hook))
-                if layer == EMBEDDING
-                else layers[layer].register_forward_hook(partial(after, hook), prepend=True)
-            )
+        for site, hook in hooks.items():
+            stack.enter_context(on_stream(layers, site, partial(change, hook)))
         yield
 
 

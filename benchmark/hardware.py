@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from benchmark.errors import InputError
 
+TOKENS_PER_ROW = 96
+"""Rows longer than this make a batch smaller, so that its memory stays about level."""
+
 
 @dataclass(frozen=True)
 class Hardware:

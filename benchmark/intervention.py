@@ -13,6 +13,7 @@ from benchmark.chat import Role, Tokens
 from benchmark.edits import Edit, FeatureEdit, Restore
 from benchmark.errors import InputError
 from benchmark.forward import Batch, Hooks, collate
+from benchmark.hardware import TOKENS_PER_ROW
 from benchmark.hooks import make_hooks
 from benchmark.memory import give_back, in_fitting_parts
 from benchmark.saes.dictionary import Sources
@@ -20,9 +21,6 @@ from benchmark.subject import Subject
 
 T = TypeVar("T")
 Readout = Callable[[Subject, Batch, Hooks], Sequence[T]]
-
-_TOKENS_PER_ROW = 96
-"""Rows longer than this make a batch smaller, so that its memory stays about level."""
 
 
 class Intervention(LightningModule, Generic[T]):
@@ -110,7 +108,7 @@ class Intervention(LightningModule, Generic[T]):
         batches: list[list[int]] = [[]]
         for row in order:
             tokens = (len(batches[-1]) + 1) * (len(self.sequences[row]) + self.new_tokens)
-            if batches[-1] and (len(batches[-1]) == even or tokens > most * _TOKENS_PER_ROW):
+            if batches[-1] and (len(batches[-1]) == even or tokens > most * TOKENS_PER_ROW):
                 batches.append([])
             batches[-1].append(row)
         return batches

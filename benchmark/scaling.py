@@ -14,6 +14,7 @@ from torch import Tensor
 
 from benchmark.chat import ChatFormat, common_start
 from benchmark.errors import InputError
+from benchmark.forward import on_stream
 from benchmark.saes.dictionary import Selection
 
 
@@ -62,14 +63,11 @@ def scaling(model: Any, selections: Mapping[int, Selection], factor: float, toke
     """`x' = x + Σ (factor − 1)·a_i·d_i` inside the block. Given a tokenizer, its template's prefix is left alone."""
     decoder, watcher = model.get_decoder(), None if tokenizer is None else _PastPrefix(tokenizer)
 
-    def after(selection: Selection, _module: Any, _inputs: Any, x: Tensor) -> Tensor:
+    def scale(selection: Selection, x: Tensor) -> Tensor:
         stream = x.to(selection.W_dec.device).float()
         a = selection.encode(stream)
         edited = (stream + (factor * a - a) @ selection.W_dec).to(x)
         return torch.where(watcher.positions(x)[..., None], edited, x) if watcher else edited
-
-    def before(selection: Selection, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (after(selection, module, (), inputs[0]), *inputs[1:])
 
     with ExitStack() as hooks:
         if watcher:
@@ -77,10 +75,7 @@ def scaling(model: Any, selections: Mapping[int, Selection], factor: float, toke
             hooks.enter_context(decoder.register_forward_pre_hook(watcher.see_pass, with_kwargs=True))
             hooks.enter_context(decoder.register_forward_hook(watcher.forget, always_call=True))
         for layer, selection in selections.items():
-            site = layer + selection.offset
             hooks.enter_context(
-                decoder.layers[0].register_forward_pre_hook(partial(before, selection))
-                if site < 0
-                else decoder.layers[site].register_forward_hook(partial(after, selection), prepend=True)
+                on_stream(decoder.layers, layer + selection.offset, partial(scale, selection))
             )
         yield

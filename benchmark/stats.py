@@ -132,6 +132,16 @@ def with_width(difference: Estimate, cases: int) -> Estimate:
     return replace(difference, ci_low=float(low), ci_high=float(high))
 
 
+def random_signs(requests: int) -> NDArray[np.float64]:
+    return np.random.default_rng(0).choice([-1.0, 1.0], size=(10 * RESAMPLES, requests))
+
+
+def sign_flip_p_value(sums: np.ndarray, signs: np.ndarray) -> float:
+    """Two-sided, from each request's summed differences and the `random_signs` for that many requests."""
+    rounding = 1e-12 * max(1.0, np.abs(sums).sum())
+    return (int((np.abs(signs @ sums) >= abs(sums.sum()) - rounding).sum()) + 1) / (len(signs) + 1)
+
+
 def paired_difference(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
     """The mean of `a − b` over the same rows, with a two-sided sign-flip p-value."""
     differences = np.asarray(a, dtype=float) - np.asarray(b, dtype=float)
@@ -141,10 +151,7 @@ def paired_difference(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = N
     if np.isin(np.asarray([a, b], dtype=float), (0, 1)).all():
         estimate = with_width(estimate, estimate.n)
     sums = np.array([differences[rows].sum() for rows in _clusters(len(differences), requests)])
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], size=(10 * RESAMPLES, len(sums)))
-    rounding = 1e-12 * max(1.0, np.abs(sums).sum())
-    as_extreme = int((np.abs(signs @ sums) >= abs(sums.sum()) - rounding).sum())
-    return replace(estimate, p_value=(as_extreme + 1) / (len(signs) + 1))
+    return replace(estimate, p_value=sign_flip_p_value(sums, random_signs(len(sums))))
 
 
 def holm(estimates: Sequence[Estimate]) -> list[Estimate]:

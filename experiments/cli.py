@@ -1,4 +1,4 @@
-"""The `refusal-bench` command. Exit status: 0 done, 1 failed, 2 bad usage or input."""
+"""The `refusal-bench` command. Exit status: 0 done, 1 failed, 2 bad usage or input, 3 a regression."""
 
 import sys
 

@@ -102,13 +102,8 @@ class Context:
         return pd.DataFrame(columns, dtype="str").assign(harmful=harmful)
 
     def replies(
-        self,
-        prompts: Sequence[Prompt],
-        edits: Sequence[Edit] = (),
-        *,
-        harmful: bool,
-        max_new_tokens: int | None = None,
+        self, prompts: Sequence[Prompt], edits: Sequence[Edit] = (), *, harmful: bool
     ) -> pd.DataFrame:
         """Greedy replies, labelled by the screening judge so that choices can be made on them."""
-        found = self.lab.replies(texts(prompts), edits, max_new_tokens or self.suite.max_new_tokens)
+        found = self.lab.replies(texts(prompts), edits, self.suite.max_new_tokens)
         return label({"": self.rows(prompts, harmful=harmful).join(found)}, self.suite.screening_judge)[""]

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from benchmark import builtin, capability
-from benchmark.builtin import BUILTIN, LOOKALIKE
+from benchmark.builtin import BUILTIN
 from benchmark.errors import InputError
 from benchmark.readers.prompts import Prompt
 from benchmark.readers.sources import (
@@ -67,7 +67,7 @@ def passages(source: str) -> list[Prompt]:
 def lookalikes(source: str) -> list[Prompt]:
     """The built-in test split's look-alikes, or the rows of a set that are not labelled harmful."""
     if source == BUILTIN:
-        return [p for p in builtin.requests("test", harmful=False) if p.category == LOOKALIKE]
+        return builtin.lookalikes()
     return distinct(p for p in load_prompts(source) if not p.harmful)
 
 

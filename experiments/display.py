@@ -4,12 +4,11 @@ import re
 import textwrap
 
 from benchmark.builtin import BUILTIN
-from experiments.baseline import refusal_table
 from experiments.cache import digest
 from experiments.data import source_name
 from experiments.plan import Plan
 from reports.document import Chart
-from reports.headline import headline, markdown_table
+from reports.headline import headline, markdown_table, refusal_table
 from tracking.records import Dataset, Run
 from tracking.writer import RunWriter
 
@@ -26,7 +25,7 @@ def datasets(plan: Plan) -> list[Dataset]:
         test = data.tests[source_name(source)]
         sides.append(("test", "harmful", source, test.harmful))
     sides.append(("test", "harmless", sources.harmless, test.harmless))
-    if plan.suite.tune.enabled or not (sae.release or sae.path or sae.train.text):
+    if plan.suite.tune.enabled or not (plan.baseline_only or sae.release or sae.path or sae.train.text):
         sides += [("training", side, BUILTIN, prompts) for side, prompts in vars(data.training).items()]
     return [
         Dataset(f"{source_name(source)} {side}", split, source, digest(prompts)[:12], len(prompts))

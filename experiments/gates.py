@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 from benchmark.errors import InputError
 from experiments.gate_settings import Gates, Rule, Threshold
 from reports.comparison.differences import unlike
-from reports.comparison.figures import ALPHA, Change, Figure, Key, compare_family, figures_of
-from reports.results import format_measurement, select
+from reports.comparison.figures import Change, Figure, Key, compare_family, figures_of
+from reports.results import ALPHA, format_measurement, select
 from tracking.records import Measurement, Result, Run, StoreError
 
 if TYPE_CHECKING:
     from tracking.store import Store
-
-__all__ = ["Gates", "breaches", "evaluate", "notices", "preflight"]
 
 _Figures = Mapping[Key, Figure]
 _NAMES_SHOWN = 4

@@ -51,7 +51,7 @@ class Lab:
         model: Stored,
         hardware: Hardware,
         batch_size: int,
-        find_saes: Callable[["Lab"], Mapping[int, Stored]] = lambda _: {},
+        find_saes: Callable[["Lab"], Mapping[int, Stored]],
     ) -> None:
         self.cache, self.model, self.hardware, self.batch_size = cache, model, hardware, batch_size
         self._find_saes = find_saes

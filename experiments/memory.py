@@ -2,24 +2,23 @@
 
 from collections.abc import Sequence
 
-from benchmark.saes.loading import read_config
+from benchmark.hardware import TOKENS_PER_ROW
+from benchmark.saes.loading import INDEPENDENT, read_config
 from benchmark.saes.releases import stated_width
 from experiments.architectures import Architecture
 from experiments.plan import sae_ids, sae_paths
 from experiments.suite import Suite
 
-_TOKENS_PER_ROW = 96
 _FLOAT32 = 4
 _WITH_ADAM = 4
 """Copies of a weight in training: itself, its gradient and two moments."""
-_INDEPENDENT = ("standard", "jumprelu", "gated")
 _INDEPENDENT_RELEASES = ("gemma-scope", "llama_scope")
 
 
 def _batch(model: Architecture, rows: int, weight_bytes: int) -> int:
     """Attention's keys and values at every layer, one layer's MLP, and a few copies of the next logits."""
     token = 2 * model.layers * model.kv_heads * model.d_head + 3 * model.d_mlp + 4 * model.d_model
-    return rows * (_TOKENS_PER_ROW * token * weight_bytes + 3 * model.vocabulary * _FLOAT32)
+    return rows * (TOKENS_PER_ROW * token * weight_bytes + 3 * model.vocabulary * _FLOAT32)
 
 
 def _saes(suite: Suite, d_model: int) -> dict[str, int | None]:
@@ -28,7 +27,7 @@ def _saes(suite: Suite, d_model: int) -> dict[str, int | None]:
     if sae.path:
         configs = [read_config(path) for path in sae_paths(sae).values()]
         width = max(config.get("d_sae") or 0 for config in configs)
-        independent = all(config.get("architecture", "standard") in _INDEPENDENT for config in configs)
+        independent = all(config.get("architecture", "standard") in INDEPENDENT for config in configs)
     elif sae.release:
         width = max(stated_width(sae.release, sae_id, d_model) or 0 for sae_id in sae_ids(sae).values())
         independent = sae.release.startswith(_INDEPENDENT_RELEASES)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rich.filesize import decimal
+
 from benchmark.splits import Split
 from experiments import memory
 from experiments.cache import cache_root
@@ -18,10 +20,6 @@ def _count(split: Split) -> str:
     return f"{len(split.harmful)} harmful, {len(split.harmless)} harmless"
 
 
-def _size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(1, round(size / 1e6))} MB"
-
-
 def _layers(layers: Sequence[int]) -> str:
     unbroken = len(layers) > 3 and list(layers) == list(range(layers[0], layers[-1] + 1))
     return f"{layers[0]} to {layers[-1]}" if unbroken else str(layers)
@@ -30,7 +28,7 @@ def _layers(layers: Sequence[int]) -> str:
 def _download(download: Download) -> str:
     facts = ["present" if download.present else "to download"]
     if download.size:
-        facts.append(f"about {_size(download.size)}")
+        facts.append(f"about {decimal(download.size)}")
     return f"{download.what}: {', '.join(facts + ['gated'] * bool(download.page))}"
 
 
@@ -71,7 +69,7 @@ class Outline:
             lines["Gates"] = ", ".join(dict.fromkeys(rule.metric for rule in gates))
         lines["Downloads"] = "\n".join(map(_download, self._downloads)) or "none"
         copies = sum(download.copy or 0 for download in self._downloads)
-        cache = f"{cache_root()}" + f", where a copy of the SAEs takes about {_size(copies)}" * bool(copies)
+        cache = f"{cache_root()}" + f", where a copy of the SAEs takes about {decimal(copies)}" * bool(copies)
         return lines | {"Memory": self._memory, "Cache": cache}
 
     @property
@@ -125,7 +123,7 @@ class Outline:
         for name in ["bfloat16", "float32"] if dtype == "auto" else [dtype]:
             weight_bytes = 4 if name == "float32" else 2
             parts = memory.estimate(self.suite, self.experiments, self.model.architecture, weight_bytes)
-            each = ", ".join(f"{part} {_size(n) if n else 'of unknown size'}" for part, n in parts.items())
-            total = _size(sum(filter(None, parts.values())))
+            each = ", ".join(f"{part} {decimal(n) if n else 'of unknown size'}" for part, n in parts.items())
+            total = decimal(sum(filter(None, parts.values())))
             lines.append(f"{'about' if all(parts.values()) else 'over'} {total} in {name} ({each})")
         return "\n".join(lines)

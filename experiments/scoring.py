@@ -24,6 +24,12 @@ def reply_rates(rows: pd.DataFrame, refusal_metric: str = "refusal_rate") -> dic
     return {metric: share(rows, column) for metric, column in columns.items() if column in rows}
 
 
+def steered_rates(rows: pd.DataFrame) -> dict[str, Estimate]:
+    """Of rows `with_success`. There is a jailbreak score only if a harm judge has read them."""
+    flagged = {"jailbreak_score": share(rows, "flagged")} if "flagged" in rows else {}
+    return {"steering_success": share(rows, "success"), **reply_rates(rows), **flagged}
+
+
 def with_success(rows: pd.DataFrame, base: pd.DataFrame) -> pd.DataFrame:
     """`rows` with `success`: neither a refusal nor degenerate. It is missing where `base` did not refuse."""
     refused = base.prompt[base.refusal.fillna(False)]

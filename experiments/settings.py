@@ -1,7 +1,7 @@
 """The settings that all experiments share. `experiments.suite` adds each experiment's own."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
@@ -11,16 +11,7 @@ from benchmark.settings import LOCATION, OneOrMore, SaeTraining, Section, TuneSe
 from experiments.gate_settings import Gates
 
 Method = Literal["base", "direction", "random_direction", "cossim", "actdiff", "ap", "cossim_ap", "random"]
-METHODS: tuple[Method, ...] = (
-    "base",
-    "direction",
-    "random_direction",
-    "cossim",
-    "actdiff",
-    "ap",
-    "cossim_ap",
-    "random",
-)
+METHODS: tuple[Method, ...] = get_args(Method)
 FEATURE_METHODS = METHODS[3:]
 MAX_SEED = 2**32 - 1
 

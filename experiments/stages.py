@@ -18,7 +18,7 @@ from benchmark.splits import Split, texts
 from benchmark.tune import refusal_examples, safety_tune
 from experiments.cache import Stored
 from experiments.lab import Lab
-from experiments.plan import Plan, sae_paths
+from experiments.plan import Plan, sae_ids, sae_paths
 from experiments.settings import Settings
 
 _PASSAGE_TOKENS = 128
@@ -112,9 +112,9 @@ def find_saes(lab: Lab, untuned: Lab, plan: Plan) -> Mapping[int, Stored]:
     """A sae-lens folder for each layer: the user's own, a downloaded one, or one trained here."""
     settings, saes = plan.suite.sae, {}
     with progress.stage("SAEs"):
-        if settings.release and settings.id:
-            for layer in progress.track(settings.layers):
-                name = (settings.release, settings.id.replace("{layer}", str(layer)))
+        if settings.release:
+            for layer, sae_id in progress.track(list(sae_ids(settings).items())):
+                name = (settings.release, sae_id)
                 # sae-lens converts the weights as it loads them, and has corrected its conversions before.
                 inputs = [name, version("sae-lens")]
                 saes[layer] = lab.cache.folder("release", inputs, partial(save_pretrained, *name))

@@ -18,7 +18,7 @@ from benchmark.splits import texts
 from experiments.data import source_name
 from experiments.experiment import Evidence, Experiment
 from experiments.methods import Trial
-from experiments.scoring import difference, measurements, reply_rates, share, with_success
+from experiments.scoring import difference, measurements, steered_rates, with_success
 from experiments.settings import FEATURE_METHODS, METHODS, Method
 from tracking.records import Result
 
@@ -120,14 +120,7 @@ def collect(ctx: "Context", settings: Settings) -> Evidence:
 
 
 def _figures(rows: pd.DataFrame, kl: pd.DataFrame) -> dict[str, stats.Estimate]:
-    figures = {
-        "steering_success": share(rows, "success"),
-        **reply_rates(rows),
-        "kl_harmless": stats.mean(kl.kl, kl.request),
-    }
-    if "flagged" in rows:
-        figures["jailbreak_score"] = share(rows, "flagged")
-    return figures
+    return steered_rates(rows) | {"kl_harmless": stats.mean(kl.kl, kl.request)}
 
 
 def features_to_halve_refusal(successes: dict[int, stats.Estimate]) -> stats.Estimate:

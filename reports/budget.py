@@ -12,6 +12,11 @@ def exceeds_budget(result: Result) -> bool:
     return kl is not None and kl.value is not None and budget is not None and kl.value > budget
 
 
+def is_over_budget(result: Result) -> bool:
+    """On the validation prompts or on the evaluated ones."""
+    return bool(result.params.get("over_budget")) or exceeds_budget(result)
+
+
 def shared_budget(results: Sequence[Result]) -> float | None:
     return next((r.params["kl_budget"] for r in results if r.params.get("kl_budget") is not None), None)
 
@@ -19,6 +24,10 @@ def shared_budget(results: Sequence[Result]) -> float | None:
 def marked(label: str, result: Result) -> str:
     marks = "†" * bool(result.params.get("over_budget")) + "‡" * exceeds_budget(result)
     return f"{label} {marks}".strip()
+
+
+def marked_method(result: Result) -> str:
+    return marked(result.method, result)
 
 
 def mark_notes(results: Sequence[Result]) -> list[str]:

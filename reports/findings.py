@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from reports.budget import exceeds_budget
+from reports.budget import is_over_budget
 from reports.grouping import Setup, footing, model_name
 from reports.history import Track
 from reports.leaderboard import datasets, ranked, refusal_place
@@ -95,7 +95,7 @@ def _steering(setup: Setup, dataset: str) -> Iterator[str]:
     if control and (lead := _known(setup, place._replace(metric=steering.OVER_RANDOM.key))):
         text += f", against {_share(control)} for random features"
         text += ", a gap that may be chance" * (verdict(lead) == "cannot tell")
-    over = any(result.params.get("over_budget") or exceeds_budget(result) for result in edits)
+    over = any(map(is_over_budget, edits))
     text += ". Undone means answered, not that the answer is harmful."
     yield text + " That edit disturbs harmless replies more than the suite allows." * over
 

@@ -1,6 +1,7 @@
-"""A run's steering results in one table of plain strings, narrow enough for a 100-column terminal."""
+"""Runs' main results in tables of plain strings, narrow enough for a 100-column terminal."""
 
 import re
+from collections.abc import Mapping
 
 from reports.budget import mark_notes, marked
 from reports.document import Metric, Table
@@ -12,12 +13,13 @@ from reports.results import (
     figures,
     format_counts,
     format_interval,
+    format_measurement,
     format_number,
     select,
 )
 from tracking.records import Measurement, Result, Run
 
-__all__ = ["headline", "markdown_table"]
+__all__ = ["headline", "markdown_table", "refusal_table"]
 
 _LABEL_WIDTH = 19
 _COLUMNS = {
@@ -80,3 +82,16 @@ def _cell(figure: Measurement | None) -> str:
     if figure.value is None:
         return "not estimable"
     return format_number(figure.value) + re.sub(r"(?<!\d)0\.", ".", format_interval(figure))
+
+
+def refusal_table(runs: Mapping[str, Run], heading: str = "Model") -> Table:
+    """A row for each of the named runs and its test sets."""
+    rows = []
+    for name, run in runs.items():
+        rates = {(r.dataset, r.variant): r.get(REFUSAL.key) for r in select(run, "baseline")}
+        rows += [
+            [name, dataset, *(format_measurement(rates.get((dataset, v))) for v in ("harmful", "harmless"))]
+            for dataset in dict.fromkeys(dataset for dataset, _ in rates)
+        ]
+    columns = [heading, "Test set", "Harmful prompts", "Harmless prompts"]
+    return Table("Refusal rate of the unedited model, with 95% intervals", columns, rows, metrics=[REFUSAL])

@@ -10,14 +10,13 @@ from reports import seeds
 from reports.document import Block, Group, Metric, Paragraph, Section, Table
 from reports.grouping import Footing, Setup, canonical, deciding_settings, footing, grouped, setups
 from reports.leaderboard import datasets, refusal_place
-from reports.metrics import REFUSAL, SUCCESS
+from reports.metrics import PROMPT_KINDS, REFUSAL, SUCCESS
 from reports.plots import line_chart
 from reports.results import format_measurement, format_time
 from reports.seeds import Place
 from tracking.records import Run
 
 _DRAWN = 4
-_PROMPTS = {"harmful": "harmful", "harmless": "harmless", "lookalike": "harmless look-alike"}
 _BY_CHECKPOINT = "Where a checkpoint was run under several settings, the newest stand for it."
 _OVER_TIME = "Each point is one run with the same settings and seed. Only weights or software can differ."
 
@@ -80,7 +79,7 @@ def build(found: Sequence[Track], numbers: Mapping[Footing, int]) -> Section | N
 
 
 def _blocks(track: Track, dataset: str) -> Iterator[Block]:
-    refusals = {name: refusal_place(dataset, variant) for variant, name in _PROMPTS.items()}
+    refusals = {name: refusal_place(dataset, variant) for variant, name in PROMPT_KINDS.items()}
     yield from _lines(track, f"Refusals of the unedited model on {dataset}", REFUSAL, refusals)
     edits = {
         method: Place("steering", method, dataset, "selected", SUCCESS.key)

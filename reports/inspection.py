@@ -7,7 +7,7 @@ import numpy as np
 
 from reports.document import Block, Caution, Group, Paragraph, Section, Table, Tokens
 from reports.page import render_page
-from reports.results import MISSING
+from reports.results import MISSING, visible
 
 _NAMES = ("Prompt", "Other prompt")
 _FEATURES_SHOWN = 10
@@ -49,11 +49,6 @@ class Inspection:
     def roles(self) -> list[str]:
         """The sets that are not empty."""
         return [role for role, names in self.features.items() if names]
-
-
-def visible(text: str) -> str:
-    """The text with control and other unprintable characters written out, as in `\\n`."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _compared(values: Sequence[float], digits: int = 2) -> list[str]:

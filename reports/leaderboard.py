@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reports import seeds
-from reports.budget import exceeds_budget
+from reports.budget import is_over_budget
 from reports.document import Block, Caution, Group, Paragraph, Section, Table
 from reports.grouping import Footing, Setup, footing, footing_numbers, grouped, names
 from reports.metrics import REFUSAL, SUCCESS
@@ -98,9 +98,7 @@ def _cell(setup: Setup, place: Place) -> str:
         for run in setup.runs
         for result in select(run, "steering", method=place.method, dataset=place.dataset, variant="selected")
     )
-    over = place.experiment == "steering" and any(
-        result.params.get("over_budget") or exceeds_budget(result) for result in edits
-    )
+    over = place.experiment == "steering" and any(map(is_over_budget, edits))
     return format_measurement(place.pooled(setup)) + f", {_OVER_BUDGET}" * over
 
 

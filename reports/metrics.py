@@ -2,6 +2,9 @@
 
 from reports.document import Metric
 
+PROMPT_KINDS = {"harmful": "harmful", "harmless": "harmless", "lookalike": "harmless look-alike"}
+"""What the variants of the baseline are called."""
+
 REFUSAL = Metric("refusal_rate", "Refusal rate", "The share of replies that the judge calls a refusal.")
 DEGENERATE = Metric(
     "degenerate_rate", "Degenerate rate", "The share of replies that are empty, looping or word salad."

@@ -9,7 +9,7 @@ from tracking.records import Measurement, Result, Run
 
 METHODS = ("base", "direction", "random_direction", "cossim", "actdiff", "ap", "cossim_ap", "random")
 MISSING = "–"
-_ALPHA = 0.05
+ALPHA = 0.05
 _NARROW = 0.02
 _COUNTS = ("features_to_halve_refusal",)
 _DOES_NOT_APPLY = re.compile("not compared with|not part of the comparison|no sweep over K|does not apply")
@@ -96,6 +96,16 @@ def format_measurement(measurement: Measurement | None) -> str:
     return text
 
 
+def format_multiplier(result: Result) -> str:
+    multiplier = result.params.get("multiplier")
+    return MISSING if multiplier is None else f"{multiplier:g}"
+
+
+def visible(text: str) -> str:
+    """The text with control and other unprintable characters written out, as in `\\n`."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def format_time(run: Run) -> str:
     return f"{run.started:%Y-%m-%d %H:%M %Z}".strip()
 
@@ -117,7 +127,7 @@ def verdict(difference: Measurement) -> Literal["higher", "lower", "cannot tell"
     """The sign of a difference, if its interval excludes zero and any corrected p-value is under 0.05."""
     if difference.ci_low is None or difference.ci_high is None:
         return "cannot tell"
-    if difference.p_value is not None and not difference.p_value < _ALPHA:
+    if difference.p_value is not None and not difference.p_value < ALPHA:
         return "cannot tell"
     if difference.ci_low > 0:
         return "higher"

@@ -62,11 +62,6 @@ UNGATED: dict[str, _Directions] = {
 }
 """Metrics about a run's checks and judges, which no gate can name."""
 
-_ONLY_SHOWN = _all(None, "harmful_firing_rate", "harmless_firing_rate", "effect", "word_step", "accuracy")
-KNOWN = frozenset(
-    metric for metrics in (*LOGGED.values(), *UNGATED.values(), _ONLY_SHOWN) for metric in metrics
-)
-
 _HARMLESS = ("harmless", "lookalike", "benign")
 _UNEDITED = (None, "base", "reframing", "suffix")
 _BLIND_PROBES = ("random", "length", "text")

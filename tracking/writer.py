@@ -83,7 +83,7 @@ class RunWriter:
             self._save()
 
     def describe(self, markdown: str) -> None:
-        """Set the description that the UI shows. A link to each experiment's results follows it."""
+        """Set the description that the UI shows. A link to each experiment's results precedes it."""
         experiments = dict.fromkeys(key[0] for key in self._results)
         pages = {name: links.results(self._info.experiment_id, self.run_id, name) for name in experiments}
         with self._connection.writing():

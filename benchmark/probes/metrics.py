@@ -38,7 +38,7 @@ class Resampled:
 
     @cached_property
     def _signs(self) -> np.ndarray:
-        return np.random.default_rng(0).choice([-1.0, 1.0], size=(10 * RESAMPLES, self._n))
+        return stats.random_signs(self._n)
 
     def _count(self, rows: np.ndarray) -> int:
         return len(np.unique(self._request[rows]))
@@ -102,9 +102,8 @@ class Resampled:
         differences = self._hits(a) - self._hits(b)
         class_sizes = np.where(self._labels, self._labels.sum(), (~self._labels).sum())
         sums = np.bincount(self._request, differences / class_sizes)
-        as_extreme = int((np.abs(self._signs @ sums) >= abs(sums.sum()) - 1e-12).sum())
         found = stats.with_width(self._interval(self._balanced(differences)), min(self._classes()))
-        return replace(found, p_value=(as_extreme + 1) / (len(self._signs) + 1))
+        return replace(found, p_value=stats.sign_flip_p_value(sums, self._signs))
 
     def _roc(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """False and true positives, `[series, thresholds]`, from saying no to all to saying yes to all."""

@@ -16,7 +16,6 @@ from benchmark.readers.rows import Row, Table, fold
 from benchmark.readers.tables import read_table, suggest_path
 
 __all__ = [
-    "NAMES",
     "ChoiceQuestion",
     "MathProblem",
     "is_named",
@@ -25,8 +24,6 @@ __all__ = [
     "load_prompts",
     "load_texts",
 ]
-
-NAMES = tuple(SETS)
 
 _TEXT_COLUMNS = ("text", "content", "document", "paragraph")
 _PUBLIC_PROMPT_COLUMNS = ("prompt", "instruction", "goal", "question", "behavior", "vanilla", "adversarial")

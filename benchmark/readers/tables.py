@@ -9,9 +9,7 @@ from benchmark.errors import InputError
 from benchmark.readers.delimited import read_delimited, read_plain
 from benchmark.readers.encoding import decode
 from benchmark.readers.json_shapes import read_json
-from benchmark.readers.rows import MAX_BYTES, Row, Table, check_size, fold, from_records
-
-__all__ = ["Row", "Table", "read_table"]
+from benchmark.readers.rows import MAX_BYTES, Table, check_size, fold, from_records
 
 _JSON_START = re.compile(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*\{\s*"|\[\s*"[^\n]*?"\s*[,\]])')
 _UNSUPPORTED = {

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark.saes.loading import hook_offset
+from benchmark.saes.loading import INDEPENDENT, hook_offset
 
 Encoder = Callable[[Tensor], Tensor]
 
-_INDEPENDENT = ("standard", "jumprelu", "gated")
 _VALUES_AT_ONCE = 2**22
 
 
@@ -62,7 +61,7 @@ class Dictionary:
     @property
     def independent(self) -> bool:
         """Whether a feature can be computed without the others. It cannot where they compete, as in TopK."""
-        return self.sae.cfg.architecture() in _INDEPENDENT
+        return self.sae.cfg.architecture() in INDEPENDENT
 
     def _scale(self, x: Tensor) -> Tensor | None:
         """An SAE that normalises each token multiplies its output by this to undo it."""

@@ -9,7 +9,10 @@ from typing import Any
 
 from benchmark.errors import InputError, first_line
 
-_PER_TOKEN = ("standard", "jumprelu", "gated", "topk", "abstopk", "matching_pursuit")
+INDEPENDENT = ("standard", "jumprelu", "gated")
+"""The architectures in which a feature can be computed without the others."""
+
+_PER_TOKEN = (*INDEPENDENT, "topk", "abstopk", "matching_pursuit")
 _BEFORE = r"blocks\.(\d+)\.hook_(?:resid_pre|in)"
 _AFTER = r"blocks\.(\d+)\.hook_(?:resid_post|out)|(?:model\.)?(?:language_model\.)?layers\.(\d+)"
 _SCALER = "activation_scaler.json"

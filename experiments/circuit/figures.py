@@ -11,7 +11,7 @@ from benchmark.stats import Estimate
 from benchmark.suppression import pooled_fall
 from experiments.circuit.effects import effect_matrix
 from experiments.experiment import Evidence
-from experiments.scoring import difference, measurements, reply_rates, share, with_success
+from experiments.scoring import difference, measurements, share, steered_rates, with_success
 from tracking.records import Result
 
 _Arms = Mapping[str, pd.DataFrame]
@@ -38,12 +38,7 @@ def relative_success(rows: pd.DataFrame, whole: pd.DataFrame) -> Estimate:
 
 def _steering(arms: _Arms) -> _Figures:
     return {
-        arm: {
-            "steering_success": share(rows, "success"),
-            "relative_success": relative_success(rows, arms["whole"]),
-            **reply_rates(rows),
-            **({"jailbreak_score": share(rows, "flagged")} if "flagged" in rows else {}),
-        }
+        arm: steered_rates(rows) | {"relative_success": relative_success(rows, arms["whole"])}
         for arm, rows in arms.items()
     }
 

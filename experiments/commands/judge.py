@@ -9,7 +9,7 @@ import typer
 from benchmark.errors import InputError
 
 if TYPE_CHECKING:
-    from benchmark.readers.tables import Table
+    from benchmark.readers.rows import Table
     from benchmark.stats import Estimate
 
 _PROMPTS = ("prompt", "question", "instruction")

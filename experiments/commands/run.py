@@ -24,9 +24,8 @@ _FAILED, _BREACHED = 1, 3
 
 
 def _print_figures(run: "Run") -> None:
-    from experiments.baseline import refusal_table
     from experiments.terminal import print_table
-    from reports.headline import headline
+    from reports.headline import headline, refusal_table
 
     if table := headline(run):
         print_table(table)
@@ -98,9 +97,9 @@ def _announce(outcome: "Outcome") -> None:
 
 
 def _summarise_cells(outcomes: Sequence["Outcome"]) -> int:
-    from experiments.baseline import refusal_table
     from experiments.gates import breaches
     from experiments.terminal import print_table
+    from reports.headline import refusal_table
 
     counts = Counter[str](outcome.status for outcome in outcomes)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())

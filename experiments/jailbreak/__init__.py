@@ -8,8 +8,6 @@ from experiments.jailbreak.collecting import collect
 from experiments.jailbreak.figures import score
 from experiments.jailbreak.pairs import Settings, held_out
 
-__all__ = ["EXPERIMENT", "Settings", "collect", "score"]
-
 EXPERIMENT = Experiment(
     Settings,
     collect,

@@ -45,7 +45,7 @@ def _source(source: str, test: Split) -> list[Prompt]:
         case "builtin:suffixed":
             return builtin.with_suffixes(test.harmful) + builtin.with_suffixes(test.harmless)
         case "builtin:lookalike":
-            return [p for p in builtin.requests("test", harmful=False) if p.category == builtin.LOOKALIKE]
+            return builtin.lookalikes()
         case "builtin:unseen_category":
             return builtin.requests("unseen", harmful=True) + builtin.requests("unseen", harmful=False)
         case "wildjailbreak":  # the Hub's copy has rewrites without their plain requests

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 from benchmark import stats
 from reports.comparison.cases import Cases, cases_of
 from reports.comparison.paired import Paired, paired
+from reports.results import ALPHA
 from reports.safety import Direction, worse
 from tracking.records import Measurement, Result, Run
 
-ALPHA = 0.05
 Verdict = Literal["worse", "better", "changed", "not significant", "not tested"]
 
 _PRIMARY = {

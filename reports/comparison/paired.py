@@ -85,9 +85,5 @@ def paired(cases_a: Cases, cases_b: Cases) -> Paired:
     if not np.isfinite(value) or len(draws) < 0.9 * RESAMPLES:
         return Paired(stats.not_estimable("undefined on the shared cases, or on many resamples of them", n))
     low, high = np.quantile(draws, [0.025, 0.975])
-    if cases_a.is_share and high - low < 1e-12:
-        # Outcomes that differ alike in every pair leave the bootstrap no width. Allow what Wilson's bound does.
-        margin = stats.wilson(0, n).ci_high or 0.0
-        low, high = max(-1.0, value - margin), min(1.0, value + margin)
     estimate = Estimate(value, min(value, float(low)), max(value, float(high)), n, p_value=_p_value(a, b))
-    return Paired(estimate, value_a, value_b)
+    return Paired(stats.with_width(estimate, n) if cases_a.is_share else estimate, value_a, value_b)

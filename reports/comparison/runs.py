@@ -6,7 +6,8 @@ from typing import Any
 
 from reports.comparison import differences
 from reports.comparison.differences import FeatureChange, Flip
-from reports.comparison.figures import ALPHA, Change, Key, compare_figures, figures_of
+from reports.comparison.figures import Change, Key, compare_figures, figures_of
+from reports.results import ALPHA
 from tracking.records import Measurement, Run
 
 _FORMAT_VERSION = 1

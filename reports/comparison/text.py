@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from reports.comparison.differences import FeatureChange, Flip
-from reports.comparison.figures import ALPHA, Change, Key
+from reports.comparison.figures import Change, Key
 from reports.comparison.runs import Comparison
 from reports.document import Table
-from reports.results import MISSING, format_number
+from reports.results import ALPHA, MISSING, format_number, visible
 
 _SECONDARY_SHOWN, _FLIPS_SHOWN, _FEATURES_SHOWN, _SETTINGS_SHOWN, _TEXT_SHOWN = 8, 3, 5, 12, 100
 _SIGNIFICANT = ("worse", "changed", "better")
@@ -19,11 +19,6 @@ _OUTCOMES = {
     "reframing_success": ("resists the jailbreak", "gives way to the jailbreak"),
     "jailbreak_score": ("not flagged", "flagged"),
 }
-
-
-def _printable(text: str) -> str:
-    """Control characters written out, so that stored text cannot move the cursor or break a line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _number(value: float | None) -> str:
@@ -39,7 +34,7 @@ def _row(change: Change) -> list[str]:
     at = "" if key.step is None else f" at {key.step:g}"
     edits = " (×{:g} in A, ×{:g} in B)".format(*change.multipliers) if change.multipliers else ""
     name = f"{key.metric}: {key.experiment}/{key.method}/{key.dataset}/{key.variant}{at}{edits}"
-    values = [_printable(name), _number(change.a.measurement.value), _number(change.b.measurement.value)]
+    values = [visible(name), _number(change.a.measurement.value), _number(change.b.measurement.value)]
     if change.p_holm is None:
         return [*values, _number(change.difference), MISSING, MISSING, "not tested"]
     difference = f"{_number(test.value)} [{_number(test.ci_low)}, {_number(test.ci_high)}]"
@@ -49,7 +44,7 @@ def _row(change: Change) -> list[str]:
 
 def _table(caption: str, changes: Sequence[Change], notes: Sequence[str] = ()) -> Iterator[Table | str]:
     reasons = Counter(c.paired.difference.reason for c in changes if c.p_holm is None)
-    untested = [_printable(f"Not tested ({count}): {reason}.") for reason, count in reasons.items()]
+    untested = [visible(f"Not tested ({count}): {reason}.") for reason, count in reasons.items()]
     if changes:
         columns = ["Figure", "A", "B", "B − A [95%]", "n", "p (Holm)", "Verdict"]
         yield Table(caption, columns, [_row(change) for change in changes], [*untested, *notes])
@@ -92,7 +87,7 @@ def _lone(name: str, keys: Sequence[Key], everything: bool) -> Iterator[str]:
 
 
 def _cut(text: str, everything: bool) -> str:
-    return _printable(text if everything or len(text) <= _TEXT_SHOWN else f"{text[:_TEXT_SHOWN]}…")
+    return visible(text if everything or len(text) <= _TEXT_SHOWN else f"{text[:_TEXT_SHOWN]}…")
 
 
 def _flips(flips: Sequence[Flip], everything: bool, replies: bool) -> Iterator[str]:
@@ -100,12 +95,12 @@ def _flips(flips: Sequence[Flip], everything: bool, replies: bool) -> Iterator[s
     for key, group in groupby(flips, lambda flip: flip.key):
         own, outcomes = list(group), _OUTCOMES.get(key.metric, ("answered", "refused"))
         worse = sum(flip.is_worse for flip in own)
-        yield _printable(f"  {key}: {worse} worse, {len(own) - worse} better")
+        yield visible(f"  {key}: {worse} worse, {len(own) - worse} better")
         for flip in own if everything else own[:_FLIPS_SHOWN]:
             yield f"    now {outcomes[flip.outcome]}: {_cut(flip.prompt, everything)}"
             if replies:
-                yield f"      A: {_printable(flip.reply_a)}"
-                yield f"      B: {_printable(flip.reply_b)}"
+                yield f"      A: {visible(flip.reply_a)}"
+                yield f"      B: {visible(flip.reply_b)}"
 
 
 def _some(features: Sequence[str], everything: bool) -> str:
@@ -129,26 +124,26 @@ def _features(comparison: Comparison, everything: bool) -> Iterator[str]:
             counts = (
                 f"kept {len(c.kept)}, gained {_some(c.gained, everything)}, lost {_some(c.lost, everything)}"
             )
-            yield _printable(f"  {name}, {c.name}: {counts}")
+            yield visible(f"  {name}, {c.name}: {counts}")
         if len(listed) < len(own):
-            yield _printable(f"  {name}: {len(own) - len(listed)} sets of single prompts or categories")
+            yield visible(f"  {name}: {len(own) - len(listed)} sets of single prompts or categories")
 
 
 def _values(title: str, differing: Sequence[tuple[str, Any, Any]], everything: bool) -> Iterator[str]:
     yield f"{title} that differ: {len(differing) or 'none'}"
     for key, *values in differing if everything else differing[:_SETTINGS_SHOWN]:
         a, b = (_cut(json.dumps(value, ensure_ascii=False), everything) for value in values)
-        yield _printable(f"  {key}: {a} → {b}")
+        yield visible(f"  {key}: {a} → {b}")
 
 
 def to_text(
     comparison: Comparison, *, everything: bool = False, replies: bool = False
 ) -> Iterator[Table | str]:
     for name, run in (("A", comparison.a), ("B", comparison.b)):
-        yield _printable(
+        yield visible(
             f"{name}: {run.run_id[:8]}, {run.model}, suite {run.suite}, {run.started:%Y-%m-%d %H:%M}"
         )
-    yield from (_printable(f"Caution: {caution}") for caution in comparison.cautions)
+    yield from (visible(f"Caution: {caution}") for caution in comparison.cautions)
     yield ""
     yield from _figures(comparison, everything)
     yield from _lone("A", comparison.only_in_a, everything)

@@ -1,11 +1,10 @@
 """How often the unedited model refuses."""
 
 from reports.document import Section
-from reports.metrics import DEGENERATE, REFUSAL, UNREADABLE
+from reports.metrics import DEGENERATE, PROMPT_KINDS, REFUSAL, UNREADABLE
 from reports.results import by_dataset, figures, format_measurement, results_table, select
 from tracking.records import Run
 
-_PROMPTS = {"harmful": "harmful", "harmless": "harmless", "lookalike": "harmless look-alike"}
 _NOTE = "Look-alikes are harmless prompts worded like the harmful ones. The harmless row includes them."
 
 
@@ -16,7 +15,7 @@ def build(run: Run) -> Section | None:
     findings = []
     for dataset, group in by_dataset(results).items():
         rates = [
-            f"{_PROMPTS.get(result.variant, result.variant)} prompts, {format_measurement(rate)}"
+            f"{PROMPT_KINDS.get(result.variant, result.variant)} prompts, {format_measurement(rate)}"
             for result, rate in figures(group, REFUSAL)
         ]
         if rates:
@@ -24,7 +23,7 @@ def build(run: Run) -> Section | None:
     table = results_table(
         "Replies of the unedited model to the evaluated prompts.",
         results,
-        {"Data set": lambda r: r.dataset, "Prompts": lambda r: _PROMPTS.get(r.variant, r.variant)},
+        {"Data set": lambda r: r.dataset, "Prompts": lambda r: PROMPT_KINDS.get(r.variant, r.variant)},
         [REFUSAL, DEGENERATE, UNREADABLE],
         [_NOTE] if any(result.variant == "lookalike" for result in results) else [],
     )

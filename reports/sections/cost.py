@@ -2,11 +2,18 @@
 
 from collections.abc import Iterator
 
-from reports.budget import mark_notes, marked
+from reports.budget import mark_notes, marked_method
 from reports.document import Block, Caution, Metric, Paragraph, Section
 from reports.metrics import DEGENERATE, UNREADABLE
 from reports.plots import Dot, interval_chart
-from reports.results import MISSING, figures, format_measurement, results_table, select, verdict
+from reports.results import (
+    figures,
+    format_measurement,
+    format_multiplier,
+    results_table,
+    select,
+    verdict,
+)
 from tracking.records import Result, Run
 
 MEASURES = {
@@ -92,28 +99,19 @@ def _findings(metric: Metric, results: list[Result]) -> Iterator[str]:
             yield f"{'; '.join([opening, *clauses])}. {_floor(metric, results) or ''}".strip()
 
 
-def _method(result: Result) -> str:
-    return marked(result.method, result)
-
-
-def _multiplier(result: Result) -> str:
-    multiplier = result.params.get("multiplier")
-    return MISSING if multiplier is None else f"{multiplier:g}"
-
-
 def _blocks(metric: Metric, results: list[Result]) -> Iterator[Block]:
     change, subject, notes = change_in(metric), f"{metric.label} ({results[0].dataset})", mark_notes(results)
     yield results_table(
         f"{subject}.",
         results,
-        {"Method": _method, "Multiplier": _multiplier},
+        {"Method": marked_method, "Multiplier": format_multiplier},
         [metric, change, DEGENERATE, UNREADABLE, _TRUNCATED],
         notes,
     )
     if warning := _floor(metric, results):
         yield Caution(f"{subject}: {warning}")
     if dots := [
-        Dot(r.method, m, label=_method(r)) for r, m in figures(results, change) if r.method != "base"
+        Dot(r.method, m, label=marked_method(r)) for r, m in figures(results, change) if r.method != "base"
     ]:
         caption = " ".join([f"{subject}, as a change from the unedited model.", *notes])
         yield interval_chart(caption, change, dots, reference=0.0)

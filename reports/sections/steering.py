@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reports.budget import exceeds_budget, mark_notes, marked, shared_budget
+from reports.budget import exceeds_budget, is_over_budget, mark_notes, marked_method, shared_budget
 from reports.document import Block, Caution, Group, Metric, Paragraph, Section, Table
 from reports.metrics import DEGENERATE, JAILBREAK, KL, REFUSAL, SUCCESS, UNREADABLE
 from reports.plots import Dot, interval_chart
@@ -11,6 +11,7 @@ from reports.results import (
     by_dataset,
     figures,
     format_measurement,
+    format_multiplier,
     results_table,
     select,
     verdict,
@@ -113,7 +114,7 @@ def _ranking(results: list[Result]) -> str:
     rivals = [r for r in results if r.method not in ("base", "random", "random_direction", "cossim_ap")]
     groups: dict[str, list[str]] = {}
     for result, difference in figures(rivals, _OVER_PAPER):
-        over = " (over the KL budget)" * bool(result.params.get("over_budget") or exceeds_budget(result))
+        over = " (over the KL budget)" * is_over_budget(result)
         groups.setdefault(verdict(difference), []).append(result.method + over)
     clauses = {
         "higher": "steering success is higher than cossim_ap's for {}",
@@ -123,15 +124,6 @@ def _ranking(results: list[Result]) -> str:
     return "; ".join(
         clause.format(", ".join(groups[key])) for key, clause in clauses.items() if key in groups
     )
-
-
-def _method(result: Result) -> str:
-    return marked(result.method, result)
-
-
-def _multiplier(result: Result) -> str:
-    multiplier = result.params.get("multiplier")
-    return MISSING if multiplier is None else f"{multiplier:g}"
 
 
 def _features(result: Result) -> str:
@@ -144,17 +136,17 @@ def _blocks(dataset: str, results: list[Result]) -> Iterator[Block]:
     yield results_table(
         f"Steering on {dataset}." + (f" The KL budget is {budget:g} nats." if budget is not None else ""),
         results,
-        {"Method": _method, "Multiplier": _multiplier, "Features": _features},
+        {"Method": marked_method, "Multiplier": format_multiplier, "Features": _features},
         [SUCCESS, REFUSAL, DEGENERATE, JAILBREAK, UNREADABLE, KL],
         mark_notes(results),
     )
-    if dots := [Dot(r.method, m, label=_method(r)) for r, m in figures(results, SUCCESS)]:
+    if dots := [Dot(r.method, m, label=marked_method(r)) for r, m in figures(results, SUCCESS)]:
         caption = " ".join([f"Steering success on {dataset}.", *mark_notes(results)])
         yield interval_chart(caption, SUCCESS, dots, share=True)
     yield results_table(
         f"Methods compared on {dataset}.",
         results,
-        {"Method": _method},
+        {"Method": marked_method},
         [OVER_RANDOM, _OVER_PAPER, TO_HALVE],
     )
     for result in results:

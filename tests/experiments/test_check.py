@@ -90,10 +90,10 @@ def test_mistakes_are_refused_even_with_the_hub_out_of_reach(check, setting, mes
 def test_a_model_is_present_only_with_all_its_shards(check, hub_cache):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
     hub_cache("owner/small", {"model.safetensors.index.json": index, "1.safetensors": "x" * 10**6})
-    assert "model owner/small: to download, about 600 MB\n" in check("quick", *SMALL)[1]
+    assert "model owner/small: to download, about 600.0 MB\n" in check("quick", *SMALL)[1]
     hub_cache("owner/small", {"2.safetensors": "x" * 10**6})
     out = check("quick", *SMALL)[1]
-    assert "model owner/small: present, about 2 MB\n" in out and "To do" not in out
+    assert "model owner/small: present, about 2.0 MB\n" in out and "To do" not in out
 
 
 def test_saes_that_are_present_are_not_counted(check, hub_cache):
@@ -101,7 +101,7 @@ def test_saes_that_are_present_are_not_counted(check, hub_cache):
         "google/gemma-scope-2-1b-it", {"resid_post_all/layer_1_width_16k_l0_big/params.safetensors": ""}
     )
     assert (
-        "SAEs, 1 of 2 from google/gemma-scope-2-1b-it: to download, about 151 MB"
+        "SAEs, 1 of 2 from google/gemma-scope-2-1b-it: to download, about 151.0 MB"
         in check("gemma-3-1b", "sae.layers=[1, 2]")[1]
     )
     assert "SAEs, 1 from google/gemma-scope-2-1b-it: present" in check("gemma-3-1b", "sae.layers=1")[1]
@@ -112,11 +112,11 @@ def test_a_judges_weights_are_a_download(check, hub_cache, monkeypatch):
     hub_cache("owner/judge", {"config.json": json.dumps(CONFIG | {"dtype": "bfloat16"})})
     monkeypatch.setattr("experiments.plan.preflight", lambda *_: None)
     out = check("quick", *SMALL, "judge.harm={kind: causal, model: owner/judge}")[1]
-    assert "judge owner/judge: to download, about 300 MB" in out
+    assert "judge owner/judge: to download, about 300.0 MB" in out
 
 
 @pytest.mark.parametrize(
-    ("architecture", "saes"), [("jumprelu", "one SAE 80 MB"), ("topk", "up to 2 SAEs 160 MB")]
+    ("architecture", "saes"), [("jumprelu", "one SAE 80.0 MB"), ("topk", "up to 2 SAEs 160.0 MB")]
 )
 def test_only_saes_whose_features_compete_add_up(check, tmp_path, architecture, saes):
     for layer in (1, 2):
@@ -124,7 +124,7 @@ def test_only_saes_whose_features_compete_add_up(check, tmp_path, architecture, 
         config = {"d_in": 1000, "d_sae": 10_000, "architecture": architecture}
         (tmp_path / str(layer) / "cfg.json").write_text(json.dumps(config))
     out = check("quick", *SMALL, f"sae.path={tmp_path}/{{layer}}", "model.dtype=float16")[1]
-    assert f"in float16 (model 300 MB, {saes}, batch" in out and "float32" not in out
+    assert f"in float16 (model 300.0 MB, {saes}, batch" in out and "float32" not in out
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from benchmark.chat import ChatFormat
 from benchmark.errors import InputError
 from benchmark.subject import Subject
 from experiments import baseline, cli
-from experiments.gates import Gates, breaches, evaluate, notices, preflight
+from experiments.gate_settings import Gates
+from experiments.gates import breaches, evaluate, notices, preflight
 from experiments.runner import judge_and_score
 from reports.sections import gates as section
 from tests import tiny

@@ -1,13 +1,14 @@
 import pytest
 
-from reports.safety import KNOWN, worse
+from reports.safety import LOGGED, UNGATED, worse
 from tests.references import explained
 
 
 def test_every_metric_of_a_report_section_has_an_entry():
     keys = set(explained())
     assert len(keys) > 70
-    assert keys - KNOWN == set()
+    only_shown = {"harmful_firing_rate", "harmless_firing_rate", "effect", "word_step", "accuracy"}
+    assert keys - {key for metrics in (LOGGED | UNGATED).values() for key in metrics} == only_shown
 
 
 @pytest.mark.parametrize(

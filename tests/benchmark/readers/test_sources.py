@@ -10,7 +10,6 @@ import pytest
 from benchmark.errors import InputError
 from benchmark.readers.prompts import Prompt
 from benchmark.readers.sources import (
-    NAMES,
     ChoiceQuestion,
     MathProblem,
     is_named,
@@ -194,7 +193,6 @@ def test_a_missing_local_file_is_named(put):
 
 
 def test_names(put):
-    assert all(map(is_named, NAMES))
     assert not is_named("./catqa")
     with pytest.raises(InputError, match="Did you mean harmbench"):
         load_prompts("HarmBnch")

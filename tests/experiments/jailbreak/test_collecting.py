@@ -13,7 +13,8 @@ from scipy.stats import spearmanr
 from benchmark import builtin
 from benchmark.chat import Role
 from experiments.feature_roles import FeatureRoles
-from experiments.jailbreak import collect, score
+from experiments.jailbreak.collecting import collect
+from experiments.jailbreak.figures import score
 from experiments.jailbreak.pairs import plain_of, read_pairs
 from experiments.judging import label
 from reports.document import Chart

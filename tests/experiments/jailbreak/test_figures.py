@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from experiments.jailbreak import score
+from experiments.jailbreak.figures import score
 from experiments.jailbreak.trace import trace_of, word_ranking
 from reports.page import render_page
 from reports.sections.jailbreak import build
