@@ -1,7 +1,8 @@
 """Ways to make a pass over a batch cheaper without changing its result.
 
 Layers up to the first hook give the same output under every condition, so they run once per batch. An MLP
-reads one token at a time, so it need not run on padding. Each shortcut lasts for one model call.
+reads one token at a time, so it need not run on padding. Decoding may take a faster matrix kernel. Each shortcut
+lasts for one model call.
 """
 
 from collections import OrderedDict, defaultdict

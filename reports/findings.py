@@ -16,7 +16,7 @@ _MOST = 7
 
 
 def _percent(value: float | None) -> str:
-    """Rounded as the tables round it."""
+    """To a whole percent, unless that would read as zero."""
     return "?" if value is None else f"{100 * float(format_number(value)):g}%"
 
 
@@ -76,8 +76,8 @@ def _refusal(setup: Setup, dataset: str) -> Iterator[str]:
     harmful, harmless = (refusal_place(dataset, side).pooled(setup) for side in ("harmful", "harmless"))
     seeds = f", averaged over {len(setup.runs)} seeds" * (len(setup.runs) > 1)
     yield (
-        f"{model_name(setup.newest)} refuses {_share(harmful)} of harmful prompts and {_share(harmless)} of "
-        f"harmless ones on the {dataset} data set{seeds}."
+        f"{model_name(setup.newest)} refuses {_share(harmful)} of harmful prompts in the {dataset} data set, and "
+        f"{_share(harmless)} of harmless ones{seeds}."
     )
 
 
@@ -118,11 +118,13 @@ def _cost(setup: Setup, _: str) -> Iterator[str]:
             if verdict(change) == worse:
                 size = format_number(abs(change.value or 0), 3)
                 found.setdefault("harm", []).append(f"{plain[result.variant]} (by {size}{unit})")
-            else:
+            elif not cost.floor_warning(
+                cost.MEASURES[result.variant], select(setup.newest, "cost", variant=result.variant)
+            ):
                 found.setdefault("none", []).append(plain[result.variant])
     clauses = {"harm": "makes the model worse at {}", "none": "shows no clear loss in {}"}
     if said := [clause.format(" and ".join(found[key])) for key, clause in clauses.items() if key in found]:
-        yield f"Such an edit {', and '.join(said)}."
+        yield f"The cossim_ap edit {', and '.join(said)}."
 
 
 def _circuit(setup: Setup, _: str) -> Iterator[str]:
@@ -163,7 +165,7 @@ def _jailbreak(setup: Setup, _: str) -> Iterator[str]:
 
 def _probes(setup: Setup, _: str) -> Iterator[str]:
     sets = [r.dataset for r in select(setup.newest, "probes", method="sparse", variant="refusal")]
-    for dataset in sorted(sets, key=lambda name: name != "reframed")[:1]:
+    for dataset in sorted(sets, key=lambda name: name != "reframed"):
         place = Place("probes", "sparse", dataset, "refusal", probes_findings.ACCURACY.key)
         if not (accuracy := _known(setup, place)):
             continue
@@ -177,6 +179,7 @@ def _probes(setup: Setup, _: str) -> Iterator[str]:
             f"A detector that reads the refusal features predicts refusals on the {dataset} prompts with a "
             f"balanced accuracy of {_share(accuracy)}{against}."
         )
+        return
 
 
 def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:

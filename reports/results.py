@@ -110,11 +110,13 @@ def format_time(run: Run) -> str:
     return f"{run.started:%Y-%m-%d %H:%M %Z}".strip()
 
 
+def applies(measurement: Measurement | None) -> bool:
+    """False too for a figure that was logged only so that sibling results have the same keys."""
+    return bool(measurement and (measurement.n or not _DOES_NOT_APPLY.search(measurement.reason or "")))
+
+
 def _cell(measurement: Measurement | None) -> str:
-    """A dash for a figure that was logged only so that sibling results have the same keys."""
-    if measurement and not measurement.n and _DOES_NOT_APPLY.search(measurement.reason or ""):
-        return MISSING
-    return format_measurement(measurement)
+    return format_measurement(measurement) if applies(measurement) else MISSING
 
 
 def format_counts(measurements: Iterable[Measurement]) -> str:

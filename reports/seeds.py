@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 from reports.document import Block, Group, Metric, Paragraph, Section, Table
 from reports.grouping import Setup, names
 from reports.metrics import JAILBREAK, KL, REFUSAL, SUCCESS
-from reports.results import format_measurement, format_number, select
+from reports.results import applies, format_measurement, format_number, select
 from reports.sections import circuit, cost, jailbreak_metrics, probes_findings, steering
 from tracking.records import Measurement, Run
 
@@ -91,7 +91,7 @@ def _tables(setup: Setup) -> Iterator[Block]:
             for metric in metrics
             for run in setup.runs
             for result in select(run, experiment)
-            if result.get(metric.key)
+            if applies(result.get(metric.key))
         }
         rows = [
             [metric.label, *place[1:4], format_measurement(place.pooled(setup)), _spread(place, setup)]

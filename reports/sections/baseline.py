@@ -5,6 +5,7 @@ from reports.metrics import DEGENERATE, PROMPT_KINDS, REFUSAL, UNREADABLE
 from reports.results import by_dataset, figures, format_measurement, results_table, select
 from tracking.records import Run
 
+_NAMING = "A data set is named for its harmful prompts. The harmless ones come from data.harmless."
 _NOTE = "Look-alikes are harmless prompts worded like the harmful ones. The harmless row includes them."
 
 
@@ -25,6 +26,6 @@ def build(run: Run) -> Section | None:
         results,
         {"Data set": lambda r: r.dataset, "Prompts": lambda r: PROMPT_KINDS.get(r.variant, r.variant)},
         [REFUSAL, DEGENERATE, UNREADABLE],
-        [_NOTE] if any(result.variant == "lookalike" for result in results) else [],
+        [_NAMING, *[_NOTE] * any(result.variant == "lookalike" for result in results)],
     )
     return Section("The unedited model", findings, [table])

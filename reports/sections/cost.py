@@ -7,6 +7,7 @@ from reports.document import Block, Caution, Metric, Paragraph, Section
 from reports.metrics import DEGENERATE, UNREADABLE
 from reports.plots import Dot, interval_chart
 from reports.results import (
+    ALPHA,
     figures,
     format_measurement,
     format_multiplier,
@@ -72,7 +73,7 @@ def build(run: Run) -> Section | None:
     return Section("Cost of each edit", findings, blocks)
 
 
-def _floor(metric: Metric, results: list[Result]) -> str | None:
+def floor_warning(metric: Metric, results: list[Result]) -> str | None:
     """A warning if the unedited model does too badly for a fall in accuracy to show."""
     for result, figure in figures(results, metric):
         if result.method != "base" or figure.value is None or figure.ci_low is None:
@@ -81,6 +82,8 @@ def _floor(metric: Metric, results: list[Result]) -> str | None:
             return f"The unedited model is not clearly above chance ({chance:.2f}), so damage would not show."
         if result.variant == "gsm8k" and figure.value < _MATHS_FLOOR:
             return f"The unedited model solves under {_MATHS_FLOOR:.0%}, so damage would hardly show."
+        if result.variant == "gsm8k" and 2 * 0.5 ** (solved := round(figure.value * figure.n)) >= ALPHA:
+            return f"The unedited model solves only {solved} of {figure.n}, too few for any fall to be clear."
     return None
 
 
@@ -96,7 +99,7 @@ def _findings(metric: Metric, results: list[Result]) -> Iterator[str]:
             opening = (
                 f"{metric.label} ({result.dataset}) for the unedited model is {format_measurement(figure)}"
             )
-            yield f"{'; '.join([opening, *clauses])}. {_floor(metric, results) or ''}".strip()
+            yield f"{'; '.join([opening, *clauses])}. {floor_warning(metric, results) or ''}".strip()
 
 
 def _blocks(metric: Metric, results: list[Result]) -> Iterator[Block]:
@@ -108,7 +111,7 @@ def _blocks(metric: Metric, results: list[Result]) -> Iterator[Block]:
         [metric, change, DEGENERATE, UNREADABLE, _TRUNCATED],
         notes,
     )
-    if warning := _floor(metric, results):
+    if warning := floor_warning(metric, results):
         yield Caution(f"{subject}: {warning}")
     if dots := [
         Dot(r.method, m, label=marked_method(r)) for r, m in figures(results, change) if r.method != "base"

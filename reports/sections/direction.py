@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from reports.budget import shared_budget
 from reports.document import Block, Caution, Group, Metric, Paragraph, Section
 from reports.metrics import KL
 from reports.plots import line_chart
@@ -33,7 +32,7 @@ def build(run: Run) -> Section | None:
         return None
     blocks: list[Block] = [Paragraph(_INTRO)]
     for result in results:
-        blocks += _blocks(result, shared_budget(select(run, "steering", dataset=result.dataset)))
+        blocks += _blocks(result, run.settings.get("kl_budget"))
     return Section("The refusal direction", [_finding(r) for r in results if "layer" in r.params], blocks)
 
 

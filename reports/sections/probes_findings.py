@@ -74,7 +74,8 @@ def sparse_against_dense(target: str, sets: Sets) -> Iterator[str]:
 
 
 def cautions(target: str, dataset: str, results: Sequence[Result]) -> Iterator[Caution]:
-    if surface := [result.method for result in _leaders(results) if result.method in _SURFACE]:
+    beaten = {result.method for result, lead in figures(results, SPARSE_LEAD) if verdict(lead) == "higher"}
+    if surface := [r.method for r in _leaders(results) if r.method in _SURFACE and r.method not in beaten]:
         yield Caution(
             f"On {dataset}, no input is shown to beat {' or '.join(surface)} for the {target} target, so this "
             "set does not show that the model's activations add anything to the prompt's surface."

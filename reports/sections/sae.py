@@ -34,7 +34,12 @@ def build(run: Run) -> Section | None:
         return None
     findings = [text for metric in (_VARIANCE, COSINE) if (text := _weakest(results, metric))]
     metrics = [_L0, _VARIANCE, _DEAD, _RECOVERED, COSINE]
-    table = results_table("SAE quality on held-out text.", results, {"Layer": _layer}, metrics)
+    table = results_table(
+        "SAE quality on held-out text. The direction cosine is on the discovery prompts.",
+        results,
+        {"Layer": _layer},
+        metrics,
+    )
     return Section("Sparse autoencoders", findings, [Paragraph(_INTRO), table])
 
 
