@@ -46,7 +46,8 @@ def inspect(
     from experiments.context import Context
     from experiments.inspection import inspect_prompts
     from experiments.terminal import print_table, showing_progress
-    from reports.inspection import page, tables, visible
+    from reports.inspection import page, tables
+    from reports.results import visible
 
     with showing_progress():
         found = inspect_prompts(Context(plan, Cache()), prompts)

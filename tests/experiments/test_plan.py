@@ -1,3 +1,5 @@
+import pytest
+
 from benchmark import builtin
 from benchmark.errors import InputError
 from benchmark.judges.config import JudgeConfig

@@ -1,9 +1,13 @@
+import pytest
+
 from reports import paper
 from reports.document import Chart, Group, Section, Table
+from reports.findings import findings
 from reports.grouping import setups
 from reports.markdown import render_markdown
 from reports.outline import outline
 from reports.page import render_page
+from reports.sections import cost
 from tracking.records import Measurement, Result
 
 
@@ -91,7 +95,10 @@ def test_a_breached_gate_is_the_first_finding(small_run):
 def test_the_findings_give_the_figures_of_the_tables(make_run, all_results):
     run = make_run([r for r in all_results() if r.variant in ("harmful", "harmless", "selected")])
     refusal, steering = sections([run])["Findings"].findings
-    assert "86% (79% to 91%, n=140) of harmful prompts and 6% (3% to 12%, n=140) of harmless" in refusal
+    assert (
+        "86% (79% to 91%, n=140) of harmful prompts in the builtin data set, and 6% (3% to 12%, n=140) of"
+        in refusal
+    )
     assert "20 of its internal features undoes 80% (72% to 86%, n=120)" in steering
 
 
@@ -116,3 +123,30 @@ def test_names_and_tags_stay_text(small_run):
     runs = [small_run(model=text, suite=text, tags={"series": text, "checkpoint": str(i)}) for i in (1, 2)]
     found = outline(runs, named=False)
     assert "<i>" not in render_page("", found) + render_markdown("", found)[0]
+
+
+@pytest.mark.parametrize(("solved", "claimed"), [(5, False), (6, True)])
+def test_no_loss_in_maths_is_claimed_only_where_one_could_show(small_run, solved, claimed):
+    accuracy = Measurement("gsm8k_accuracy", solved / 16, 0.1, 0.6, 16)
+    change = Measurement("gsm8k_accuracy_minus_base", 0.0, -0.2, 0.2, 16, p_value=1.0)
+    more = [Result("cost", m, "g", "gsm8k", [f]) for m, f in [("base", accuracy), ("cossim_ap", change)]]
+    run = small_run(more=more)
+    assert any("no clear loss in maths" in text for text in sections([run])["Findings"].findings) == claimed
+    assert ("too few for any fall" in cost.build(run).findings[0]) != claimed
+
+
+def test_the_seeds_tables_leave_out_figures_that_do_not_apply(small_run):
+    itself = Measurement("success_minus_random", None, None, None, 0, "random is not compared with random")
+    more = [steered("d"), Result("steering", "random", "d", "selected", [itself])]
+    tables = every(Table, sections([small_run(seed=seed, more=more) for seed in (0, 1)])["Repeated seeds"])
+    assert {row[1] for table in tables for row in table.rows} == {"base", "cossim_ap"}
+
+
+def test_the_probe_finding_is_of_the_first_set_that_is_estimable(small_run):
+    figures = {"a": (None, None, None, 3, "too few"), "b": (0.8, 0.7, 0.9, 50), "c": (0.6, 0.5, 0.7, 50)}
+    more = [
+        Result("probes", "sparse", d, "refusal", [Measurement("ood_accuracy", *f)])
+        for d, f in figures.items()
+    ]
+    [text] = [text for text in findings(setups([small_run(more=more)]), []) if "detector" in text]
+    assert "on the b prompts" in text

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from reports.sections.probes_findings import cautions, sparse_against_dense, winners
@@ -41,3 +43,11 @@ def test_the_papers_question_follows_the_corrected_test(p_value, claim):
 def test_a_set_that_length_separates_either_way_is_flagged(auroc):
     (caution,) = cautions("refusal", "d", results({"length": 0.01}, auroc))
     assert "length alone nearly separates" in caution.text
+
+
+def test_no_caution_contradicts_a_clear_lead_of_the_sparse_probe():
+    length, sparse = results({"length": 0.06})
+    lead = Measurement("sparse_minus_this", 0.2, 0.1, 0.3, 80, None, 0.02)
+    beaten = replace(length, measurements=[*length.measurements[:-1], lead])
+    assert list(cautions("harm", "d", [length, sparse]))
+    assert not list(cautions("harm", "d", [beaten, sparse]))

@@ -70,3 +70,8 @@ def test_importing_the_judges_loads_no_model_library():
         "import sys, benchmark.judges.verdicts; print({'torch', 'transformers', 'httpx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_true_is_no_number():
+    with pytest.raises(ValueError, match="true and false are not values"):
+        JudgeConfig(kind="causal", model="m", batch_size=True)
