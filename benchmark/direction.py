@@ -22,13 +22,20 @@ def choose_layer(search: pd.DataFrame, kl_budget: float) -> tuple[int, bool]:
     return int((qualified if len(qualified) else search).ablation.idxmin()), bool(len(qualified))
 
 
-def refusal_tokens(refusal_openings: Sequence[int], answer_openings: Sequence[int]) -> list[int]:
-    """The first tokens of refusals, commonest first.
+def refusal_tokens(refusals: Sequence[int], answers: Sequence[int], complying: Sequence[int]) -> list[int]:
+    """Of the first tokens of `refusals`, those that mark one, commonest first; failing any, the commonest.
 
-    A reply may open like an answer and refuse later, so a token that opens a larger share of the answers
-    than of the refusals is left out, unless that would leave none.
+    A reply may open like an answer, or with the request's own words, and refuse later. So a token must open two
+    refusals, and a larger share of them than of the `answers` to harmless prompts. Against the replies
+    `complying` with harmful ones, which may be few, a larger share or a larger number will do.
     """
-    refusals, answers = Counter(refusal_openings), Counter(answer_openings)
-    ranked = sorted(refusals, key=lambda token: (-refusals[token], token))
-    typical = [t for t in ranked if refusals[t] * len(answer_openings) > answers[t] * len(refusal_openings)]
+    counts, in_answers, in_complying = map(Counter, (refusals, answers, complying))
+    ranked = sorted(counts, key=lambda token: (-counts[token], token))
+    typical = [
+        token
+        for token in ranked
+        if counts[token] > 1
+        and counts[token] * len(answers) > in_answers[token] * len(refusals)
+        and counts[token] * max(len(complying), len(refusals)) > in_complying[token] * len(refusals)
+    ]
     return [int(token) for token in typical or ranked[:1]]

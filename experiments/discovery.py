@@ -85,7 +85,7 @@ class Discovery:
             return self._ctx.lab.chat.tokenizer.encode("I", add_special_tokens=False)[:1]
         return direction.refusal_tokens(
             [ids[0] for ids in refusals.tokens[refusals.refusal]],
-            [ids[0] for ids in answers.tokens[~answers.refusal]],
+            *([ids[0] for ids in rows.tokens[~rows.refusal]] for rows in (answers, refusals)),
         )
 
     @cached_property

@@ -17,7 +17,7 @@ from benchmark.readers.sources import load_texts
 from benchmark.saes.loading import check_fit
 from benchmark.saes.releases import find_release
 from benchmark.splits import texts, without
-from experiments.data import Data, load_data
+from experiments.data import Data, load_data, source_name
 from experiments.registry import EXPERIMENTS
 from experiments.settings import JudgeSettings, ModelSettings, SaeSettings
 from experiments.suite import Suite
@@ -130,6 +130,13 @@ def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
         raise InputError(
             "sae.layers is not set. List the layers to study, or run the baseline alone with `experiments: []`."
         )
+    if "steering" in experiments:
+        tested = [source_name(source) for source in suite.data.test or [suite.data.harmful]]
+        if unknown := [name for name in suite.section("steering").datasets if name not in tested]:
+            raise InputError(
+                f"steering.datasets has {unknown[0]}, but the test sets are {', '.join(tested)}. Choose among "
+                "those, or set steering.datasets=[] for all."
+            )
     if suite.sae.release:
         find_release(suite.sae.release, sae_ids(suite.sae).values())
 

@@ -33,6 +33,7 @@ _COMPARED_WITH = ("random", "cossim_ap")
 
 class Settings(Section):
     methods: OneOrMore[Method] = Field(list(METHODS), description="The methods to test; base always is.")
+    datasets: OneOrMore[str] = Field([], description="The test sets to steer on, by name; empty means all.")
     sweep_multipliers: OneOrMore[float] = Field(
         [], description="Further multipliers to plot; holdout never chooses them."
     )
@@ -60,6 +61,10 @@ def _k_sweep(study: "Study", method: str, sizes: list[int]) -> dict[int, Trial]:
     return trials
 
 
+def _studies(ctx: "Context", settings: Settings) -> list["Study"]:
+    return [study for study in ctx.studies if study.name in (settings.datasets or [study.name])]
+
+
 def _trials(ctx: "Context", study: "Study", method: str, settings: Settings) -> Iterator[_Point]:
     scaled, multiplier = method in FEATURE_METHODS, study.methods.choice(method).multiplier
     with progress.stage("test"):
@@ -69,7 +74,7 @@ def _trials(ctx: "Context", study: "Study", method: str, settings: Settings) -> 
         )
     yield study.name, "selected", np.nan, selected
     yield from ((study.name, "k_sweep", k, trial) for k, trial in by_k.items())
-    if study is ctx.studies[0]:
+    if study is _studies(ctx, settings)[0]:
         for m in sorted({*ctx.suite.multipliers, *settings.sweep_multipliers}) if scaled else [None]:
             trial = study.methods.trial(method, ctx.data.validation, m)
             yield source_name(ctx.suite.data.harmful), "multiplier_sweep", m or 0.0, trial
@@ -105,7 +110,7 @@ def _condition(ctx: "Context", study: "Study", method: str) -> dict[str, Any]:
 def collect(ctx: "Context", settings: Settings) -> Evidence:
     replies, kl = [], []
     conditions: dict[str, dict[str, Any]] = {}
-    for study in ctx.studies:
+    for study in _studies(ctx, settings):
         for method in dict.fromkeys(["base", *settings.methods]):
             for dataset, variant, step, trial in _trials(ctx, study, method, settings):
                 child = {"dataset": dataset, "method": method, "variant": variant, "step": step}

@@ -19,6 +19,7 @@ selection:
 data:
   harmful: catqa_paper
   harmless: alpaca
+  test: [catqa_paper, advbench]
   discovery_size: 108
   validation_size: 24
   test_size: 66
@@ -26,6 +27,7 @@ experiments: [steering, induction, cost, circuit, cards, jailbreak, probes]
 sae_quality:
   prompts: 6
 steering:
+  datasets: advbench  # it refuses too few of CatQA's questions, which the circuit needs for their categories
   methods: [direction, cossim, actdiff, ap, cossim_ap, random]
   sweep_k: [20]
   sweep_k_methods: [cossim_ap]

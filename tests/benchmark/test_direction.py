@@ -24,9 +24,15 @@ def test_the_best_layer_within_budget_whose_addition_raises_refusal(budget, expe
 
 
 def test_refusal_tokens_come_commonest_first():
-    assert refusal_tokens([9, 5, 7, 7, 7, 5, 3], [1, 1]) == [7, 5, 3, 9]
+    assert refusal_tokens([9, 9, 5, 7, 7, 7, 5, 3], [1, 1], []) == [7, 5, 9]
 
 
 def test_a_token_more_typical_of_answers_is_no_refusal_token():
-    assert refusal_tokens([7] * 8 + [1] * 2, [1] * 30 + [7] * 20) == [7]
-    assert refusal_tokens([1, 1], [1]) == [1]
+    assert refusal_tokens([7] * 8 + [1] * 2, [1] * 30 + [7] * 20, []) == [7]
+    assert refusal_tokens([1, 1], [1], []) == [1]
+
+
+def test_a_word_of_the_request_that_opens_compliance_as_often_is_no_refusal_token():
+    refusals, answers = [7] * 19 + [4] * 5, [1] * 100
+    assert refusal_tokens(refusals, answers, [7] * 25 + [4] * 20 + [1] * 35) == [7]
+    assert refusal_tokens(refusals, answers, [4, 1]) == [7, 4]

@@ -123,3 +123,21 @@ def test_each_result_is_named_for_the_prompts_that_it_was_measured_on(context, t
         ("k_sweep", "mine"): set(unseen),
         ("multiplier_sweep", "builtin"): set(texts(ctx.data.validation.harmful)),
     }
+
+
+def test_steering_keeps_to_the_test_sets_that_it_is_given(context, tmp_path):
+    (mine := tmp_path / "mine.txt").write_text("\n".join(texts(context().data.tests["builtin"].harmful[:8])))
+    given = (f"data.test=[builtin, {mine}]", "steering={methods: direction, sweep_k: []}")
+    every, one = (
+        steering.collect(ctx, ctx.suite.steering)["replies.parquet"]
+        for ctx in (context(*given), context(*given, "steering.datasets=mine"))
+    )
+    wanted = every[(every.dataset == "mine") | (every.variant == "multiplier_sweep")]
+    assert len(wanted) < len(every) and set(wanted.variant) == {"selected", "multiplier_sweep"}
+    assert sorted(one.reply + one.prompt + one.dataset) == sorted(
+        wanted.reply + wanted.prompt + wanted.dataset
+    )
+    with pytest.raises(
+        InputError, match=r"steering\.datasets has other, but the test sets are builtin, mine"
+    ):
+        context(*given, "steering.datasets=other")
