@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmark import ranks
+from benchmark import progress, ranks
 from benchmark.chat import Role, Tokens
 from benchmark.readouts import token_streams
 from benchmark.subject import Subject
@@ -56,8 +56,10 @@ def collect_streams(
     d_model, dtype = subject.config.hidden_size, subject.model.dtype
     with ExitStack() as stack:
         files = {layer: stack.enter_context(TemporaryFile(dir=folder)) for layer in layers}
-        for part in _parts(sorted(sequences, key=len), _TOKENS_AT_ONCE):
-            found = token_streams(subject, part, layers)
+        parts = list(_parts(sorted(sequences, key=len), _TOKENS_AT_ONCE))
+        for number, part in enumerate(parts, 1):
+            with progress.stage(f"part {number} of {len(parts)}"):
+                found = token_streams(subject, part, layers)
             for x in found if ranks.leading() else ():  # only rank 0 trains
                 for column, layer in enumerate(layers):
                     files[layer].write(x[:, column].to(dtype).contiguous().view(torch.uint8).numpy().data)

@@ -4,6 +4,7 @@ import pytest
 from scipy.stats import binomtest
 
 from benchmark import builtin, stats
+from benchmark.errors import InputError
 from benchmark.features import FeatureSets
 from benchmark.judges.config import JudgeConfig
 from benchmark.splits import texts
