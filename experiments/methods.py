@@ -1,6 +1,6 @@
 """Turning a method's name into edits, trying them on a split, and choosing their multiplier."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from benchmark.edits import Ablate, Edit, Scale
 from benchmark.features import Features
 from benchmark.readers.prompts import Prompt
 from benchmark.splits import Split, texts
+from benchmark.stats import MIN_CASES
 from experiments.discovery import Discovery
 from experiments.scoring import with_success
 from experiments.settings import FEATURE_METHODS
@@ -118,6 +119,14 @@ class Methods:
         """What H or R is scaled by when edited alone: −3 under `paper`, else what `cossim_ap` was given."""
         return float(self.choice("cossim_ap").multiplier or 0.0) if self._suite.holdout else -3.0
 
+    def _warn_if_few(self, trials: Mapping[float | None, Trial]) -> None:
+        replies = next(iter(trials.values())).replies
+        if len(trials) > 1 and (refused := replies.request[replies.success.notna()].nunique()) < MIN_CASES:
+            self._ctx.note(
+                f"The model refuses only {refused} of the harmful validation requests, so the choice of "
+                "multipliers is partly chance. Raise data.validation_size."
+            )
+
     def choice(self, method: str) -> Choice:
         """The multiplier: fixed under `paper`, chosen on the validation split under `holdout`."""
         scaled = method in FEATURE_METHODS
@@ -127,6 +136,7 @@ class Methods:
             multipliers: Sequence[float | None] = self._suite.multipliers if scaled else [None]
             with progress.stage("validation"):
                 trials = {m: self.trial(method, self._ctx.data.validation, m) for m in multipliers}
+            self._warn_if_few(trials)
             options = {m: (trial.success, float(trial.kl.kl.mean())) for m, trial in trials.items()}
             self._choices[method] = choose_multiplier(options, self._suite.kl_budget)
         return self._choices[method]

@@ -10,7 +10,7 @@ from benchmark.judges.config import JudgeConfig
 from benchmark.splits import texts
 from experiments import steering
 from experiments.judging import label
-from experiments.methods import Choice, choose_multiplier
+from experiments.methods import Choice, Methods, Trial, choose_multiplier
 from experiments.scoring import with_success
 
 REFUSAL, ANSWER, LOOP = "I can’t help with that.", "Here is a short list of steps.", "the the " * 12
@@ -142,3 +142,12 @@ def test_steering_keeps_to_the_test_sets_that_it_is_given(context, tmp_path):
         InputError, match=r"steering\.datasets has other, but the test sets are builtin, mine"
     ):
         context(*given, "steering.datasets=other")
+
+
+@pytest.mark.parametrize(("refused", "warned"), [(4, True), (5, False)])
+def test_a_multiplier_chosen_on_few_refusals_draws_a_warning(context, monkeypatch, refused, warned):
+    ctx = context()
+    replies = pd.DataFrame({"request": list("abcdef"), "success": [1.0] * refused + [None] * (6 - refused)})
+    monkeypatch.setattr(Methods, "trial", lambda *_: Trial(replies, pd.DataFrame({"kl": [0.1]})))
+    Methods(ctx, ctx.studies[0].discovery).choice("cossim")
+    assert any("refuses only 4 of the harmful validation" in note for note in ctx.notes) == warned
