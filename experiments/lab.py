@@ -114,6 +114,8 @@ class Lab:
 
     def kl(self, prompts: Sequence[str], edits: Sequence[Edit]) -> np.ndarray:
         """KL(base ‖ edited) of the first reply token."""
+        if not edits:
+            return np.zeros(len(prompts), dtype=np.float32)
         return self.cache.array(
             "first_token",
             self.key(_sae_layers(edits), prompts, edits, "kl"),

@@ -33,7 +33,7 @@ steering:
   sweep_k_methods: [cossim_ap]
 induction:
   size: 16
-  strengths: [1, 2]
+  strengths: [1]
   direction_strengths: [1]
 cost:
   methods: [cossim_ap]
