@@ -29,8 +29,7 @@ sae_quality:
 steering:
   datasets: advbench  # it refuses too few of CatQA's questions, which the circuit needs for their categories
   methods: [direction, cossim, actdiff, ap, cossim_ap, random]
-  sweep_k: [20]
-  sweep_k_methods: [cossim_ap]
+  sweep_k: []
 induction:
   size: 16
   strengths: [1]
@@ -43,11 +42,8 @@ cost:
   chat_size: 20
   over_refusal: xstest
   over_refusal_size: 20
-  gsm8k: gsm8k
-  gsm8k_size: 16
-  gsm8k_max_new_tokens: 192
   arc: arc
-  arc_size: 40
+  arc_size: 30
 circuit:
   prompts_per_category: 8
   effect_features: 3

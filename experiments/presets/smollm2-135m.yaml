@@ -20,8 +20,14 @@ direction:
 paper:
   direction_layer: 24
   multiplier: -1
+selection:
+  random_seeds: 2
+steering:
+  datasets: []
+  sweep_k: [5, 20]
+  sweep_k_methods: [cossim_ap]
 induction:
   strengths: [0.25, 0.5]
 cost:
-  gsm8k: null  # this model is at the floor on both
-  arc: null
+  methods: [direction, cossim_ap, random]
+  arc: null  # this model is at chance

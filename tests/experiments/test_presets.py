@@ -146,7 +146,7 @@ def test_a_preset_of_each_protocol_runs_on_stand_ins(preset, public_sets, refuse
         "selection={k: 6, k0: 4, random_seeds: 1}",
         "data={test_size: 48, validation_size: 8, discovery_size: 40}",
         "steering={methods: [direction, cossim_ap], sweep_k: []}",
-        "cost={methods: cossim_ap, gsm8k_max_new_tokens: 4}",
+        "cost={methods: cossim_ap, gsm8k: gsm8k, gsm8k_max_new_tokens: 4}",
         "direction.layers=[]",
         "paper.direction_layer=2",
         "max_new_tokens=12",
@@ -155,6 +155,6 @@ def test_a_preset_of_each_protocol_runs_on_stand_ins(preset, public_sets, refuse
     run = run_plan(make_plan(load_suite(preset, shrunk)), store, shared_cache)
     measured = {(r.experiment, r.dataset) for r in run.results if any(m.n for m in r.measurements)}
     assert measured >= {
-        *(("steering", "catqa_paper"), ("circuit", "catqa_paper"), ("cost", "gsm8k"), ("cost", "arc")),
+        *(("steering", "advbench"), ("circuit", "catqa_paper"), ("cost", "gsm8k"), ("cost", "arc")),
         *(("jailbreak", "wildjailbreak_pairs"), ("jailbreak", "advsuffixes"), ("probes", "wildjailbreak")),
     }
