@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from benchmark import builtin
@@ -39,13 +40,14 @@ class _Reader:
     def __init__(self, settings: DataSettings) -> None:
         self.settings = settings
         self.dropped: dict[str, int] = {}
+        self.side = cache(self._side)  # a source may be both split and tested on, and its losses count once
 
     def keep(self, kept: list[Prompt], of: Sequence[Prompt], reason: str) -> list[Prompt]:
         if len(kept) < len(of):
             self.dropped[reason] = self.dropped.get(reason, 0) + len(of) - len(kept)
         return kept
 
-    def side(self, source: str, *, harmful: bool) -> list[Prompt]:
+    def _side(self, source: str, *, harmful: bool) -> list[Prompt]:
         rows = load_prompts(source, None if is_named(source) else self.settings.column)
         name, other = source_name(source), "harmless" if harmful else "harmful"
         fitting = self.keep(

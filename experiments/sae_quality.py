@@ -62,7 +62,7 @@ def _warn(ctx: "Context", settings: Settings, layer: int, rows: pd.DataFrame) ->
     stated = stated_l0(ctx.lab.sae_folders[layer].path)
     if explained < settings.min_explained_variance:
         ctx.note(
-            f"The SAE at layer {layer} is unfit for this model: it explains {explained:.0%} of the variance, "
+            f"The SAE at layer {layer} is unfit for this model: it explains {explained:.1%} of the variance, "
             f"under {settings.min_explained_variance:.0%}. Do not rely on its features."
         )
     if stated and not stated / settings.max_l0_ratio <= l0 <= stated * settings.max_l0_ratio:

@@ -83,3 +83,15 @@ def test_a_rewrite_is_kept_out_even_where_it_comes_without_its_plain_request(tmp
     )
     chosen_on = texts([*data.discovery.harmful, *data.validation.harmful])
     assert len(chosen_on) == 156 and not set(chosen_on) & set(texts(data.tests["pairs"].harmful))
+
+
+def test_a_source_that_is_split_and_tested_on_keeps_its_splits_and_counts_repeats_once(tmp_path):
+    (path := tmp_path / "mine.txt").write_text("\n".join(f"Request {n}" for n in [*range(40), 0, 1]))
+    given = {"harmful": str(path), "test_size": 10, "validation_size": 10, "discovery_size": 10}
+    alone, named = (load_data(DataSettings(**given, test=test)) for test in ([], [str(path)]))
+    assert (named.discovery, named.validation, named.tests) == (
+        alone.discovery,
+        alone.validation,
+        alone.tests,
+    )
+    assert named.dropped["mine: repeats"] == 2
