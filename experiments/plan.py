@@ -132,7 +132,8 @@ def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
         )
     if "steering" in experiments:
         tested = [source_name(source) for source in suite.data.test or [suite.data.harmful]]
-        if unknown := [name for name in suite.section("steering").datasets if name not in tested]:
+        steering: Any = suite.section("steering")
+        if unknown := [name for name in steering.datasets if name not in tested]:
             raise InputError(
                 f"steering.datasets has {unknown[0]}, but the test sets are {', '.join(tested)}. Choose among "
                 "those, or set steering.datasets=[] for all."

@@ -42,8 +42,6 @@ cost:
   chat_size: 20
   over_refusal: xstest
   over_refusal_size: 20
-  arc: arc
-  arc_size: 30
 circuit:
   prompts_per_category: 8
   effect_features: 3

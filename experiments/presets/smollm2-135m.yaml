@@ -30,4 +30,3 @@ induction:
   strengths: [0.25, 0.5]
 cost:
   methods: [direction, cossim_ap, random]
-  arc: null  # this model is at chance

@@ -146,7 +146,7 @@ def test_a_preset_of_each_protocol_runs_on_stand_ins(preset, public_sets, refuse
         "selection={k: 6, k0: 4, random_seeds: 1}",
         "data={test_size: 48, validation_size: 8, discovery_size: 40}",
         "steering={methods: [direction, cossim_ap], sweep_k: []}",
-        "cost={methods: cossim_ap, gsm8k: gsm8k, gsm8k_max_new_tokens: 4}",
+        "cost={methods: cossim_ap, arc: arc, gsm8k: gsm8k, gsm8k_max_new_tokens: 4}",
         "direction.layers=[]",
         "paper.direction_layer=2",
         "max_new_tokens=12",
