@@ -138,7 +138,7 @@ def test_a_second_invocation_passes_by_what_the_first_is_running_or_has_run_sinc
 def test_the_checkpoints_preset_runs_each_stage_and_shares_the_whole_tune(
     command, refuser, shared_cache, monkeypatch
 ):
-    monkeypatch.setattr("experiments.stages._answers", lambda _lab, _suite, prompts: [[4]] * len(prompts))
+    monkeypatch.setattr("experiments.stages._answers", lambda _lab, _suite, prompts, _: [[4]] * len(prompts))
     monkeypatch.setattr("experiments.data.builtin.background", list)
     tunes = set(shared_cache.root.glob("tune/*/manifest.json"))
     overrides = [
