@@ -1,4 +1,4 @@
-# The demo's tuned model on the public prompts of smollm2-1.7b, with three seeds.
+# The demo's tuned model on the public sets of smollm2-1.7b, with three seeds and larger samples.
 extends: smollm2-1.7b
 multipliers: [0, -1, -3]
 matrix:
@@ -22,11 +22,23 @@ paper:
   multiplier: -1
 selection:
   random_seeds: 2
+data:
+  validation_size: 36
+  test_size: 102
 steering:
-  datasets: []
   sweep_k: [5, 20]
   sweep_k_methods: [cossim_ap]
 induction:
   strengths: [0.25, 0.5]
 cost:
   methods: [direction, cossim_ap, random]
+  text_size: 50
+  chat_size: 50
+  over_refusal_size: 50
+circuit:
+  prompts_per_category: 16
+jailbreak:
+  pair_requests: 80
+  suffix_requests: 20
+probes:
+  size: 80
