@@ -127,24 +127,32 @@ def _cost(setup: Setup, _: str) -> Iterator[str]:
         yield f"The cossim_ap edit {', and '.join(said)}."
 
 
-def _circuit(setup: Setup, _: str) -> Iterator[str]:
+def _split_steering(setup: Setup) -> Iterator[str]:
     for result in select(setup.newest, "circuit", variant="steer_refusal")[:1]:
         place = Place("circuit", result.method, result.dataset, result.variant, SUCCESS.key)
         shared, own = _known(setup, place), _known(setup, place._replace(variant="steer_harm"))
-        if not (shared and own):
-            continue
-        text = (
-            f"Editing only the features that the kinds of harm share undoes {_share(shared)} of refusals, and "
-            f"editing only those specific to one kind, {_share(own)}."
-        )
-        gap = Place("circuit", "random", result.dataset, "suppress_matched", circuit.GAP.key)
-        if lead := _known(setup, gap):
-            text += (
-                " Turning the specific ones down lowers the shared ones more than turning down random ones does."
-                if verdict(lead) == "higher"
-                else " The data do not show that the specific ones drive the shared ones."
+        if shared and own:
+            yield (
+                f"Editing only the features that the kinds of harm share undoes {_share(shared)} of refusals, and "
+                f"editing only those specific to one kind, {_share(own)}."
             )
-        yield text
+
+
+def _suppression(setup: Setup) -> Iterator[str]:
+    for result in select(setup.newest, "circuit", variant="suppress_matched")[:1]:
+        place = Place("circuit", result.method, result.dataset, result.variant, circuit.GAP.key)
+        if lead := _known(setup, place):
+            yield (
+                "Turning down the features specific to one kind of harm lowers the shared ones more than turning "
+                "down random ones does."
+                if verdict(lead) == "higher"
+                else "The data do not show that the features specific to one kind of harm drive the shared ones."
+            )
+
+
+def _circuit(setup: Setup, _: str) -> Iterator[str]:
+    if sentences := [*_split_steering(setup), *_suppression(setup)]:
+        yield " ".join(sentences)
 
 
 def _jailbreak(setup: Setup, _: str) -> Iterator[str]:
@@ -183,11 +191,12 @@ def _probes(setup: Setup, _: str) -> Iterator[str]:
 
 
 def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:
-    """What sets the runs apart, then what the newest setup shows on its first data set."""
+    """What sets the runs apart, then what the newest setup shows on its first data set, a steered one if any."""
     newest = setups[0].newest
     own = [t for t in tracks if any(setup.newest.run_id == newest.run_id for setup in t.points.values())]
     sentences = list(_gates(newest))
-    for dataset in datasets(setups[0])[:1]:
+    steered = {result.dataset for result in select(newest, "steering", variant="selected")}
+    for dataset in sorted(datasets(setups[0]), key=lambda name: name not in steered)[:1]:
         sentences += (text for track in own for text in _trend(track, dataset))
         sentences += _ranking(setups, dataset)
         for describe in (_refusal, _steering, _cost, _jailbreak, _circuit, _probes):

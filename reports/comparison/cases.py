@@ -99,7 +99,10 @@ class Cases:
 
 
 def _reframed(run: Run, result: Result) -> pd.DataFrame | None:
-    """The replies behind a jailbreak's rates, which are kept with the run's evidence."""
+    """The replies behind a jailbreak's rates, which are kept with the run's evidence.
+
+    `success` must be what `experiments.jailbreak.figures` counts, which this package may not import.
+    """
     replies = run.artifacts.get(f"jailbreak/{result.method}_replies.parquet")
     if replies is None:
         return None

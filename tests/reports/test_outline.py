@@ -150,3 +150,18 @@ def test_the_probe_finding_is_of_the_first_set_that_is_estimable(small_run):
     ]
     [text] = [text for text in findings(setups([small_run(more=more)]), []) if "detector" in text]
     assert "on the b prompts" in text
+
+
+def test_the_findings_follow_the_data_set_that_was_steered_on(small_run):
+    rate = Measurement("refusal_rate", 0.7, 0.6, 0.8, 100)
+    run = small_run(more=[Result("baseline", "base", "later", "harmful", [rate]), steered("later")])
+    refusal, steering = findings(setups([run]), [])
+    assert "70% (60% to 80%, n=100) of harmful prompts in the later data set" in refusal
+    assert "undoes 50%" in steering
+
+
+@pytest.mark.parametrize(("low", "said"), [(0.02, "lowers the shared ones more"), (-0.02, "do not show")])
+def test_suppression_is_a_finding_even_without_steering_by_each_set(small_run, low, said):
+    gap = Measurement("suppression_gap", 0.04, low, 0.06, 22)
+    run = small_run(more=[Result("circuit", "random", "d", "suppress_matched", [gap])])
+    assert said in findings(setups([run]), [])[-1]
