@@ -8,7 +8,7 @@ the last two parts pass through the layers. Hooks are attached for one model cal
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from benchmark.attention import AttentionState, KeysValues
 from benchmark.chat import Role, Tokens, common_start
-from benchmark.shortcuts import mlps_only_at, thin_products
+from benchmark.shortcuts import large_linears, mlps_only_at, thin_products
 from benchmark.subject import Subject
 
 
@@ -186,7 +186,11 @@ class Forward:
             self._mask, self.alive, tokens = self._mask[kept], self.alive[kept], tokens[kept]
         ids = tokens[:, None]
         at = Positions(self.alive, torch.full_like(ids, Role.REPLY), generated=True)
-        return self._call(ids, at, range(1), [thin_products(self._subject.layers)])[:, 0]
+        return self._call(ids, at, range(1), [thin_products(self._large_linears)])[:, 0]
+
+    @cached_property
+    def _large_linears(self) -> list[nn.Linear]:
+        return large_linears(self._subject.layers)
 
 
 def next_logits(subject: Subject, batch: Batch, hooks: Hooks) -> Tensor:

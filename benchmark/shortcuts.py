@@ -6,7 +6,7 @@ lasts for one model call.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -61,13 +61,17 @@ def _thin_product(linear: nn.Linear, x: Tensor) -> Tensor:
 
 
 @contextmanager
-def thin_products(layers: nn.ModuleList) -> Iterator[None]:
+def thin_products(linears: Sequence[nn.Linear]) -> Iterator[None]:
     """For a step of one token a row. oneDNN multiplies a few rows by a large float32 weight faster than BLAS does."""
     with ExitStack() as stack:
-        if torch.backends.mkldnn.is_available() and any(map(_suits_onednn, layers[0].modules())):
-            for linear in filter(_suits_onednn, layers.modules()):
-                stack.enter_context(_replaced(linear, partial(_thin_product, linear)))
+        for linear in linears:
+            stack.enter_context(_replaced(linear, partial(_thin_product, linear)))
         yield
+
+
+def large_linears(layers: nn.ModuleList) -> list[nn.Linear]:
+    """The modules that gain from `thin_products`."""
+    return list(filter(_suits_onednn, layers.modules())) if torch.backends.mkldnn.is_available() else []
 
 
 def _suits_onednn(module: nn.Module) -> TypeGuard[nn.Linear]:
