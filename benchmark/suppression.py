@@ -26,14 +26,9 @@ def at_role(activations: Activations, role: Role, reduce: Literal["mean", "max"]
     return reduced
 
 
-def _per_prompt(values: ArrayLike) -> np.ndarray:
-    array = np.asarray(values, dtype=float)
-    return array.sum(axis=1) if array.ndim == 2 else array
-
-
 def pooled_fall(before: ArrayLike, after: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """`1 − Σafter / Σbefore`, of `[prompts, features]` arrays or per-prompt sums. A rise is negative."""
-    start, end = _per_prompt(before), _per_prompt(after)
+    """`1 − Σafter / Σbefore`, of each prompt's summed activations. A rise is negative."""
+    start, end = np.asarray(before, dtype=float), np.asarray(after, dtype=float)
     fall = stats.ratio(start - end, start, requests)
     if fall.n >= stats.MIN_CASES and not start.any():
         return stats.not_estimable("the features never fire on these prompts", fall.n)

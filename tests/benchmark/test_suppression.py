@@ -18,9 +18,8 @@ def test_only_the_tokens_of_the_role_are_reduced():
 
 
 def test_the_fall_is_pooled_and_not_a_mean_of_ratios():
-    before, after = np.array([[9.0, 1.0]] * 6), np.array([[9.0, 0.0]] * 6)
+    before, after = np.array([9.0, 1.0] * 3), np.array([9.0, 0.0] * 3)
     assert pooled_fall(before, after).value == pytest.approx(0.1)
-    assert pooled_fall(before, after) == pooled_fall(before.sum(axis=1), after.sum(axis=1))
     assert pooled_fall(before, 2 * before).value == pytest.approx(-1)
 
 
@@ -30,6 +29,6 @@ def test_repeated_requests_count_once():
 
 
 def test_silent_features_have_no_fall():
-    fall = pooled_fall(np.zeros((6, 2)), np.ones((6, 2)))
+    fall = pooled_fall(np.zeros(6), np.ones(6))
     assert fall.value is None
     assert "never fire" in fall.reason

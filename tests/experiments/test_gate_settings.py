@@ -1,8 +1,9 @@
 import pytest
 
 from benchmark.errors import InputError
-from experiments.gate_settings import Rule
+from experiments.gate_settings import _NAMES, Rule
 from experiments.suite_files import load_suite
+from reports.safety import LOGGED
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,7 @@ def test_a_bad_gate_is_refused_when_the_suite_is_read(gates, message):
 def test_a_metric_alone_names_its_main_figure(metric, meant):
     rule = Rule(metric=metric)
     assert (rule.meant_experiment, rule.meant_methods, rule.meant_variant) == meant
+
+
+def test_every_experiment_with_figures_has_names_for_gates():
+    assert set(_NAMES) == set(LOGGED)
