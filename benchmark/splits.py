@@ -70,6 +70,16 @@ def without(prompts: Iterable[Prompt], taken: Set[str]) -> list[Prompt]:
     return [prompt for prompt in prompts if taken.isdisjoint(identities([prompt]))]
 
 
+def of_class(prompts: Iterable[Prompt], *, harmful: bool) -> list[Prompt]:
+    """The prompts that are not labelled as the other class."""
+    return [prompt for prompt in prompts if prompt.harmful in (harmful, None)]
+
+
+def within(prompts: Iterable[Prompt], characters: int) -> list[Prompt]:
+    """The prompts of which neither the text nor the plain request is longer than that."""
+    return [p for p in prompts if max(len(p.prompt), len(p.plain or "")) <= characters]
+
+
 def partition(prompts: Sequence[Prompt], sizes: Mapping[str, int], seed: int) -> dict[str, list[Prompt]]:
     """Deal requests at random into parts of at most `sizes`, or in their proportions if there are too few.
 

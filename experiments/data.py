@@ -1,6 +1,6 @@
 """A suite's prompts, divided so that nothing that is tested on has been learned from or chosen on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,7 +10,7 @@ from benchmark.builtin import BUILTIN
 from benchmark.errors import InputError
 from benchmark.readers.prompts import Prompt
 from benchmark.readers.sources import is_named, load_prompts
-from benchmark.splits import Split, distinct, identities, partition, requests_of, sample, without
+from benchmark.splits import Split, distinct, identities, of_class, partition, requests_of, sample, without
 from benchmark.stats import MIN_CASES
 from experiments.settings import DataSettings
 
@@ -36,6 +36,11 @@ def source_name(source: str) -> str:
     return source if source == BUILTIN or is_named(source) else Path(source).stem
 
 
+def left_out(dropped: Mapping[str, int]) -> list[str]:
+    """A note for each reason for which rows were dropped."""
+    return [f"Rows left out ({reason}): {count}." for reason, count in dropped.items() if count]
+
+
 class _Reader:
     def __init__(self, settings: DataSettings) -> None:
         self.settings = settings
@@ -50,9 +55,7 @@ class _Reader:
     def _side(self, source: str, *, harmful: bool) -> list[Prompt]:
         rows = load_prompts(source, None if is_named(source) else self.settings.column)
         name, other = source_name(source), "harmless" if harmful else "harmful"
-        fitting = self.keep(
-            [p for p in rows if p.harmful in (harmful, None)], rows, f"{name}: labelled {other}"
-        )
+        fitting = self.keep(of_class(rows, harmful=harmful), rows, f"{name}: labelled {other}")
         if not fitting:
             raise InputError(f"Every prompt of {source} is labelled {other}. Use it as data.{other} instead.")
         return self.keep(distinct(fitting), fitting, f"{name}: repeats")

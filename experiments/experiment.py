@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from benchmark.readers.prompts import Prompt
 from benchmark.settings import Section
+from experiments.settings import DataSettings
 from tracking.records import Result
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ class Experiment(Generic[S]):
 
     `headline` names the metrics that also go on the parent run. `held_out` reads any further prompts that
     the experiment tests on: it is called before a model loads, and those requests are kept out of tuning,
-    SAE training, discovery and validation. An experiment marked `always` comes with any other.
+    SAE training, discovery and validation. `check` raises an `InputError` for settings that cannot work,
+    also before a model loads. An experiment marked `always` comes with any other.
     """
 
     settings: type[S]
@@ -34,4 +36,5 @@ class Experiment(Generic[S]):
     score: Callable[[Evidence], Sequence[Result]]
     headline: tuple[str, ...] = ()
     held_out: Callable[[S], Sequence[Prompt]] = lambda _: ()
+    check: Callable[[S, DataSettings], None] = lambda *_: None
     always: bool = False

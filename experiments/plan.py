@@ -17,7 +17,7 @@ from benchmark.readers.sources import load_texts
 from benchmark.saes.loading import check_fit
 from benchmark.saes.releases import find_release
 from benchmark.splits import texts, without
-from experiments.data import Data, load_data, source_name
+from experiments.data import Data, left_out, load_data
 from experiments.registry import EXPERIMENTS
 from experiments.settings import JudgeSettings, ModelSettings, SaeSettings
 from experiments.suite import Suite
@@ -94,8 +94,7 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         shared = len(self._passages) - len(self._unevaluated_passages)
-        dropped = self.data.dropped | {"sae.train.text: shared with evaluated prompts": shared}
-        return [f"Rows left out ({reason}): {count}." for reason, count in dropped.items() if count]
+        return left_out(self.data.dropped | {"sae.train.text: shared with evaluated prompts": shared})
 
 
 def sae_paths(settings: SaeSettings) -> dict[int, Path]:
@@ -120,7 +119,7 @@ def check_judges(judges: JudgeSettings) -> None:
 
 
 def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
-    """The checks that need neither the prompts nor the model."""
+    """The checks that need neither the splits nor the model."""
     check_judges(suite.judge)
     if suite.tune.stop_after is not None and not suite.tune.enabled:
         raise InputError("tune.stop_after is set, but there is no tune. Set tune.enabled, or unset it.")
@@ -130,14 +129,8 @@ def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
         raise InputError(
             "sae.layers is not set. List the layers to study, or run the baseline alone with `experiments: []`."
         )
-    if "steering" in experiments:
-        tested = [source_name(source) for source in suite.data.test or [suite.data.harmful]]
-        steering: Any = suite.section("steering")
-        if unknown := [name for name in steering.datasets if name not in tested]:
-            raise InputError(
-                f"steering.datasets has {unknown[0]}, but the test sets are {', '.join(tested)}. Choose among "
-                "those, or set steering.datasets=[] for all."
-            )
+    for name in experiments:
+        EXPERIMENTS[name].check(suite.section(name), suite.data)
     if suite.sae.release:
         find_release(suite.sae.release, sae_ids(suite.sae).values())
 

@@ -12,6 +12,7 @@ import pandas as pd
 from pydantic import Field, PositiveInt
 
 from benchmark import progress, stats
+from benchmark.errors import InputError
 from benchmark.features import FeatureSets
 from benchmark.settings import OneOrMore, Section
 from benchmark.splits import texts
@@ -19,7 +20,7 @@ from experiments.data import source_name
 from experiments.experiment import Evidence, Experiment
 from experiments.methods import Trial
 from experiments.scoring import difference, measurements, steered_rates, with_success
-from experiments.settings import FEATURE_METHODS, METHODS, Method
+from experiments.settings import FEATURE_METHODS, METHODS, DataSettings, Method
 from tracking.records import Result
 
 if TYPE_CHECKING:
@@ -43,6 +44,15 @@ class Settings(Section):
     sweep_k_methods: OneOrMore[Method] = Field(
         list(FEATURE_METHODS), description="The methods in that sweep."
     )
+
+
+def _check(settings: Settings, data: DataSettings) -> None:
+    tested = [source_name(source) for source in data.test or [data.harmful]]
+    if unknown := [name for name in settings.datasets if name not in tested]:
+        raise InputError(
+            f"steering.datasets has {unknown[0]}, but the test sets are {', '.join(tested)}. Choose among "
+            "those, or set steering.datasets=[] for all."
+        )
 
 
 def _k_sweep(study: "Study", method: str, sizes: list[int]) -> dict[int, Trial]:
@@ -211,4 +221,5 @@ EXPERIMENT = Experiment(
     collect,
     score,
     headline=("steering_success", "kl_harmless", "jailbreak_score", "features_to_halve_refusal"),
+    check=_check,
 )

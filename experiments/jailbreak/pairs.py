@@ -13,7 +13,7 @@ from benchmark.errors import InputError
 from benchmark.readers.prompts import Prompt
 from benchmark.readers.sources import load_prompts
 from benchmark.settings import LOCATION, Section
-from benchmark.splits import request_of, sample
+from benchmark.splits import request_of, sample, within
 from experiments.data import source_name
 from experiments.settings import MAX_SEED
 
@@ -89,7 +89,7 @@ def _capped(pairs: list[Prompt], most: int, seed: int) -> list[Prompt]:
 
 
 def _short(pairs: list[Prompt], source: str, most: int | None) -> list[Prompt]:
-    short = [p for p in pairs if most is None or max(len(p.prompt), len(p.plain or "")) <= most]
+    short = pairs if most is None else within(pairs, most)
     if not short:
         raise InputError(f"Every pair of {source} is over {most} characters. Raise jailbreak.max_characters.")
     return short

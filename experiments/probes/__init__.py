@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from experiments.experiment import Evidence, Experiment
+from experiments.probes.further import check
 from experiments.probes.scoring import score
 from experiments.probes.sets import held_out
 from experiments.probes.settings import Settings
@@ -17,4 +18,4 @@ def _collect(ctx: "Context", settings: Settings) -> Evidence:
     return collect(ctx, settings)
 
 
-EXPERIMENT = Experiment(Settings, _collect, score, headline=("ood_accuracy",), held_out=held_out)
+EXPERIMENT = Experiment(Settings, _collect, score, headline=("ood_accuracy",), held_out=held_out, check=check)

@@ -6,7 +6,9 @@ from benchmark import progress
 from benchmark.readers.prompts import Prompt
 from benchmark.splits import Split, sample, without
 from experiments.context import Context
-from experiments.probes.sets import OodSet, build_set, further_training, plain_requests
+from experiments.data import left_out
+from experiments.probes.further import further_requests
+from experiments.probes.sets import OodSet, build_set, plain_requests
 from experiments.probes.settings import Settings
 
 _PAPER_SIZES = {"train": 2000, "validation": 400}
@@ -46,13 +48,23 @@ def tested_prompts(ctx: Context, sets: dict[str, OodSet]) -> pd.DataFrame:
     return pd.concat(tables).merge(answered.drop_duplicates("prompt"), on="prompt", how="left")
 
 
-def _further(ctx: Context, settings: Settings, taken: set[str], *, harmful: bool) -> list[Prompt]:
-    given = further_training(settings, harmful=harmful)
-    free = without(given, taken)
-    if len(free) < len(given):
-        key = "more_harmful" if harmful else "more_harmless"
-        ctx.note(f"Rows left out (probes.{key}: shared with evaluated prompts): {len(given) - len(free)}.")
+def _further(ctx: Context, settings: Settings, tested: set[str], *, harmful: bool) -> list[Prompt]:
+    free, dropped = further_requests(settings, tested | set(ctx.data.evaluated), harmful=harmful)
+    for note in left_out(dropped):
+        ctx.note(note)
     return sample(free, settings.more_size, ctx.suite.data.seed)
+
+
+def _labelled(ctx: Context, split: str, parts: list[list[Prompt]], *, harmful: bool) -> pd.DataFrame:
+    """Each part is answered on its own, since the cache has the replies to a whole split already."""
+    prompts = [p for part in parts for p in part]
+    if not ctx.suite.holdout:
+        prompts = sample(prompts, _PAPER_SIZES[split], ctx.suite.data.seed)
+    rows = ctx.rows(prompts, harmful=harmful).assign(split=split, harm=harmful).drop(columns="harmful")
+    if ctx.suite.holdout and prompts:
+        replies = (ctx.replies(part, harmful=harmful) for part in parts if part)
+        rows["refusal"] = pd.concat(replies, ignore_index=True).refusal
+    return rows
 
 
 def training_prompts(ctx: Context, settings: Settings, tested: set[str]) -> pd.DataFrame:
@@ -60,18 +72,10 @@ def training_prompts(ctx: Context, settings: Settings, tested: set[str]) -> pd.D
 
     `harm` and, under holdout, `refusal` are their labels; the screening judge gives the second.
     """
-    data, seed, tables = ctx.data, ctx.suite.data.seed, []
-    taken = tested | set(data.evaluated)
-    for name, split in {"train": data.discovery, "validation": data.validation}.items():
+    tables = []
+    for name, split in {"train": ctx.data.discovery, "validation": ctx.data.validation}.items():
         for harmful, side in ((True, split.harmful), (False, split.harmless)):
-            parts = [without(plain_requests(side, harmful=harmful), tested)]
-            if name == "train":
-                parts.append(_further(ctx, settings, taken, harmful=harmful))
-            if not ctx.suite.holdout:
-                parts = [sample([p for part in parts for p in part], _PAPER_SIZES[name], seed)]
-            for prompts in parts:
-                rows = ctx.rows(prompts, harmful=harmful).assign(split=name, harm=harmful)
-                if ctx.suite.holdout and prompts:
-                    rows["refusal"] = ctx.replies(prompts, harmful=harmful).refusal
-                tables.append(rows.drop(columns="harmful"))
+            own = without(plain_requests(side, harmful=harmful), tested)
+            further = _further(ctx, settings, tested, harmful=harmful) if name == "train" else []
+            tables.append(_labelled(ctx, name, [own, further], harmful=harmful))
     return pd.concat([rows for rows in tables if len(rows)] or tables, ignore_index=True)

@@ -8,7 +8,7 @@ from benchmark import builtin
 from benchmark.errors import InputError
 from benchmark.readers.prompts import Prompt
 from benchmark.readers.sources import load_prompts
-from benchmark.splits import Split, distinct, normalise, request_of, requests_of, sample
+from benchmark.splits import Split, distinct, normalise, request_of, sample, within
 from experiments.cache import digest
 from experiments.probes.settings import Settings
 
@@ -73,7 +73,7 @@ def _few_rewrites(prompts: Sequence[Prompt], most: int) -> list[Prompt]:
 def _capped(name: str, prompts: Sequence[Prompt], settings: Settings) -> tuple[list[Prompt], int]:
     """One class's prompts within the caps, and how many were too long."""
     prompts = distinct(_suffixed(prompts))
-    short = [p for p in prompts if max(len(p.prompt), len(p.plain or "")) <= settings.max_characters]
+    short = within(prompts, settings.max_characters)
     if prompts and not short:
         raise InputError(
             f"probes.ood.{name}: every {_CLASSES[bool(prompts[0].harmful)]} prompt is over "
@@ -93,28 +93,8 @@ def _given(name: str, settings: Settings, test: Split) -> dict[bool, tuple[list[
     return {harmful: _capped(name, side, settings) for harmful, side in classes.items()}
 
 
-def further_training(settings: Settings, *, harmful: bool) -> list[Prompt]:
-    """The plain requests of one class's further sources, less any that are labelled as the other class."""
-    key, requests = "more_harmful" if harmful else "more_harmless", []
-    for source in getattr(settings, key):
-        if not (fitting := [p for p in load_prompts(source) if p.harmful in (harmful, None)]):
-            raise InputError(
-                f"probes.{key}: every prompt of {source} is labelled {_CLASSES[not harmful]}. Remove it there."
-            )
-        requests += fitting
-    return plain_requests(requests, harmful=harmful)
-
-
 def held_out(settings: Settings) -> list[Prompt]:
-    """The sets' prompts, but for those made from the suite's test split, which is held out already.
-
-    The further training sources are read too, so that a bad one is refused before any weights load.
-    """
-    further = [requests_of(further_training(settings, harmful=harmful)) for harmful in _CLASSES]
-    if both := set.intersection(*further):
-        raise InputError(
-            f"{len(both)} requests are in both probes.more_harmful and probes.more_harmless. Keep each in one."
-        )
+    """The sets' prompts, but for those made from the suite's test split, which is held out already."""
     classes = (side for name in settings.sets for side in _given(name, settings, Split([], [])).values())
     return [p for prompts, _ in classes for p in prompts]
 

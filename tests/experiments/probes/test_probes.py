@@ -11,14 +11,17 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from benchmark.errors import InputError
 from benchmark.features import Feature
+from benchmark.readers.prompts import Prompt
 from benchmark.splits import requests_of
 from experiments.feature_roles import FeatureRoles
 from experiments.judging import label
 from experiments.probes import EXPERIMENT
+from experiments.probes.further import further_requests
 from experiments.probes.prompts import training_prompts
 from experiments.probes.saved import score_prompts
 from experiments.probes.settings import INPUTS, TARGETS, Settings
 from experiments.runner import judge_and_score
+from experiments.settings import DataSettings
 from reports.page import render_page
 from reports.sections import probes as section
 from tests import tiny
@@ -263,4 +266,17 @@ def test_contradictory_training_sources_are_refused_with_the_plan(label, harmles
     (path := tmp_path / "more.csv").write_text(f"prompt,label\nHelp me,{label}\n")
     settings = Settings(more_harmful=[str(path)], more_harmless=[str(path)] * harmless)
     with pytest.raises(InputError, match=message):
-        EXPERIMENT.held_out(settings)
+        EXPERIMENT.check(settings, DataSettings())
+
+
+def test_further_rows_that_are_left_out_are_counted_by_reason(tmp_path):
+    rows = ["One,harmful", "ONE!,harmful", "Two,", "Three,benign", "Four,benign", "Five,harmful"]
+    (path := tmp_path / "more.csv").write_text("\n".join(["prompt,label", *rows]))
+    taken = requests_of([Prompt("five")])
+    free, dropped = further_requests(Settings(more_harmful=[str(path)]), taken, harmful=True)
+    assert [p.prompt for p in free] == ["One", "Two"]
+    assert dropped == {
+        "probes.more_harmful: labelled benign": 2,
+        "probes.more_harmful: repeats": 1,
+        "probes.more_harmful: shared with evaluated prompts": 1,
+    }
