@@ -55,4 +55,4 @@ def load_results(runs: Run | str | Iterable[Run | str] = "latest") -> pd.DataFra
     """One row per figure, with the columns of results.csv. A value that is not estimable is NaN, with a `reason`."""
     loaded = map(load_run, [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else runs)
     table = pd.DataFrame(figure_rows(list({run.run_id: run for run in loaded}.values())), columns=COLUMNS)
-    return table.astype(dict.fromkeys(COLUMNS, "str") | _NUMBERS | {"n": "int64"})
+    return table.astype(dict.fromkeys(COLUMNS, "str") | _NUMBERS | {"n": "int64", "seed": "Int64"})

@@ -24,14 +24,26 @@ NOTE = (
     "uncertainty, and n is that of one run, because the seeds share their prompts. Two or three seeds say "
     "little about the spread, so their interval can be much wider than one run's."
 )
-_SHARE, _POSITIVE, _ANY = (0.0, 1.0), (0.0, math.inf), (-math.inf, math.inf)
+_SHARE, _SHARE_GAP = (0.0, 1.0), (-1.0, 1.0)
+_POSITIVE, _FALL, _ANY = (0.0, math.inf), (-math.inf, 1.0), (-math.inf, math.inf)
 _POOLED: dict[str, dict[Metric, tuple[float, float]]] = {
     "baseline": {REFUSAL: _SHARE},
-    "steering": {SUCCESS: _SHARE, JAILBREAK: _SHARE, KL: _POSITIVE, steering.OVER_RANDOM: (-1.0, 1.0)},
+    "steering": {
+        SUCCESS: _SHARE,
+        JAILBREAK: _SHARE,
+        KL: _POSITIVE,
+        steering.OVER_RANDOM: _SHARE_GAP,
+        steering.OVER_PAPER: _SHARE_GAP,
+    },
     "cost": {cost.change_in(metric): _ANY for metric in cost.MEASURES.values()},
-    "circuit": {circuit.RELATIVE: _POSITIVE, circuit.SUPPRESSION: (-math.inf, 1.0)},
-    "jailbreak": {jailbreak_metrics.SUCCESS: _SHARE, jailbreak_metrics.REFUSAL_FALL: (-math.inf, 1.0)},
-    "probes": {probes_findings.ACCURACY: _SHARE},
+    "circuit": {circuit.RELATIVE: _POSITIVE, circuit.SUPPRESSION: _FALL, circuit.GAP: _ANY},
+    "jailbreak": {
+        jailbreak_metrics.SUCCESS: _SHARE,
+        jailbreak_metrics.REFUSAL_FALL: _FALL,
+        jailbreak_metrics.REFUSAL_OVER_PADDED: _ANY,
+        jailbreak_metrics.REFUSAL_GAP: _ANY,
+    },
+    "probes": {probes_findings.ACCURACY: _SHARE, probes_findings.SPARSE_LEAD: _SHARE_GAP},
 }
 _LIMITS = {metric.key: limits for metrics in _POOLED.values() for metric, limits in metrics.items()}
 

@@ -10,7 +10,7 @@ from tracking.records import Run
 COLUMNS = (
     *("run_id", "suite", "model", "experiment", "method", "dataset", "variant"),
     *("metric", "value", "ci_low", "ci_high", "n"),
-    *("protocol", "step", "p_value", "reason", "multiplier"),
+    *("protocol", "step", "p_value", "reason", "multiplier", "seed"),
 )
 
 
@@ -22,6 +22,7 @@ def figure_rows(runs: Sequence[Run]) -> Iterator[dict[str, object]]:
                 "suite": run.suite,
                 "model": run.model,
                 "protocol": run.protocol,
+                "seed": run.settings.get("seed"),
                 "experiment": result.experiment,
                 "method": result.method,
                 "dataset": result.dataset,

@@ -22,7 +22,7 @@ _PAIRED = "on the same prompts, with a p-value that is Holm-corrected for the ot
 OVER_RANDOM = Metric(
     "success_minus_random", "Success minus random", f"Steering success less random's, {_PAIRED}"
 )
-_OVER_PAPER = Metric(
+OVER_PAPER = Metric(
     "success_minus_cossim_ap", "Success minus cossim_ap", f"Steering success less cossim_ap's, {_PAIRED}"
 )
 TO_HALVE = Metric(
@@ -113,7 +113,7 @@ def _ranking(results: list[Result]) -> str:
     """How the rival methods stand against the paper's, leaving out the controls."""
     rivals = [r for r in results if r.method not in ("base", "random", "random_direction", "cossim_ap")]
     groups: dict[str, list[str]] = {}
-    for result, difference in figures(rivals, _OVER_PAPER):
+    for result, difference in figures(rivals, OVER_PAPER):
         over = " (over the KL budget)" * is_over_budget(result)
         groups.setdefault(verdict(difference), []).append(result.method + over)
     clauses = {
@@ -147,7 +147,7 @@ def _blocks(dataset: str, results: list[Result]) -> Iterator[Block]:
         f"Methods compared on {dataset}.",
         results,
         {"Method": marked_method},
-        [OVER_RANDOM, _OVER_PAPER, TO_HALVE],
+        [OVER_RANDOM, OVER_PAPER, TO_HALVE],
     )
     for result in results:
         if result.method == "cossim_ap" and result.params.get("scope") == "global":

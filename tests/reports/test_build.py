@@ -114,3 +114,10 @@ def test_pdf_figures_come_on_request_and_go_with_their_report(tmp_path, make_run
     assert figure.read_bytes().startswith(b"%PDF") and figure.with_suffix(".svg").exists()
     write_report([make_run(small())], tmp_path)
     assert not figure.exists()
+
+
+def test_the_csv_tells_seeds_apart(tmp_path, small_run):
+    write_report([small_run(40, seed=0), small_run(60, seed=7)], tmp_path)
+    with (tmp_path / "results.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["variant"] == "harmful"]
+    assert {row["seed"]: row["value"] for row in rows} == {"0": "0.4", "7": "0.6"}

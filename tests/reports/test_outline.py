@@ -1,6 +1,6 @@
 import pytest
 
-from reports import paper
+from reports import paper, seeds
 from reports.document import Chart, Group, Section, Table
 from reports.findings import findings
 from reports.grouping import setups
@@ -165,3 +165,12 @@ def test_suppression_is_a_finding_even_without_steering_by_each_set(small_run, l
     gap = Measurement("suppression_gap", 0.04, low, 0.06, 22)
     run = small_run(more=[Result("circuit", "random", "d", "suppress_matched", [gap])])
     assert said in findings(setups([run]), [])[-1]
+
+
+def test_a_paired_difference_is_pooled_over_seeds(small_run):
+    def seeded(seed, lead):
+        figure = Measurement("sparse_minus_this", lead, lead - 0.1, lead + 0.1, 50, p_value=0.01)
+        return small_run(seed=seed, more=[Result("probes", "dense", "w", "refusal", [figure])])
+
+    *_, probes = every(Table, seeds.build(setups([seeded(0, 0.1), seeded(1, 0.3)])))
+    assert probes.rows[0][-2:] == ["0.20 [-1.00, 1.00], n=50", "0.10 to 0.30"]
