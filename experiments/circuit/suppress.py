@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from benchmark import progress
 from benchmark.chat import Role
@@ -51,7 +50,9 @@ def _read(ctx: "Context", study: "Study", prompts: Sequence[Prompt], edit: Scale
     counted = np.array([[f.layer > first[str(p.category)] for f in roles.refusal] for p in prompts], bool)
     totals = (_at_tail(ctx, texts(prompts), roles.refusal, edit) * counted).sum(axis=1)
     log_odds = ctx.lab.log_odds(texts(prompts), [edit], study.discovery.refusal_tokens).astype(float)
-    return pd.DataFrame({"total": np.where(counted.any(axis=1), totals, np.nan), "p": expit(log_odds)})
+    return pd.DataFrame(
+        {"total": np.where(counted.any(axis=1), totals, np.nan), "p": np.exp(-np.logaddexp(0, -log_odds))}
+    )
 
 
 def _condition(
