@@ -1,6 +1,7 @@
 """The few plain sentences that open a report, the most important first."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from reports.budget import is_over_budget
 from reports.grouping import Setup, footing, model_name
@@ -128,7 +129,7 @@ def _cost(setup: Setup, _: str) -> Iterator[str]:
 
 
 def _split_steering(setup: Setup) -> Iterator[str]:
-    for result in select(setup.newest, "circuit", variant="steer_refusal")[:1]:
+    for result in select(setup.newest, "circuit", variant="steer_refusal"):
         place = Place("circuit", result.method, result.dataset, result.variant, SUCCESS.key)
         shared, own = _known(setup, place), _known(setup, place._replace(variant="steer_harm"))
         if shared and own:
@@ -139,7 +140,7 @@ def _split_steering(setup: Setup) -> Iterator[str]:
 
 
 def _suppression(setup: Setup) -> Iterator[str]:
-    for result in select(setup.newest, "circuit", variant="suppress_matched")[:1]:
+    for result in select(setup.newest, "circuit", variant="suppress_matched"):
         place = Place("circuit", result.method, result.dataset, result.variant, circuit.GAP.key)
         if lead := _known(setup, place):
             yield (
@@ -151,7 +152,8 @@ def _suppression(setup: Setup) -> Iterator[str]:
 
 
 def _circuit(setup: Setup, _: str) -> Iterator[str]:
-    if sentences := [*_split_steering(setup), *_suppression(setup)]:
+    """Each part is from the first data set that gives it: one without harm categories gives none."""
+    if sentences := [*islice(_split_steering(setup), 1), *islice(_suppression(setup), 1)]:
         yield " ".join(sentences)
 
 

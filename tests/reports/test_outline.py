@@ -161,9 +161,11 @@ def test_the_findings_follow_the_data_set_that_was_steered_on(small_run):
 
 
 @pytest.mark.parametrize(("low", "said"), [(0.02, "lowers the shared ones more"), (-0.02, "do not show")])
-def test_suppression_is_a_finding_even_without_steering_by_each_set(small_run, low, said):
+def test_suppression_is_a_finding_wherever_it_is_estimable(small_run, low, said):
     gap = Measurement("suppression_gap", 0.04, low, 0.06, 22)
-    run = small_run(more=[Result("circuit", "random", "d", "suppress_matched", [gap])])
+    unknown = Measurement("suppression_gap", None, None, None, 0, "no harm categories")
+    by_dataset = {"a": unknown, "d": gap}.items()
+    run = small_run(more=[Result("circuit", "random", d, "suppress_matched", [m]) for d, m in by_dataset])
     assert said in findings(setups([run]), [])[-1]
 
 
