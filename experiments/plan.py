@@ -119,7 +119,7 @@ def check_judges(judges: JudgeSettings) -> None:
 
 
 def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
-    """The checks that need neither the splits nor the model."""
+    """The checks that need neither the prompts nor the model."""
     check_judges(suite.judge)
     if suite.tune.stop_after is not None and not suite.tune.enabled:
         raise InputError("tune.stop_after is set, but there is no tune. Set tune.enabled, or unset it.")
@@ -129,8 +129,6 @@ def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
         raise InputError(
             "sae.layers is not set. List the layers to study, or run the baseline alone with `experiments: []`."
         )
-    for name in experiments:
-        EXPERIMENTS[name].check(suite.section(name), suite.data)
     if suite.sae.release:
         find_release(suite.sae.release, sae_ids(suite.sae).values())
 
@@ -168,6 +166,8 @@ def make_plan(
         raise InputError(f"This suite describes several runs. Choose one by giving {varied} with --set.")
     experiments = suite.to_run(only)
     check_settings(suite, experiments)
+    for name in experiments:
+        EXPERIMENTS[name].check(suite.section(name), suite.data)
     plan = Plan(suite, experiments, data or _load_data(suite, experiments), shape(suite.model))
     if plan._passages and not plan.sae_text:
         raise InputError("Every passage of sae.train.text is a prompt that is evaluated. Give other text.")

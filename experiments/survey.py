@@ -34,9 +34,12 @@ def _read_what_is_here(suite: Suite, only: Sequence[str]) -> None:
     for source in sources(suite.data):
         if source not in (BUILTIN, *unfetched):
             load_prompts(source, None if is_named(source) else suite.data.column)
-    for name in suite.reserving(suite.to_run(only)):
-        if unfetched.isdisjoint(sources(suite.section(name))):
-            EXPERIMENTS[name].held_out(suite.section(name))
+    chosen = suite.to_run(only)
+    for name in suite.reserving(chosen):
+        if unfetched.isdisjoint(sources(section := suite.section(name))):
+            EXPERIMENTS[name].held_out(section)
+            if name in chosen:
+                EXPERIMENTS[name].check(section, suite.data)
 
 
 def survey(settings: Mapping[str, Any], only: Sequence[str] = ()) -> Survey:

@@ -62,6 +62,11 @@ def test_a_gated_preset_prints_its_plan_and_what_to_do(check, tmp_path):
     assert not (tmp_path / "assets").exists()
 
 
+def test_further_training_sets_are_listed_and_not_fetched(check):
+    status, out, _ = check("quick", *SMALL, "probes.more_harmless=alpaca")
+    assert (status, "data tatsu-lab/alpaca (alpaca): to download" in out) == (0, True)
+
+
 def test_with_a_data_folder_the_prompts_are_counted(check, tmp_path, monkeypatch):
     monkeypatch.setenv("REFUSAL_BENCH_DATA", str(stand_ins.write_public_sets(tmp_path / "data")))
     status, out, _ = check("llama-3.1-8b")
@@ -78,6 +83,7 @@ def test_with_a_data_folder_the_prompts_are_counted(check, tmp_path, monkeypatch
         ("paper.direction_layer=26", "has layers 0 to 25"),
         ("sae.release=gemma-scope-2b-pt-res-canon", "Did you mean gemma-scope-2b-pt-res-canonical?"),
         ("data.test=[harmbench, mine.csv]", "mine.csv does not exist"),
+        ("steering.datasets=advbnch", "steering.datasets has advbnch"),
         ("data.test=harmbnch", "Did you mean harmbench?"),
         ("jailbreak={pairs: pairs.csv, suffixes: null}", "pairs.csv does not exist"),
     ],
