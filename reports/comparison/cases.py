@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from reports.pairs import grouped_pairs
 from reports.results import select
 from tracking.records import Result, Run
 
@@ -99,20 +100,12 @@ class Cases:
 
 
 def _reframed(run: Run, result: Result) -> pd.DataFrame | None:
-    """The replies behind a jailbreak's rates, which are kept with the run's evidence.
-
-    `success` must be what `experiments.jailbreak.figures` counts, which this package may not import.
-    """
+    """The replies behind a jailbreak's rates, which are kept with the run's evidence."""
     replies = run.artifacts.get(f"jailbreak/{result.method}_replies.parquet")
     if replies is None:
         return None
-    plain = replies[replies.arm == "plain"].set_index("pair").refusal.rename("plain_refusal")
-    pairs = replies[(replies.arm == "reframed") & (replies.harmful == (result.variant == "all"))]
-    pairs = pairs.join(plain, on="pair")
-    answered = pairs.flagged if "flagged" in pairs and run.protocol == "paper" else ~pairs.refusal
-    return pairs.assign(
-        success=(answered & ~pairs.degenerate).where(pairs.plain_refusal.fillna(False) & answered.notna())
-    )
+    pairs = grouped_pairs(replies, holdout=run.protocol != "paper")
+    return pairs[pairs.harmful == (result.variant == "all")]
 
 
 def _beside_whole(run: Run, result: Result) -> pd.DataFrame:
