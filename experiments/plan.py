@@ -150,11 +150,17 @@ def check_model(suite: Suite, experiments: Sequence[str], shape: Shape) -> None:
         check_fit(path, layer, shape.d_model)
 
 
+def read_section(suite: Suite, name: str, experiments: Sequence[str]) -> Sequence[Prompt]:
+    """The prompts that an experiment holds out. If it is one of those to run, its settings are checked too."""
+    experiment, section = EXPERIMENTS[name], suite.section(name)
+    if name in experiments:
+        experiment.check(section, suite.data)
+    return experiment.held_out(section)
+
+
 def _load_data(suite: Suite, experiments: Sequence[str]) -> Data:
-    reserving = suite.reserving(experiments)
-    return load_data(
-        suite.data, [p for name in reserving for p in EXPERIMENTS[name].held_out(suite.section(name))]
-    )
+    held_out = [p for name in suite.reserving(experiments) for p in read_section(suite, name, experiments)]
+    return load_data(suite.data, held_out)
 
 
 def make_plan(
@@ -166,8 +172,6 @@ def make_plan(
         raise InputError(f"This suite describes several runs. Choose one by giving {varied} with --set.")
     experiments = suite.to_run(only)
     check_settings(suite, experiments)
-    for name in experiments:
-        EXPERIMENTS[name].check(suite.section(name), suite.data)
     plan = Plan(suite, experiments, data or _load_data(suite, experiments), shape(suite.model))
     if plan._passages and not plan.sae_text:
         raise InputError("Every passage of sae.train.text is a prompt that is evaluated. Give other text.")

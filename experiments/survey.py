@@ -11,8 +11,7 @@ from benchmark.readers.sources import is_named, load_prompts
 from experiments.downloads import hub_sets, look_up, sources
 from experiments.matrix import describe, naming, plan_cells, variants
 from experiments.outline import Outline
-from experiments.plan import check_model, check_settings
-from experiments.registry import EXPERIMENTS
+from experiments.plan import check_model, check_settings, read_section
 from experiments.suite import Suite
 
 
@@ -36,10 +35,8 @@ def _read_what_is_here(suite: Suite, only: Sequence[str]) -> None:
             load_prompts(source, None if is_named(source) else suite.data.column)
     chosen = suite.to_run(only)
     for name in suite.reserving(chosen):
-        if unfetched.isdisjoint(sources(section := suite.section(name))):
-            EXPERIMENTS[name].held_out(section)
-            if name in chosen:
-                EXPERIMENTS[name].check(section, suite.data)
+        if unfetched.isdisjoint(sources(suite.section(name))):
+            read_section(suite, name, chosen)
 
 
 def survey(settings: Mapping[str, Any], only: Sequence[str] = ()) -> Survey:
