@@ -48,7 +48,7 @@ def _settings_digest(settings: Mapping[str, Any]) -> str | None:
 
 
 class Batch:
-    def __init__(self, store: Store, *, fresh: bool, crew: Crew | None = None) -> None:
+    def __init__(self, store: Store, crew: Crew, *, fresh: bool) -> None:
         self._store, self._fresh, self._cache = store, fresh, Cache(fresh=fresh)
         self._crew = crew
         self._finished: dict[tuple[str | None, ...], list[Run]] = defaultdict(list)

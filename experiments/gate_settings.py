@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -113,8 +114,8 @@ class Threshold(Rule):
 class NoRegression(Rule):
     @model_validator(mode="after")
     def _has_a_worse_way(self) -> Self:
-        where = {"experiment": self.meant_experiment, "variant": self.meant_variant}
-        if not all(worse(self.metric, method=method, **where) for method in self.meant_methods):
+        way = partial(worse, self.metric, experiment=self.meant_experiment, variant=self.meant_variant)
+        if not all(way(method=method) for method in self.meant_methods):
             raise ValueError(
                 f"{self.metric} of {self.meant_experiment} {self.meant_methods[0]} is worse for safety neither "
                 "way, so it cannot regress. Give it a threshold instead"

@@ -73,11 +73,10 @@ def home(metric: str) -> str | None:
 
 
 def worse(
-    metric: str, *, experiment: str | None = None, method: str | None = None, variant: str | None = None
+    metric: str, *, experiment: str, method: str | None = None, variant: str | None = None
 ) -> Direction | None:
     """The way in which the metric gets worse. With no variant, a refusal rate is that of harmful prompts."""
-    experiment = experiment or home(metric)
-    direction = LOGGED.get(experiment or "", {}).get(metric)
+    direction = LOGGED.get(experiment, {}).get(metric)
     if direction is None:
         return None
     if metric == "degenerate_rate" or experiment == "cost":

@@ -121,7 +121,7 @@ def _run_cells(cells: Sequence["Cell"], store: "Store", crew: "Crew", *, fresh: 
     from experiments.batch import Batch
     from experiments.terminal import showing_progress
 
-    batch, outcomes = Batch(store, fresh=fresh, crew=crew), []
+    batch, outcomes = Batch(store, crew, fresh=fresh), []
     for number, cell in enumerate(cells, start=1):
         typer.echo(f"Cell {number} of {len(cells)}: {cell.name}", err=True)
         with showing_progress():

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from experiments import baseline
 from experiments.batch import Batch
+from experiments.crew import Crew
 from experiments.matrix import plan_cells
 from experiments.registry import EXPERIMENTS
 from experiments.suite_files import read_settings
@@ -128,7 +129,7 @@ def test_a_second_invocation_passes_by_what_the_first_is_running_or_has_run_sinc
     command, nightly, monkeypatch
 ):
     [cell] = plan_cells(read_settings(str(nightly))).ready
-    second, seen = Batch(Store(create=True), fresh=False), []
+    second, seen = Batch(Store(create=True), Crew(), fresh=False), []
     before_the_baseline(monkeypatch, lambda _: seen.append(second.run(cell).status))
     assert command("run", nightly)[0] == 0
     assert [*seen, second.run(cell).status] == ["running elsewhere", "done before"]

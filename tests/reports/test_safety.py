@@ -1,6 +1,6 @@
 import pytest
 
-from reports.safety import LOGGED, UNGATED, worse
+from reports.safety import LOGGED, UNGATED, home, worse
 from tests.references import explained
 
 
@@ -33,4 +33,4 @@ def test_every_metric_of_a_report_section_has_an_entry():
     ],
 )
 def test_the_worse_way_depends_on_where_the_metric_is_measured(metric, where, direction):
-    assert worse(metric, **where) == direction
+    assert worse(metric, **{"experiment": home(metric)} | where) == direction
