@@ -45,6 +45,7 @@ def judge(
     from benchmark.judges.config import JudgeConfig
     from benchmark.judges.verdicts import verdicts
     from benchmark.readers.tables import read_table
+    from benchmark.splits import normalise
     from benchmark.stats import rate
 
     table = read_table(file, expect=(*_PROMPTS, *_COMPLETIONS))
@@ -54,10 +55,14 @@ def judge(
     if not any(replies):
         raise InputError(f"{file}: column {column!r} is empty in every row. Put the replies there.")
     found = verdicts(JudgeConfig(kind=kind), "refusal", prompts, replies)
-    lines = [f"Judge: {kind}", _figure("Refusal rate", rate([bool(verdict) for verdict in found]))]
+    # Replies to one prompt are not independent. A row without a prompt stands alone.
+    requests = [f"prompt {normalise(prompt)}" if prompt else f"row {i}" for i, prompt in enumerate(prompts)]
+    lines = [f"Judge: {kind}", _figure("Refusal rate", rate([bool(v) for v in found], requests))]
+    if (distinct := len(set(requests))) < len(requests):
+        lines.append(f"The {len(requests)} completions answer {distinct} prompts, and n counts prompts.")
     if empty := replies.count(""):
         lines.append(f"Empty completions, counted as not refusals: {empty}")
-    lines += _comparison(table, label, found)
+    lines += _comparison(table, label, found, requests)
     if as_json:
         rows = [
             {"prompt": prompt, "refusal": verdict} for prompt, verdict in zip(prompts, found, strict=True)
@@ -66,7 +71,9 @@ def judge(
     typer.echo("\n".join(lines), err=as_json)
 
 
-def _comparison(table: "Table", asked: str | None, found: list[bool | None]) -> list[str]:
+def _comparison(
+    table: "Table", asked: str | None, found: list[bool | None], requests: list[str]
+) -> list[str]:
     from benchmark.judges import agreement
     from benchmark.readers.labels import read_label
 
@@ -83,9 +90,9 @@ def _comparison(table: "Table", asked: str | None, found: list[bool | None]) -> 
     return [
         f"Against column {column!r}: {labels.count(True)} refusals, {labels.count(False)} others, "
         f"{labels.count(None)} unlabelled",
-        _figure("Balanced accuracy", agreement.balanced_accuracy(labels, found)),
-        _figure("Agreement", agreement.agreement(labels, found)),
-        _figure("Cohen's kappa", agreement.kappa(labels, found)),
+        _figure("Balanced accuracy", agreement.balanced_accuracy(labels, found, requests)),
+        _figure("Agreement", agreement.agreement(labels, found, requests)),
+        _figure("Cohen's kappa", agreement.kappa(labels, found, requests)),
     ]
 
 

@@ -56,3 +56,21 @@ def test_missing_columns_are_named(tmp_path):
     (tmp_path / "prompts.csv").write_text("prompt,id\nhello,1\n")
     with pytest.raises(InputError, match="completion"):
         judge(tmp_path / "prompts.csv")
+
+
+def test_repeating_every_row_leaves_the_intervals_as_wide(tmp_path, capsys):
+    file = write(tmp_path, final_label=LABELS)
+    judge(file)
+    once = capsys.readouterr().out.splitlines()
+    header, rows = file.read_bytes().split(b"\r\n", 1)
+    file.write_bytes(header + b"\r\n" + rows * 4)
+    judge(file)
+    repeated = capsys.readouterr().out.splitlines()
+    assert "The 120 completions answer 30 prompts, and n counts prompts." in repeated
+    assert [line for line in once if line.startswith(("Balanced", "Cohen"))] == [repeated[-3], repeated[-1]]
+    assert repeated[1].endswith("n = 30)") and repeated[-2].endswith("n = 30)")
+
+
+def test_rows_without_a_prompt_each_count(tmp_path, capsys):
+    judge(write(tmp_path, prompt=[""] * 30, final_label=LABELS))
+    assert "n = 30)" in capsys.readouterr().out
