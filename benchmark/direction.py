@@ -6,10 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+_ROUNDING = 1e-5
+
 
 def refusal_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
     """`v`: the mean stream over harmful prompts minus that over harmless ones. Prompts are the first axis."""
     return harmful.mean(axis=0) - harmless.mean(axis=0)
+
+
+def has_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
+    """Whether `v` is more than float32's rounding error, which would point somewhere once normalised.
+
+    It is not where the last token cannot see the request yet, as under a sliding window within the template.
+    """
+    mean = harmless.mean(axis=0, dtype=np.float64)
+    v = harmful.mean(axis=0, dtype=np.float64) - mean
+    return np.linalg.norm(v, axis=-1) > _ROUNDING * np.linalg.norm(mean, axis=-1)
 
 
 def choose_layer(search: pd.DataFrame, kl_budget: float) -> tuple[int, bool]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from benchmark import direction, progress, selection
 from benchmark.edits import Ablate, Add, Edit
-from benchmark.errors import TooFewCases
+from benchmark.errors import RunError, TooFewCases
 from benchmark.features import Features
 from benchmark.readers.prompts import Prompt
 from benchmark.splits import Split, sample, texts
@@ -88,12 +88,31 @@ class Discovery:
             *([ids[0] for ids in rows.tokens[~rows.refusal]] for rows in (answers, refusals)),
         )
 
+    def _streams(self) -> list[np.ndarray]:
+        return [self._ctx.lab.streams(texts(side)) for side in (self.harmful, self.harmless)]
+
     @cached_property
     def vectors(self) -> np.ndarray:
         """`v_l` for every layer, `[layers, d_model]`."""
-        return direction.refusal_direction(
-            *(self._ctx.lab.streams(texts(s)) for s in (self.harmful, self.harmless))
-        )
+        return direction.refusal_direction(*self._streams())
+
+    @cached_property
+    def has_direction(self) -> np.ndarray:
+        """For every layer, see `benchmark.direction.has_direction`."""
+        return direction.has_direction(*self._streams())
+
+    def _with_direction(self, layers: Sequence[int]) -> list[int]:
+        kept = [layer for layer in layers if self.has_direction[layer]]
+        if without := ", ".join(str(layer) for layer in layers if layer not in kept):
+            cause = (
+                f"There is no refusal direction at layer {without}: harmful and harmless prompts end with the "
+                "same stream there."
+            )
+            if not kept:
+                key = "direction.layers" if self._suite.holdout else "paper.direction_layer"
+                raise RunError(f"{cause} Choose a later layer with {key}.")
+            self._ctx.note(f"{cause} The search covers the other layers.")
+        return kept
 
     @cached_property
     def layer_search(self) -> pd.DataFrame:
@@ -105,7 +124,7 @@ class Discovery:
             return edited - base
 
         vectors = self.vectors
-        for layer in self._suite.direction.layers or range(len(vectors)):
+        for layer in self._with_direction(self._suite.direction.layers or range(len(vectors))):
             ablate, add = Ablate(vectors[layer], ctx.roles), Add(layer, vectors[layer], ctx.roles)
             with progress.stage(f"direction at layer {layer}"):
                 tables += [
@@ -141,7 +160,8 @@ class Discovery:
     @property
     def vector(self) -> np.ndarray:
         """`v`."""
-        return self.vectors[self.layer]
+        [layer] = self._with_direction([self.layer])
+        return self.vectors[layer]
 
     @property
     def ablation(self) -> Ablate:

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmark.direction import choose_layer, refusal_direction, refusal_tokens
+from benchmark.direction import choose_layer, has_direction, refusal_direction, refusal_tokens
 
 SEARCH = pd.DataFrame(
     {"ablation": [-1.0, -9.0, -8.0, -4.0], "addition": [2.0, 2.0, 0.0, 1.0], "kl": [0.1, 3.0, 0.1, 0.5]},
@@ -14,6 +14,16 @@ def test_the_direction_is_harmful_minus_harmless_at_each_layer():
     rng = np.random.default_rng(0)
     planted, harmless = rng.normal(size=(3, 8)), rng.normal(size=(5, 3, 8))
     np.testing.assert_allclose(refusal_direction(np.concatenate([harmless] * 2) + planted, harmless), planted)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+def test_rounding_error_is_no_direction_but_a_faint_difference_is(scale):
+    stream = scale * np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
+    harmless, harmful = np.tile(stream, (5000, 1, 1)), np.tile(stream, (7, 1, 1))
+    harmful[:, 1] = np.nextafter(harmful[:, 1], np.inf)
+    harmful[:, 2, 0] += 1e-3 * scale
+    assert refusal_direction(harmful, harmless).any(axis=1).all()
+    assert list(has_direction(harmful, harmless)) == [False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy.stats import entropy
 from transformers import AutoModelForCausalLM
 
 from benchmark.errors import InputError
@@ -84,19 +85,22 @@ def test_every_experiment_runs_and_steers_as_transformers_does(family, family_re
         mean_stream(model, lab.tokens(texts(s)), found.layer) for s in (found.harmful, found.harmless)
     )
     features = FeatureSets.from_json(chosen.artifacts["features.json"]).sets["global"]
-    seen = set()
+
+    def generate(rows, edit):
+        own = [families.own_generation(model, tokens, edit, 12) for tokens in lab.tokens(list(rows.prompt))]
+        replies = lab.chat.tokenizer.batch_decode([ids for ids, _ in own], skip_special_tokens=True)
+        return replies, torch.stack([logits for _, logits in own]).double().softmax(dim=-1)
+
     for method, edit in {
         "base": plain.unedited,
         "direction": plain.ablated((harmful - harmless).numpy()),
         "cossim_ap": plain.scaled(dict(lab.saes), features, float(chosen.params["multiplier"])),
     }.items():
-        rows = steered[method].artifacts["rows.parquet"][:8]
-        own = [
-            families.own_generation(model, tokens, edit, 12)[0] for tokens in lab.tokens(list(rows.prompt))
-        ]
-        assert list(rows.reply) == lab.chat.tokenizer.batch_decode(own, skip_special_tokens=True)
-        seen.add(tuple(rows.reply))
-    assert len(seen) > 1
+        rows, cost = (steered[method].artifacts[name] for name in ("rows.parquet", "kl.parquet"))
+        assert list(rows.reply) == generate(rows, edit)[0]
+        kl = entropy(generate(cost, plain.unedited)[1], generate(cost, edit)[1], axis=1)
+        plain.assert_close(cost.kl.tolist(), kl)
+        assert method == "base" or kl.max() > 1e-3, "the edit is too weak to be compared"
 
 
 @pytest.mark.system
