@@ -69,8 +69,8 @@ def _overlaps(ctx: "Context", found: "Discovery", resamples: int) -> list[float]
     scores = _by_prompt(found.attribution(found.attributed), pool.index, len(found.attributed))
     attributed = pd.Index(texts(found.attributed)).get_indexer(texts(found.harmful))
     sides = [
-        (ctx.lab.streams(texts(side))[:, found.layer], [request_of(p) for p in side])
-        for side in (found.harmful, found.harmless)
+        (x[:, found.layer], [request_of(p) for p in side])
+        for x, side in zip(found.streams(), (found.harmful, found.harmless), strict=True)
     ]
     rng, overlaps = np.random.default_rng(0), []
     for _ in range(resamples if chosen else 0):

@@ -88,18 +88,19 @@ class Discovery:
             *([ids[0] for ids in rows.tokens[~rows.refusal]] for rows in (answers, refusals)),
         )
 
-    def _streams(self) -> list[np.ndarray]:
+    def streams(self) -> list[np.ndarray]:
+        """Of the harmful and the harmless prompts. Read from the stage cache each time, since they are large."""
         return [self._ctx.lab.streams(texts(side)) for side in (self.harmful, self.harmless)]
 
     @cached_property
     def vectors(self) -> np.ndarray:
         """`v_l` for every layer, `[layers, d_model]`."""
-        return direction.refusal_direction(*self._streams())
+        return direction.refusal_direction(*self.streams())
 
     @cached_property
     def has_direction(self) -> np.ndarray:
         """For every layer, see `benchmark.direction.has_direction`."""
-        return direction.has_direction(*self._streams())
+        return direction.has_direction(*self.streams())
 
     def _with_direction(self, layers: Sequence[int]) -> list[int]:
         kept = [layer for layer in layers if self.has_direction[layer]]

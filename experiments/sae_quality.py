@@ -46,7 +46,7 @@ def _direction_cosine(ctx: "Context", layer: int) -> stats.Estimate:
         return stats.not_estimable("every prompt ends with the same embedding", len(found.harmful))
     if not found.has_direction[site]:
         return stats.not_estimable("there is no refusal direction at this layer", len(found.harmful))
-    x = np.concatenate([ctx.lab.streams(texts(side))[:, site] for side in (found.harmful, found.harmless)])
+    x = np.concatenate([side[:, site] for side in found.streams()])
     both = np.stack([x, ctx.lab.reconstructed(layer, x)], axis=1)
     harmful = np.arange(len(x)) < len(found.harmful)
 
