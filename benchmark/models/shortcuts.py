@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from refusal_bench.benchmark.models.attention import AttentionState, KeysValues
 from refusal_bench.benchmark.models.layout import replaced
 
-_LEAST_BYTES = 208 * 2**20
-_SHARE_OF_WEIGHTS = 1 / 8
-_SHARE_FOR_GENERATION = 3 / 4
+_LEAST_BYTES = 160 * 2**20
+_SHARE_OF_WEIGHTS = 1 / 10
 _LEAST_PADDING = 0.03
 
 
@@ -53,10 +52,10 @@ class _Unedited:
 
 
 class LowerLayers:
-    """The unedited lower layers of recent batches, in an eighth of the memory that the weights take.
+    """The unedited lower layers of recent batches.
 
     Batches that generate are far larger than those of one pass, and would push them all out. So each kind has a
-    share of its own.
+    pool of its own, of a tenth of the memory that the weights take.
     """
 
     def __init__(self) -> None:
@@ -104,7 +103,6 @@ class LowerLayers:
         pool = self._pools[generates]
         pool[key] = known
         weights = len(layers) * sum(weight.nbytes for weight in layers[0].parameters())
-        share = _SHARE_FOR_GENERATION if generates else 1 - _SHARE_FOR_GENERATION
-        excess = sum(b.nbytes for b in pool.values()) - share * max(_LEAST_BYTES, _SHARE_OF_WEIGHTS * weights)
+        excess = sum(b.nbytes for b in pool.values()) - max(_LEAST_BYTES, _SHARE_OF_WEIGHTS * weights)
         while excess > 0:
             excess -= pool.popitem(last=False)[1].nbytes

@@ -123,29 +123,37 @@ def _sae_text(model: CachedModel, untuned: CachedModel, plan: Plan) -> list[Toke
     )
 
 
+def _training_seed(suite: Settings, sae_seed: int) -> int:
+    """The first is the suite's own. The others are not those of a neighbouring suite seed."""
+    return (
+        int(np.random.SeedSequence([suite.seed, sae_seed]).generate_state(1)[0]) if sae_seed else suite.seed
+    )
+
+
 def _trained_saes(
-    model: CachedModel, untuned: CachedModel, plan: Plan, layers: list[int], seed: int
-) -> dict[int, Stored]:
+    model: CachedModel, untuned: CachedModel, plan: Plan, layers: list[int]
+) -> list[dict[int, Stored]]:
+    """For each SAE seed. All learn from one pass of the model, which costs more than their training."""
     suite, sequences = plan.suite, _sae_text(model, untuned, plan)
+    settings = suite.sae.train.model_dump(exclude={"text", "max_sequences", "reply_tokens", "seeds"})
 
     @functools.cache
     def streams() -> StreamFiles:
         with progress.stage("activations"):
             return files.enter_context(collect_streams(model.subject, sequences, layers, model.cache.root))
 
-    def write(layer: int, folder: Path) -> None:
-        stream = streams().read(layer)
-        pool = favouring(streams().ends_prompt, _LAST_TOKENS_SHARE * suite.ways.saes_learn_what_they_read)
-        with progress.stage(f"layer {layer}"):
-            train_sae(stream, layer, suite.sae.train, model.hardware, seed, folder, pool)
+    def trained(sae_seed: int, layer: int) -> Stored:
+        seed = _training_seed(suite, sae_seed)
 
-    settings = suite.sae.train.model_dump(exclude={"text", "max_sequences", "reply_tokens", "seeds"})
-    inputs = model.key(set(), sequences, settings, seed)
+        def write(folder: Path) -> None:
+            pool = favouring(streams().ends_prompt, _LAST_TOKENS_SHARE * suite.ways.saes_learn_what_they_read)
+            with progress.stage(f"layer {layer}" + f", SAE seed {sae_seed}" * (sae_seed > 0)):
+                train_sae(streams().read(layer), layer, suite.sae.train, model.hardware, seed, folder, pool)
+
+        return model.cache.folder("sae", [model.key(set(), sequences, settings, seed), layer], write, streams)
+
     with ExitStack() as files:
-        return {
-            layer: model.cache.folder("sae", [inputs, layer], partial(write, layer), streams)
-            for layer in layers
-        }
+        return [{layer: trained(seed, layer) for layer in layers} for seed in range(suite.sae_seeds)]
 
 
 def _check_own(own: FeatureSets, saes: Mapping[int, Stored]) -> None:
@@ -157,16 +165,10 @@ def _check_own(own: FeatureSets, saes: Mapping[int, Stored]) -> None:
     check_features(own.sets["global"], {layer: stored.path for layer, stored in saes.items()})
 
 
-def _training_seed(suite: Settings, sae_seed: int) -> int:
-    """The first is the suite's own. The others are not those of a neighbouring suite seed."""
-    return (
-        int(np.random.SeedSequence([suite.seed, sae_seed]).generate_state(1)[0]) if sae_seed else suite.seed
-    )
-
-
-def _find_saes(ctx: Context, untuned: CachedModel, sae_seed: int) -> Mapping[int, Stored]:
-    """A sae-lens folder for each layer: the user's own, a downloaded one, or one trained here."""
+def _find_saes(ctx: Context, untuned: CachedModel) -> list[dict[int, Stored]]:
+    """For each SAE seed, a sae-lens folder for each layer: the user's own, a downloaded one, or one trained here."""
     model, plan, settings, saes = ctx.model, ctx.plan, ctx.suite.sae, {}
+    further: list[dict[int, Stored]] = []
     if not settings.layers:
         own = {feature.layer for feature in plan.own_features}
         settings = placed(settings, plan.shape.layers, ctx.test_sets[0].discovery.layer, own)
@@ -183,11 +185,11 @@ def _find_saes(ctx: Context, untuned: CachedModel, sae_seed: int) -> Mapping[int
                 check_fit(path, layer, plan.shape.d_model)
                 saes[layer] = Stored(path, model.cache.files_digest(sae_files(path)))
         else:
-            saes = _trained_saes(model, untuned, plan, settings.layers, _training_seed(ctx.suite, sae_seed))
+            saes, *further = _trained_saes(model, untuned, plan, settings.layers)
     common_offset(stored.path for stored in saes.values())
     if plan.own:
         _check_own(plan.own, saes)
-    return saes
+    return [saes, *further]
 
 
 def open_context(plan: Plan, cache: Cache) -> Context:
@@ -205,8 +207,13 @@ def open_context(plan: Plan, cache: Cache) -> Context:
     if suite.tune.enabled and as_path(settings.id).is_dir():
         origin["untuned"] = files.digest  # lets a checkpoint be recognised without tuning it again
 
+    found = functools.cache(lambda: _find_saes(ctx, untuned))
+
+    def saes(sae_seed: int) -> dict[int, Stored]:
+        return found()[sae_seed]
+
     def opened(weights: Stored, hardware: Hardware = hardware) -> CachedModel:
-        return CachedModel(cache, weights, hardware, settings, lambda: _find_saes(ctx, untuned, 0), origin)
+        return CachedModel(cache, weights, hardware, settings, partial(saes, 0), origin)
 
     exact = suite.tune.enabled and suite.ways.tunes_in_float32
     untuned = opened(files, replace(hardware, dtype="float32") if exact else hardware)
@@ -214,8 +221,7 @@ def open_context(plan: Plan, cache: Cache) -> Context:
         plan, opened(_tuned_model(untuned, suite, plan.data.training)) if suite.tune.enabled else untuned
     )
     ctx.further = [
-        Context(plan, ctx.model.with_saes(partial(_find_saes, ctx, untuned, seed)))
-        for seed in range(1, suite.sae_seeds)
+        Context(plan, ctx.model.with_saes(partial(saes, seed))) for seed in range(1, suite.sae_seeds)
     ]
     for other in ctx.further:
         other.first = ctx

@@ -61,7 +61,7 @@ def test_batches_past_the_memory_limit_are_forgotten(monkeypatch):
 
 
 def test_generation_does_not_push_out_single_passes(monkeypatch):
-    monkeypatch.setattr("refusal_bench.benchmark.models.shortcuts._LEAST_BYTES", 40_000)
+    monkeypatch.setattr("refusal_bench.benchmark.models.shortcuts._LEAST_BYTES", 20_000)
     subject, saes, edits = tiny.make_subject(), tiny.make_saes(), [Scale([features(2)], 0.0)]
     short = [subject.chat.encode("Hi")]
     readouts.first_logits(subject, saes, short, edits)
