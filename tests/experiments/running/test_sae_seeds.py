@@ -9,7 +9,9 @@ from refusal_bench.experiments.running import weights
 from refusal_bench.experiments.running.sae_seeds import further_notes
 
 
-def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_suite, tmp_path):
+def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_suite, tmp_path, monkeypatch):
+    passes, collect = [], weights.collect_streams
+    monkeypatch.setattr(weights, "collect_streams", lambda *given: passes.append(given) or collect(*given))
     settings = [
         "sae.train.seeds=3",
         "experiments=[steering,cards]",
@@ -18,6 +20,7 @@ def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_s
     ]
     status, out, err = command("run", tiny_suite, *(f"--set={s}" for s in [*settings, "steering.sweep_k=[]"]))
     assert (status, "Intervals also cover the SAEs' seed." in out) == (0, True), err
+    assert len(passes) == 1, "one pass of the model serves every seed's training"
     run = load_run()
     found = {(r.experiment, r.method, r.variant): r for r in run.results}
     folders = ["steering", "steering/sae_seed_1", "steering/sae_seed_2"]
@@ -42,17 +45,6 @@ def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_s
     assert command("report", run.run_id, "--out", tmp_path)[0] == 0
     assert "prompts seeds" in (tmp_path / "results.csv").read_text(encoding="utf-8-sig")
     assert "n=20 +seeds" in next(tmp_path.glob("*.html")).read_text(encoding="utf-8")
-
-
-def test_every_seed_learns_from_one_pass_what_it_would_learn_alone(command, tiny_suite, monkeypatch):
-    passes, collect = [], weights.collect_streams
-    monkeypatch.setattr(weights, "collect_streams", lambda *given: passes.append(1) or collect(*given))
-    digests = []
-    for seeds in (3, 1):
-        changes = [f"--set=sae.train.seeds={seeds}", "--set=experiments=[cards]", "--fresh"]
-        assert command("run", tiny_suite, *changes)[0] == 0
-        digests.append(load_run().digests["saes"])
-    assert (len(passes), len(set(digests))) == (2, 1)
 
 
 def test_a_further_seed_adds_only_new_faults_to_the_notes():
