@@ -31,7 +31,7 @@ _RUNNING = "attributes.status = 'RUNNING'"
 
 
 class RunWriter:
-    """An open parent run. What each call logs can be read back as soon as it returns."""
+    """An open parent run. What a call logs can be read back at once, but the headline metrics wait for the end."""
 
     def __init__(self, connection: Connection, info: RunInfo, header: Mapping[str, Any]) -> None:
         self.run_id: str = info.run_id
