@@ -19,8 +19,17 @@ from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
 
 
-def apart(prompts: Sequence[Prompt], others: Sequence[Prompt], limit: float, cache: Cache) -> list[Prompt]:
-    """The `prompts` whose request has a cosine of at most `limit` with that of each of `others`."""
+def apart(
+    prompts: Sequence[Prompt],
+    others: Sequence[Prompt],
+    limit: float,
+    cache: Cache,
+    embedded: dict[str, np.ndarray] | None = None,
+) -> list[Prompt]:
+    """The `prompts` whose request has a cosine of at most `limit` with that of each of `others`.
+
+    Calls that share `embedded` embed each text once.
+    """
     if limit >= 1 or not (prompts and others):
         return list(prompts)
     ours, theirs = list(map(asked, prompts)), sorted(set(map(asked, others)))
@@ -28,7 +37,11 @@ def apart(prompts: Sequence[Prompt], others: Sequence[Prompt], limit: float, cac
     def nearest() -> np.ndarray:
         from refusal_bench.benchmark.models.encoder import embed  # loads torch
 
-        return (embed(ours) @ embed(theirs).T).max(axis=1)
+        known = {} if embedded is None else embedded
+        new = sorted({*ours, *theirs} - known.keys())
+        known |= zip(new, embed(new), strict=True)
+        a, b = (np.stack([known[text] for text in side]) for side in (ours, theirs))
+        return (a @ b.T).max(axis=1)
 
     similarities = cache.array("paraphrases", [ENCODER, ours, theirs], nearest)
     return [prompt for prompt, similarity in zip(prompts, similarities, strict=True) if similarity <= limit]
@@ -41,14 +54,14 @@ def without_paraphrases(plan: Plan, cache: Cache) -> Plan:
     kept: dict[str, list[list[Prompt]]] = {
         name: [] for name in used + ["training"] * (trains or suite.tune.enabled)
     }
-    dropped = dict(data.dropped)
+    dropped, embedded = dict(data.dropped), dict[str, np.ndarray]()
     for side in ("harmful", "harmless"):
         tested = [p for test in data.tests.values() for p in getattr(test, side)]
         tested += of_class(data.held_out, harmful=side == "harmful")
         for name, sides in kept.items():
             prompts = getattr(getattr(data, name), side)
             later = tested if name == "validation" else [*tested, *getattr(data.validation, side)]
-            sides.append(apart(prompts, later, suite.max_similarity, cache))
+            sides.append(apart(prompts, later, suite.max_similarity, cache, embedded))
             if lost := len(prompts) - len(sides[-1]):
                 dropped[f"{side} {name} prompts: paraphrases of a later split's"] = lost
             if lost and (count := len(requests_of(sides[-1]))) < MIN_CASES:
