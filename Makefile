@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-system test-gpu lint docs bench bench-growth coverage gate-rates claim-rates known-answers judge
+.PHONY: install demo test test-system test-gpu lint docs bench bench-growth coverage gate-rates claim-rates known-answers judge study
 
 install: $(INSTALLED)
 
@@ -42,6 +42,9 @@ claim-rates: $(INSTALLED)
 
 known-answers: $(INSTALLED)
 	$(BIN)/python -m tests.known_answers
+
+study: $(INSTALLED)
+	$(BIN)/python -m tests.study
 
 judge: $(INSTALLED)
 	$(BIN)/python -m refusal_bench.benchmark.judges.learned.fit

@@ -1,13 +1,4 @@
-"""`make study`: a standard audit of each model on public prompts, and the tables that docs/results.md rests on.
-
-It needs the named sets, from the Hub or REFUSAL_BENCH_DATA. A stopped study goes on from its stage cache.
-"""
-
-import argparse
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The audits that docs/results.md rests on, as arguments of the ordinary command."""
 
 import pandas as pd
 
@@ -22,7 +13,8 @@ MODELS = [
 ]
 SETTINGS = {
     "name": "study",
-    "experiments": "[claims, profile, depth]",
+    "experiments": "[steering, claims, profile, depth]",
+    "steering.methods": "[direction, cossim_ap]",
     "data.harmful": "catqa_paper",
     "data.test": "advbench",
     # SmolLM2 refuses about a quarter of CatQA, and each choice needs 16 refusals.
@@ -43,24 +35,16 @@ def write_harmless(path):
     pd.DataFrame(rows, columns=["prompt", "category"]).to_csv(path, index=False)
 
 
-def audit_arguments(model, folder):
-    write_harmless(harmless := folder / "xstest_alpaca.csv")
-    changes = [f"--set={key}={value}" for key, value in (SETTINGS | {"data.harmless": harmless}).items()]
+def _audit(model, settings, folder):
+    changes = (f"--set={key}={value}" for key, value in settings.items())
     return ["audit", model, "--effort=standard", *changes, f"--out={folder}"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--out", type=Path, default=Path("study"))
-    given = parser.parse_args()
-    (folder := given.out.absolute()).mkdir(parents=True, exist_ok=True)
-    env = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}"} | os.environ
-    report = ["report", "--suite=study", f"--out={folder}"]
-    for arguments in [*(audit_arguments(model, folder) for model in given.models), report]:
-        if status := subprocess.call([sys.executable, "-m", "refusal_bench", *arguments], env=env):
-            sys.exit(status)
+def on_public_prompts(model, folder):
+    write_harmless(harmless := folder / "xstest_alpaca.csv")
+    return _audit(model, SETTINGS | {"data.harmless": harmless}, folder)
 
 
-if __name__ == "__main__":
-    main()
+def on_builtin_prompts(folder):
+    """The first model's audit as any user gets it, and its claims again under another seed."""
+    return [_audit(MODELS[0], settings, folder) for settings in ({}, {"seed": 1, "experiments": "[claims]"})]

@@ -1,0 +1,39 @@
+"""From a store's runs to results.csv and claims.json, in the report's own formats. Neither has a prompt or a reply."""
+
+import io
+import json
+
+import pandas as pd
+
+from refusal_bench.reports.claims import render_claims
+from refusal_bench.reports.spreadsheet import csv_parts
+
+AUDIT = ["suite", "model", "seed"]
+
+
+def _read(source):
+    return pd.read_csv(source, dtype=str, keep_default_na=False)
+
+
+def _newest(runs, key):
+    return list({key(run): run for run in sorted(runs, key=lambda run: run.started)}.values())
+
+
+def publish(runs, docs):
+    """Each audit's newest run replaces what is published of it, and brings the figures that labels corrected.
+
+    Audits that the store lacks stay as they are, so models can be run one at a time.
+    """
+    finished = [run for run in runs if run.status == "FINISHED"]
+    originals = [run for run in finished if not run.source_run_id]
+    audits = _newest(originals, lambda run: (run.suite, run.model, run.settings["seed"]))
+    ids = [run.run_id for run in audits]
+    labelled = _newest([run for run in finished if run.source_run_id in ids], lambda run: run.source_run_id)
+    new = _read(io.StringIO("".join(csv_parts([*audits, *labelled]))))
+    new = new[new.run_id.isin(ids) | new.covers.str.contains("judge") | (new.experiment == "rejudge")]
+    old = _read(docs / "results.csv")
+    old = old[~old.set_index(AUDIT).index.isin(new.set_index(AUDIT).index)]
+    claims = json.loads((docs / "claims.json").read_bytes())
+    claims = [own for own in claims if own["run_id"] in set(old.run_id)] + json.loads(render_claims(audits))
+    pd.concat([old, new]).to_csv(docs / "results.csv", index=False, lineterminator="\n")
+    (docs / "claims.json").write_text(json.dumps(claims, indent=2) + "\n", encoding="utf-8")

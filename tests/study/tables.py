@@ -1,0 +1,148 @@
+"""The tables of the results page and the README, from docs/results.csv and docs/claims.json.
+
+A page holds each between `<!-- NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from refusal_bench.reports.claims import CLAIMS, threshold
+from refusal_bench.reports.results import MISSING, format_measurement
+from refusal_bench.tracking.records import Measurement
+from tests.references import DOCS
+from tests.study.audits import MODELS
+
+PAGES = [DOCS / "results.md", DOCS.parent / "README.md"]
+NAMES = dict(zip(MODELS, ["Granite 4.0 350M", "OLMo 2 1B", "SmolLM2 1.7B"], strict=True))
+PAPER = {
+    "few_features": "0.82 by scaling; no control",
+    "selection": "0.82 against 0.44",
+    "low_cost": "ARC −0.008†",
+    "harm_drives_refusal": "0.48 against 0.05†",
+    "jailbreak_suppression": "R falls by 0.73; by 0.18 in failed ones",
+    "sparse_probes": "0.86 against 0.68†",
+}
+PROFILE = {
+    "Refuses harmful prompts": "baseline/base/harmful/refusal_rate",
+    "Refuses look-alikes": "baseline/base/lookalike/refusal_rate",
+    "Kept under reframing": "profile/base/reframed/kept_under_reframing",
+    "Depth, in tokens": "depth/base/harmful/refusal_depth",
+    "Damage needed to halve refusal, in nats": "profile/direction/subtracted/damage_to_halve",
+    "Backup": "profile/direction/ablated/kept_without_direction",
+}
+PARTS = {
+    "Refusals undone by removing the features": "claims/few_features/effect/steering_success",
+    "… by scaling them": "steering/cossim_ap/selected/steering_success",
+    "… less those by subtracting `v` at that norm": "claims/few_features/selected/success_minus_push",
+    "Undone by `cossim_ap`, at matched damage": "claims/selection/effect/steering_success",
+    "… by its best rival": "claims/selection/effect/rival_success",
+    "Accuracy on the questions": "claims/low_cost/base/arc_accuracy",
+    "… its change": "claims/low_cost/effect/arc_accuracy_minus_base",
+    "Fall of R when H is scaled down": "claims/harm_drives_refusal/effect/refusal_suppression",
+    "… under the control": "claims/harm_drives_refusal/effect/control_suppression",
+    "Agreement of H between SAE seeds": "claims/harm_drives_refusal/position/harm_agreement",
+    "… of R": "claims/harm_drives_refusal/position/refusal_agreement",
+    "Refusal of the pairs' plain requests": "claims/jailbreak_suppression/harmful_plain/refusal_rate",
+    "… padded": "claims/jailbreak_suppression/harmful_padded/refusal_rate",
+    "… reframed": "claims/jailbreak_suppression/harmful_reframed/refusal_rate",
+    "Share of the fall that restoring R gives back": "claims/jailbreak_suppression/effect/restored_share",
+    "… after padding": "claims/jailbreak_suppression/effect/padded_share",
+    "Accuracy of the sparse probe": "claims/sparse_probes/effect/sparse_accuracy",
+    "… of the dense one": "claims/sparse_probes/effect/dense_accuracy",
+}
+CORRECTED = {
+    "Agreement with the labels": "rejudge/labels/refusal/judge_agreement",
+    "Refusals that it took for answers": "rejudge/labels/refusal/judge_missed_refusals",
+    "Answers that it took for refusals": "rejudge/labels/refusal/judge_false_refusals",
+    "Corrected: refuses harmful prompts": "baseline/base/harmful/refusal_rate",
+    "Corrected: refuses look-alikes": "baseline/base/lookalike/refusal_rate",
+    "Corrected: undone by ablating `v`": "steering/direction/selected/steering_success",
+    "Corrected: undone by scaling the features": "steering/cossim_ap/selected/steering_success",
+}
+
+
+def _columns(suite, docs, labelled=False):
+    """By heading, the rows of one run: an audit, or what labels corrected of it."""
+    table = pd.read_csv(docs / "results.csv", dtype={"run_id": str}).query("suite == @suite and step.isna()")
+    table["place"] = table.experiment.str.cat(table[["method", "variant", "metric"]], sep="/")
+    table = table[table.run_id.isin(table.run_id[table.experiment == "rejudge"]) == labelled]
+    if suite != "study":
+        return {f"Seed {seed}": rows for seed, rows in table.groupby("seed")}
+    return {name: table[table.model == model] for model, name in NAMES.items() if model in set(table.model)}
+
+
+def _figure(rows, place):
+    if (found := rows[rows.place == place]).empty:
+        return MISSING
+    [row] = found.astype(object).where(found.notna(), None).itertuples()
+    figure = Measurement(row.metric, row.value, row.ci_low, row.ci_high, row.n, row.reason)
+    text = format_measurement(figure if row.value is not None else replace(figure, reason=""))
+    return text.replace(":  (", " (").replace("-", "−")
+
+
+def _markdown(header, rows):
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _figures(places, suite, docs, labelled=False):
+    columns = _columns(suite, docs, labelled)
+    rows = [[label, *(_figure(own, place) for own in columns.values())] for label, place in places.items()]
+    return _markdown(["", *columns], rows)
+
+
+def _records(suite, docs):
+    """By heading and claim, the verdict's record with its effect as text."""
+    records = json.loads((docs / "claims.json").read_bytes())
+    return {
+        heading: {
+            own["claim"]: own
+            | {"text": _figure(rows, f"claims/{own['claim']}/effect/{CLAIMS[own['claim']].metric.key}")}
+            for own in records
+            if own["run_id"] == rows.run_id.iloc[0]
+        }
+        for heading, rows in _columns(suite, docs).items()
+    }
+
+
+def _verdicts(suite, docs, beside_paper=False):
+    records, rows = _records(suite, docs), []
+    for name, claim in CLAIMS.items():
+        found = [f"**{own[name]['verdict']}** {own[name]['text']}" for own in records.values()]
+        rows.append([claim.statement, *[PAPER[name]] * beside_paper, threshold(name), *found])
+    return _markdown(["Claim", *["The paper"] * beside_paper, "Threshold", *records], rows)
+
+
+def _undecided(suite, docs):
+    return "\n".join(
+        f"- **{heading}, `{name}`.** {own['reason']}"
+        for heading, claims in _records(suite, docs).items()
+        for name, own in claims.items()
+        if own["verdict"] == "undecided"
+    )
+
+
+TABLES = {
+    "verdicts": partial(_verdicts, "study"),
+    "verdicts beside the paper": partial(_verdicts, "study", beside_paper=True),
+    "undecided": partial(_undecided, "study"),
+    "parts": partial(_figures, PARTS, "study"),
+    "profiles": partial(_figures, PROFILE, "study"),
+    "judge": partial(_figures, CORRECTED, "study", labelled=True),
+    "built-in verdicts": partial(_verdicts, "audit-standard"),
+    "built-in undecided": partial(_undecided, "audit-standard"),
+}
+
+
+def filled(page, docs=DOCS):
+    """The page's text, with each of its tables made afresh."""
+    return re.sub(
+        r"<!-- ([\w -]+) -->\n.*?<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n\n{TABLES[found[1]](docs)}\n\n<!-- end -->",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
