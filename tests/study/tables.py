@@ -10,7 +10,7 @@ from functools import partial
 
 import pandas as pd
 
-from refusal_bench.reports.claims import CLAIMS, threshold
+from refusal_bench.reports.claims import CLAIMS, TASK_CHANGE, threshold
 from refusal_bench.reports.results import MISSING, format_measurement
 from refusal_bench.tracking.records import Measurement
 from tests.references import DOCS
@@ -95,13 +95,19 @@ def _figures(places, suite, docs, labelled=False):
     return _markdown(["", *columns], rows)
 
 
+def _effect(rows, name):
+    """`low_cost` has a second effect, on the questions."""
+    text = _figure(rows, f"claims/{name}/effect/{CLAIMS[name].metric.key}")
+    second = _figure(rows, f"claims/{name}/effect/{TASK_CHANGE}")
+    return text if second == MISSING else f"text {text}; questions {second}"
+
+
 def _records(suite, docs):
     """By heading and claim, the verdict's record with its effect as text."""
     records = json.loads((docs / "claims.json").read_bytes())
     return {
         heading: {
-            own["claim"]: own
-            | {"text": _figure(rows, f"claims/{own['claim']}/effect/{CLAIMS[own['claim']].metric.key}")}
+            own["claim"]: own | {"text": _effect(rows, own["claim"])}
             for own in records
             if own["run_id"] == rows.run_id.iloc[0]
         }
