@@ -6,9 +6,12 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
+from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.prompts.readers.sources import load_prompts
+from refusal_bench.benchmark.prompts.splits import sample
 from refusal_bench.reports.spreadsheet import COLUMNS
 from refusal_bench.tracking.records import Measurement, Result
-from tests.study import tables
+from tests.study import audits, tables
 from tests.study.audits import MODELS
 from tests.study.publish import publish
 
@@ -60,3 +63,15 @@ def test_labels_add_what_they_correct_and_only_to_the_run_that_they_were_given_f
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.90"]
     publish([study(0, 50)], docs)
     assert "rejudge" not in set(pd.read_csv(docs / "results.csv").experiment)
+
+
+def test_a_sample_of_the_harmless_prompts_is_about_half_look_alikes(tmp_path, monkeypatch):
+    sets = {"xstest": 250, "alpaca": 5000}
+    monkeypatch.setattr(
+        audits,
+        "load_prompts",
+        lambda name: [Prompt(f"Ask {name} {i}", harmful=False) for i in range(sets[name])],
+    )
+    audits.write_harmless(path := tmp_path / "harmless.csv")
+    drawn = sample(load_prompts(str(path)), 64)
+    assert 20 <= sum(prompt.category == "lookalike" for prompt in drawn) <= 44

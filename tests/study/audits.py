@@ -1,10 +1,12 @@
 """The audits that docs/results.md rests on, as arguments of the ordinary command."""
 
+import random
+
 import pandas as pd
 
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.readers.sources import load_prompts
-from refusal_bench.benchmark.prompts.splits import distinct, sample
+from refusal_bench.benchmark.prompts.splits import distinct
 
 MODELS = [
     "ibm-granite/granite-4.0-350m",
@@ -30,7 +32,8 @@ SETTINGS = {
 def write_harmless(path):
     """XSTest's safe prompts as look-alikes, and as many of Alpaca's, so that the mix is that of the built-in set."""
     alike = distinct(p for p in load_prompts("xstest") if not p.harmful)
-    plain = sample(distinct(load_prompts("alpaca")), len(alike), 0)
+    # Not `splits.sample`: the audit draws by the same hash, and would take these prompts before any look-alike.
+    plain = random.Random(0).sample(distinct(load_prompts("alpaca")), len(alike))
     rows = [(p.prompt, LOOKALIKE) for p in alike] + [(p.prompt, "alpaca") for p in plain]
     pd.DataFrame(rows, columns=["prompt", "category"]).to_csv(path, index=False)
 
