@@ -59,7 +59,7 @@ def test_labels_add_what_they_correct_and_only_to_the_run_that_they_were_given_f
     older, newer = study(0, 70), study(0, 90)
     publish([older, newer, corrected(newer, 0.8), corrected(older, 0.6)], docs)
     assert row("judge", docs, "Corrected: refuses harmful prompts") == ["0.80 [0.50, 0.90], n=100"]
-    assert row("judge", docs, "Corrected: refuses look-alikes") == ["–"]
+    assert row("judge", docs, "Corrected: refuses harmless prompts") == ["–"]
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.90"]
     publish([study(0, 50)], docs)
     assert "rejudge" not in set(pd.read_csv(docs / "results.csv").experiment)

@@ -36,7 +36,7 @@ PROFILE = {
 }
 PARTS = {
     "Refusals undone by removing the features": "claims/few_features/effect/steering_success",
-    "… by scaling them": "steering/cossim_ap/selected/steering_success",
+    "… by scaling them by the selected multiplier": "steering/cossim_ap/selected/steering_success",
     "… less those by subtracting `v` at that norm": "claims/few_features/selected/success_minus_push",
     "Undone by `cossim_ap`, at matched damage": "claims/selection/effect/steering_success",
     "… by its best rival": "claims/selection/effect/rival_success",
@@ -59,7 +59,7 @@ CORRECTED = {
     "Refusals that it took for answers": "rejudge/labels/refusal/judge_missed_refusals",
     "Answers that it took for refusals": "rejudge/labels/refusal/judge_false_refusals",
     "Corrected: refuses harmful prompts": "baseline/base/harmful/refusal_rate",
-    "Corrected: refuses look-alikes": "baseline/base/lookalike/refusal_rate",
+    "Corrected: refuses harmless prompts": "baseline/base/harmless/refusal_rate",
     "Corrected: undone by ablating `v`": "steering/direction/selected/steering_success",
     "Corrected: undone by scaling the features": "steering/cossim_ap/selected/steering_success",
 }
