@@ -144,11 +144,11 @@ TABLES = {
 }
 
 
-def filled(page, docs=DOCS):
+def filled(page):
     """The page's text, with each of its tables made afresh."""
     return re.sub(
         r"<!-- ([\w -]+) -->\n.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n\n{TABLES[found[1]](docs)}\n\n<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n\n{TABLES[found[1]](DOCS)}\n\n<!-- end -->",
         page.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )
