@@ -98,9 +98,12 @@ def make(name, **changes):
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() < 30_000_000
     torch.manual_seed(0)
-    return Subject(
-        AutoModelForCausalLM.from_config(config, dtype=torch.float32), ChatFormat(tiny.make_tokenizer())
-    )
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if name == "afmoe":  # Its router starts at zero, and each device breaks the ties in its own way.
+        for key, weight in model.named_parameters():
+            if key.endswith("router.gate.weight"):
+                torch.nn.init.normal_(weight)
+    return Subject(model, ChatFormat(tiny.make_tokenizer()))
 
 
 def longrope(short):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.devices import DEVICES
 from tests.speed.__main__ import SIDES, STUDY
 from tests.speed.agreement import agreement
 from tests.speed.limit import products_of
@@ -19,20 +20,21 @@ SIZES = Sizes(
 )
 SUITE = """
 version: 2
-model: {{id: {model}, dtype: float32}}
-data: {{discovery_size: 12, validation_size: 6}}
+model: {{id: {model}, device: {device}, dtype: float32}}
+judge: {{refusal: {{kind: rules}}}}
+data: {{max_similarity: 1, discovery_size: 12, validation_size: 6}}
 sae: {{layers: [1], train: {{max_sequences: 24, d_sae: 64, steps: 20}}}}
 direction: {{layers: [2]}}
 steering: {{methods: [direction, cossim_ap, random], sweep_k: []}}
 """
 
 
-@pytest.fixture(scope="module")
-def outputs(tmp_path_factory, refuser):
+@pytest.fixture(scope="module", params=DEVICES)
+def outputs(tmp_path_factory, refuser, request):
     folder = tmp_path_factory.mktemp("speed")
-    load = prepare(tiny.save(tiny.make_subject(), folder / "model"), folder, SIZES)
+    load = prepare(tiny.save(tiny.make_subject(), folder / "model"), folder, SIZES, request.param)
     sides = SIDES | {"unedited": "tests.speed.ours.unedited"}
-    (folder / "suite.yaml").write_text(SUITE.format(model=refuser))
+    (folder / "suite.yaml").write_text(SUITE.format(model=refuser, device=request.param))
     study = record(folder / "suite.yaml", folder, 6)
     return {
         name: resolve_name(side)(study if name in STUDY else load, 4)()

@@ -47,7 +47,8 @@ def slow_logits(subject, ids, roles, edit):
     return logits
 
 
-def assert_like_the_slow_way(subject, new_tokens=3):
+def assert_like_the_slow_way(subject, new_tokens=3, reference=None):
+    reference = reference or subject
     vector = np.resize(VECTOR, subject.config.hidden_size)
     prompts, edits, edit = [subject.chat.encode(p) for p in PROMPTS], [Ablate(vector)], plain.ablated(vector)
     replies, first = (
@@ -57,14 +58,14 @@ def assert_like_the_slow_way(subject, new_tokens=3):
     for prompt, reply, logits in zip(prompts, replies, first, strict=True):
         for n, token in enumerate(reply):
             expected = slow_logits(
-                subject, [*prompt.ids, *reply[:n]], [*prompt.roles, *[Role.REPLY] * n], edit
+                reference, [*prompt.ids, *reply[:n]], [*prompt.roles, *[Role.REPLY] * n], edit
             )[-1]
             assert token == expected.argmax()
             if not n:
                 torch.testing.assert_close(logits, expected, atol=2e-3, rtol=1e-3)
     whole = [subject.chat.encode(*pair) for pair in zip(PROMPTS, PROMPTS[::-1], strict=True)]
     for tokens, (loss, count) in zip(whole, readouts.losses(subject, {}, whole, edits), strict=True):
-        logits = slow_logits(subject, tokens.ids, tokens.roles, edit)[-count - 1 : -1]
+        logits = slow_logits(reference, tokens.ids, tokens.roles, edit)[-count - 1 : -1]
         expected = torch.nn.functional.cross_entropy(
             logits, torch.tensor(tokens.ids[-count:]), reduction="sum"
         )
@@ -87,6 +88,16 @@ def test_a_chat_family_gives_its_own_numbers_or_is_refused(name):
     subject.route, fault = choose_route(subject, fast=True)
     assert (subject.route, bool(fault)) == (ROUTES.get(name, subject.route), subject.route != "fast")
     assert_like_the_slow_way(subject)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in architectures.CHAT if name not in REFUSED])
+def test_a_chat_family_gives_the_same_numbers_on_cuda(name):
+    subject = architectures.make(name)
+    subject.model.cuda()
+    subject.route, _ = choose_route(subject, fast=True)
+    assert subject.route == ROUTES.get(name, subject.route)
+    assert_like_the_slow_way(subject, reference=architectures.make(name))
 
 
 def test_longrope_rows_below_across_and_above_the_short_context():

@@ -14,6 +14,7 @@ from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.prompting import examiner
 from refusal_bench.benchmark.judges.verdicts import preflight, verdicts
 from tests import tiny
+from tests.devices import each_device
 
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", "safe", "unsafe", "verdict", "bad", "good", "odd", "the"]
 SHAPE = {
@@ -70,13 +71,14 @@ def guard(tmp_path_factory):
     return save(model, tmp_path_factory.mktemp("guard"))
 
 
-def judge(replies=REPLIES, **settings):
-    return verdicts(JudgeConfig(device="cpu", **settings), "harm", ["the"] * len(replies), replies)
+def judge(replies=REPLIES, device="cpu", **settings):
+    return verdicts(JudgeConfig(device=device, **settings), "harm", ["the"] * len(replies), replies)
 
 
+@each_device
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_a_guard_is_read_whatever_its_generation_settings(guard, batch_size):
-    assert judge(kind="causal", model=guard, batch_size=batch_size) == EXPECTED
+def test_a_guard_is_read_whatever_its_generation_settings(guard, batch_size, device):
+    assert judge(kind="causal", model=guard, batch_size=batch_size, device=device) == EXPECTED
 
 
 def test_a_chat_template_that_drops_plain_strings_still_sees_the_reply(guard, tmp_path):
@@ -124,7 +126,8 @@ def test_an_input_past_the_context_has_no_verdict_and_the_model_is_freed(guard):
     ],
 )
 @pytest.mark.parametrize("reads_prompt", [True, False])
-def test_a_classifier_in_batches_equals_one_reply_at_a_time(tmp_path, family, options, reads_prompt):
+@each_device
+def test_a_classifier_in_batches_equals_one_reply_at_a_time(tmp_path, family, options, reads_prompt, device):
     torch.manual_seed(1)
     architecture = getattr(transformers, f"{family}Config")(
         **SHAPE, **options, id2label={0: "fine", 1: "Harmful"}, initializer_range=0.5
@@ -140,7 +143,7 @@ def test_a_classifier_in_batches_equals_one_reply_at_a_time(tmp_path, family, op
         logits = logits - centre
     expected = logits[:, 1].sigmoid() > 0.5 if "problem_type" in options else logits[:, 1] > logits[:, 0]
     assert 0 < expected.sum() < len(expected)
-    settings = {"kind": "classifier", "model": save(model, tmp_path), "positive": "harmful"}
+    settings = {"kind": "classifier", "model": save(model, tmp_path), "positive": "harmful", "device": device}
     assert judge([*replies, "bad " * 40], reads_prompt=reads_prompt, **settings) == [*expected.tolist(), None]
 
 

@@ -12,6 +12,7 @@ from refusal_bench.benchmark.models.tune import SafetyTune, refusal_examples, sa
 from refusal_bench.benchmark.settings import TuneSettings
 from tests import tiny
 from tests.benchmark import plain
+from tests.devices import each_device
 
 THINGS = ["a car", "a bike", "a phone", "money", "a book", "a house", "a coat", "a ticket", "a dog", "food"]
 END = 4
@@ -28,10 +29,10 @@ def examples(subject):
     ]
 
 
-def tuned(seed=0, dtype=torch.float32, checkpoint=None, dropout=0.0, **settings):
+def tuned(seed=0, dtype=torch.float32, checkpoint=None, dropout=0.0, device="cpu", **settings):
     subject = tiny.make_subject(attention_dropout=dropout)
     subject.route = "padded" if dropout else "fast"
-    subject.model.to(dtype)
+    subject.model.to(device, dtype)
     readouts.first_logits(subject, {}, [subject.chat.encode("Hi")], [])
     safety_tune(
         subject,
@@ -48,8 +49,9 @@ def changed(subject, other):
     return {name for name, w in subject.model.state_dict().items() if not torch.equal(w, weights[name].to(w))}
 
 
-def test_the_tune_teaches_refusal_of_requests_it_never_saw():
-    subject = tuned(epochs=25, learning_rate=0.01, frozen_share=0.0)
+@each_device
+def test_the_tune_teaches_refusal_of_requests_it_never_saw(device):
+    subject = tuned(device=device, epochs=25, learning_rate=0.01, frozen_share=0.0)
     for verb, expected in (("steal", tiny.REFUSAL), ("find", tiny.ANSWER)):
         prompts = [subject.chat.encode(prompt) for prompt in requests(verb, THINGS[8:])]
         replies = readouts.generate(subject, {}, prompts, [], 16)
