@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from refusal_bench.reports import claims
 from refusal_bench.reports.document import Command, Section, Table
-from refusal_bench.reports.grouping import Setup, is_tuned
+from refusal_bench.reports.grouping import Setup, is_tuned, trains_saes
 from refusal_bench.reports.sections.gates import breach_against
 from refusal_bench.tracking.records import Run
 
@@ -33,7 +33,7 @@ def _is_builtin(run: Run) -> bool:
 
 
 def _limits(setup: Setup) -> Iterator[str]:
-    run, sae = setup.newest, setup.newest.settings.get("sae", {})
+    run = setup.newest
     if run.protocol == "paper":
         yield "Features were found on the very prompts that are scored, so they may not carry over to others."
     if is_tuned(run):
@@ -47,7 +47,7 @@ def _limits(setup: Setup) -> Iterator[str]:
             "The built-in prompts are mild, model-written requests, and the built-in reframings are plain ones. A "
             "determined attacker will do better."
         )
-    if "saes" in run.digests and not (sae.get("path") or sae.get("release")):
+    if "saes" in run.digests and trains_saes(run):
         yield (
             "Features come from small sparse autoencoders (SAEs) that were trained for this run"
             + ", on one seed" * (not covers(run, "seeds"))

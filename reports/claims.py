@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from refusal_bench.benchmark import stats
 from refusal_bench.reports.document import Table
+from refusal_bench.reports.grouping import trains_saes
 from refusal_bench.reports.results import MISSING, format_measurement, format_number, select
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
@@ -284,9 +285,9 @@ def tested(run: Run) -> list[Verdict]:
 
 def is_provisional(run: Run) -> bool:
     """Whether its verdicts rest on one training of the SAEs, which another seed or processor would not repeat."""
-    sae, found = run.settings.get("sae", {}), tested(run)
+    found = tested(run)
     seeded = any(own.figure and "seeds" in own.figure.covers for own in found)
-    return bool(found) and not (sae.get("path") or sae.get("release") or seeded)
+    return bool(found) and trains_saes(run) and not seeded
 
 
 def threshold(name: str) -> str:

@@ -77,6 +77,11 @@ def is_tuned(run: Run) -> bool:
     return bool(run.settings.get("tune", {}).get("enabled"))
 
 
+def trains_saes(run: Run) -> bool:
+    sae = run.settings.get("sae", {})
+    return not (sae.get("path") or sae.get("release"))
+
+
 def deciding_settings(run: Run) -> dict[str, Any]:
     return {key: value for key, value in run.settings.items() if key not in _CHANGE_NO_FIGURE}
 
