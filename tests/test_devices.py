@@ -20,9 +20,13 @@ from tests.devices import each_device
 CHOSEN = tuple(Feature(layer, index) for layer in (1, 2) for index in range(0, 48, 4))
 
 
+def saes_on(device):
+    return {layer: Dictionary(tiny.make_sae(seed=layer).to(device)) for layer in (1, 2)}
+
+
 def on(device, folder, dtype="float32"):
     subject = load_subject(tiny.save(tiny.make_subject(), folder), Hardware(device, dtype), 4)
-    saes = {layer: Dictionary(tiny.make_sae(seed=layer).to(device)) for layer in (1, 2)}
+    saes = saes_on(device)
     return subject, saes, [subject.chat.encode(prompt) for prompt in tiny.PROMPTS]
 
 
@@ -59,7 +63,7 @@ def test_the_fast_route_passes_its_own_check(device, dtype, tmp_path):
 
 
 def readings(subject, device):
-    saes = {layer: Dictionary(tiny.make_sae(seed=layer).to(device)) for layer in (1, 2)}
+    saes = saes_on(device)
     prompts, edits = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS], [Scale([CHOSEN], -2.0)]
     scores = attribute(subject, saes, prompts, Ablate(np.ones(tiny.D_MODEL)), [7], "patching")
     return (
