@@ -21,8 +21,7 @@ SIZES = Sizes(
 SUITE = """
 version: 2
 model: {{id: {model}, device: {device}, dtype: float32}}
-judge: {{refusal: {{kind: rules}}}}
-data: {{max_similarity: 1, discovery_size: 12, validation_size: 6}}
+data: {{discovery_size: 12, validation_size: 6}}
 sae: {{layers: [1], train: {{max_sequences: 24, d_sae: 64, steps: 20}}}}
 direction: {{layers: [2]}}
 steering: {{methods: [direction, cossim_ap, random], sweep_k: []}}
