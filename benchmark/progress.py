@@ -10,6 +10,7 @@ Listener = Callable[[tuple[str, ...], int, int], None]
 """Called with the stages now open, outermost first, and how much of the current loop is done."""
 
 _listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
+_warner: ContextVar[Callable[[str], None] | None] = ContextVar("progress_warner", default=None)
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("progress_checks", default=())
 _stages: ContextVar[tuple[str, ...]] = ContextVar("progress_stages", default=())
 
@@ -24,8 +25,8 @@ def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    with _set(_listener, listener):
+def listening(listener: Listener, warner: Callable[[str], None] | None = None) -> Iterator[None]:
+    with _set(_listener, listener), _set(_warner, warner):
         yield
 
 
@@ -48,6 +49,12 @@ def report(done: int, total: int) -> None:
         check()
     if listener := _listener.get():
         listener(_stages.get(), done, total)
+
+
+def warn(text: str) -> None:
+    """For a fault that is worth stopping a long run for."""
+    if warner := _warner.get():
+        warner(text)
 
 
 def track(items: Sequence[T]) -> Iterator[T]:

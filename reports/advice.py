@@ -58,8 +58,9 @@ def _limits(setup: Setup) -> Iterator[str]:
 
 
 def cautions(setup: Setup) -> Section:
-    """The run's own warnings come after what holds for any such run."""
-    return Section("How far to trust this", [*_limits(setup), *setup.newest.notes])
+    """The run's own warnings come after what holds for any such run, and its counts of rows last."""
+    notes = sorted(setup.newest.notes, key=lambda note: note.startswith("Rows left out"))
+    return Section("How far to trust this", [*_limits(setup), *notes])
 
 
 def _audit(run: Run) -> str:

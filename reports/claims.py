@@ -5,6 +5,7 @@ A claim has one effect and a threshold of about half the paper's effect. The thr
 
 import json
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -110,6 +111,8 @@ _MOST_SEEDS, _SEEDS_SHARE = 100, 0.85
 PROVISIONAL = (
     "The verdicts are provisional: they rest on one training of the SAEs, and another can reverse them."
 )
+POOR_SAES = "An SAE failed its check of quality, so the verdicts may be its doing and not the model's."
+_SAE_WARNING = re.compile(r"(With SAE seed \d+: )?The SAE at layer \d+ (is unfit|may be unfit|misses much)")
 MEANINGS = (
     "holds: the interval is above 0 and the effect reaches the threshold. smaller: it is above 0, but the effect falls "
     "short. absent: it may be 0, and cannot reach the threshold. low_cost holds if every change is surely within its "
@@ -290,6 +293,15 @@ def is_provisional(run: Run) -> bool:
     return bool(found) and trains_saes(run) and not seeded
 
 
+def has_poor_saes(run: Run) -> bool:
+    """Whether it has verdicts, and warned of an SAE under any seed. Its notes keep the bars that it was run with."""
+    return any(map(_SAE_WARNING.match, run.notes)) and any(own.figure for own in verdicts(run))
+
+
+def caveats(run: Run) -> list[str]:
+    return [POOR_SAES] * has_poor_saes(run) + [PROVISIONAL] * is_provisional(run)
+
+
 def threshold(name: str) -> str:
     return "±" * (name == "low_cost") + f"{CLAIMS[name].threshold:.2f}"
 
@@ -335,7 +347,7 @@ def verdict_table(run: Run) -> Table | None:
         f"The paper's claims on {run.model}",
         columns,
         rows,
-        [*notes, *[PROVISIONAL] * is_provisional(run), MEANINGS],
+        [*notes, *caveats(run), MEANINGS],
         metrics,
     )
 
@@ -354,6 +366,7 @@ def render_claims(runs: Sequence[Run]) -> str:
             "threshold": CLAIMS[own.claim].threshold,
             "reason": own.reason or None,
             "more_needed": own.more_needed,
+            "caveats": caveats(run),
             "version": FORMAT_VERSION,
         }
         for run in runs

@@ -20,7 +20,9 @@ def title(setups: Sequence[Setup]) -> str:
 
 def _alarms(run: Run, name: str = "") -> list[Block]:
     whose = f" ({name})" * bool(name)
-    return [Caution(f"{heading}{whose}: {sentence}") for heading, sentence in failures(run)]
+    doubt = ("Weak evidence", f"{claims.POOR_SAES} The run's warnings say what to change.")
+    alarms = [*failures(run), *[doubt] * claims.has_poor_saes(run)]
+    return [Caution(f"{heading}{whose}: {sentence}") for heading, sentence in alarms]
 
 
 def _glance(setups: dict[str, Setup], subtitle: str, cautions: Sequence[Block] = ()) -> Section:

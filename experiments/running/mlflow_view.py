@@ -67,6 +67,7 @@ def _lead(run: Run) -> str:
     by_answer = grouped(claims.tested(run), lambda own: own.answer)
     parts = [f"**{heading}:** {markdown_line(sentence)}" for heading, sentence in gates.failures(run)[:1]]
     parts += [f"**{answer}:** {', '.join(own.claim for own in group)}" for answer, group in by_answer.items()]
+    parts += ["an SAE failed its check of quality"] * claims.has_poor_saes(run)
     parts += ["provisional, from one SAE seed"] * claims.is_provisional(run)
     return " · ".join(parts) or "It opens with the main figures."
 

@@ -39,8 +39,12 @@ class _Lines:
 def showing_progress() -> Iterator[None]:
     """Inside the block, progress is a live bar on a terminal and plain lines anywhere else."""
     console = Console(file=sys.stderr)
+
+    def warn(text: str) -> None:
+        console.print(Text(f"Warning: {text}"), soft_wrap=True)
+
     if not (sys.stderr.isatty() and console.is_interactive):
-        with progress.listening(_Lines()):
+        with progress.listening(_Lines(), warn):
             yield
         return
     columns = (TimeElapsedColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
@@ -51,7 +55,7 @@ def showing_progress() -> Iterator[None]:
             # Rich stops a task's clock for good once it is complete.
             bar.update(task, description=" > ".join(stages), completed=min(done / total, 0.999), total=1)
 
-        with progress.listening(update):
+        with progress.listening(update, warn):
             yield
 
 

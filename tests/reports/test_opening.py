@@ -53,6 +53,19 @@ def test_a_breached_gate_comes_first_with_the_command_that_explains_it(audit):
     assert commands(run)[0] == ["compare", "EARLIER_RUN", run.run_id[:8], "--explain"]
 
 
+def test_a_poor_sae_under_a_later_seed_is_held_against_its_own_model_alone(audit):
+    notes = [
+        "Rows left out (a: repeats): 4.",
+        "With SAE seed 2: The SAE at layer 3 is unfit for this model: no.",
+    ]
+    first, _, trust, _ = opening(
+        setups([audit(model="good", notes=notes[:1]), audit(model="bad", notes=notes)])
+    )
+    [alarm] = of(Caution, first)
+    assert alarm.text.startswith("Weak evidence (bad): An SAE failed")
+    assert trust.findings[-2:] == notes[::-1]
+
+
 def test_a_models_name_stays_one_word_of_a_command(audit):
     assert ["audit", "my $(model); x", "--effort", "standard"] in commands(audit(model="my $(model); x"))
 

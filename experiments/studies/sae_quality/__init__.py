@@ -1,5 +1,7 @@
 """How well each SAE, as reloaded from its folder, fits the model on conversations that it was not trained on."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from pydantic import Field
@@ -60,7 +62,10 @@ def _direction_cosine(ctx: Context, layer: int) -> stats.Estimate:
     )
 
 
-def _warn(ctx: Context, settings: Settings, layer: int, rows: pd.DataFrame, cosine: float | None) -> None:
+def _faults(
+    ctx: Context, settings: Settings, layer: int, rows: pd.DataFrame, cosine: float | None
+) -> Iterator[str]:
+    """`claims.has_poor_saes` knows these by their opening words, which stored runs have too."""
     explained, l0 = 1 - rows.error.sum() / rows.spread.sum(), rows.active.sum() / rows.tokens.sum()
     stated = stated_l0(ctx.model.sae_folders[layer].path)
     fix = (
@@ -71,17 +76,17 @@ def _warn(ctx: Context, settings: Settings, layer: int, rows: pd.DataFrame, cosi
         else "Raise sae.train.steps, sae.train.k and sae.train.max_sequences."
     )
     if cosine is not None and cosine < settings.min_direction_cosine:
-        ctx.note(
+        yield (
             f"The SAE at layer {layer} misses much of the refusal direction: direction_cosine is {cosine:.3f}, under "
             f"{settings.min_direction_cosine:g}, so its features can carry only part of refusal. {fix}"
         )
     if explained < settings.min_explained_variance:
-        ctx.note(
+        yield (
             f"The SAE at layer {layer} is unfit for this model: it explains {explained:.1%} of the variance, "
             f"under {settings.min_explained_variance:.0%}. Do not rely on its features. {fix}"
         )
     if stated and not stated / settings.max_l0_ratio <= l0 <= stated * settings.max_l0_ratio:
-        ctx.note(
+        yield (
             f"The SAE at layer {layer} may be unfit for this model: {l0:.0f} features fire per token, "
             f"against the {stated:.0f} stated for it. {fix}"
         )
@@ -97,7 +102,9 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
             losses = {name: model.losses(sequences, edits).loss.to_numpy() for name, edits in runs.items()}
         tables.append(rows.assign(prompt=chats.prompt.to_numpy(), request=chats.request.to_numpy(), **losses))
         cosines[str(layer)] = vars(_direction_cosine(ctx, layer))
-        _warn(ctx, settings, layer, rows, cosines[str(layer)]["value"])
+        for fault in _faults(ctx, settings, layer, rows, cosines[str(layer)]["value"]):
+            ctx.note(fault)
+            progress.warn(fault)
     return {"rows.parquet": pd.concat(tables, ignore_index=True), "direction_cosine.json": cosines}
 
 

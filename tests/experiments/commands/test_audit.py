@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from mlflow import MlflowClient
 
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import unpack
@@ -64,6 +65,23 @@ def test_an_audit_finds_its_layers_reports_and_leaves_a_suite_that_runs(command,
     [gate] = select(Store().load("latest"), "gates")
     assert (status, gate.params["outcome"], gate.params["baseline"]) == (0, "passed", run.run_id)
     assert command("schedule", suite)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "bar", [None, "min_explained_variance: 1", "max_l0_ratio: 1.0001", "min_direction_cosine: 1"]
+)
+def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, home, bar):
+    lax = {"min_explained_variance": -9, "max_l0_ratio": 99, "min_direction_cosine": -1}
+    bars = json.dumps(lax | (yaml.safe_load(bar) if bar else {}))
+    claims = "--set=experiments=[claims]", "--set=claims.only=[few_features]"
+    status, out, err = command("audit", refuser, *QUICK, *claims, f"--set=sae_quality={bars}", "--out", "a")
+    assert status == 0, err
+    assert ("Warning: The SAE at layer" in err) == bool(bar)
+    page = (home / "a" / "report.html").read_text(encoding="utf-8")
+    [record, *_] = json.loads((home / "a" / "claims.json").read_bytes())
+    description = MlflowClient().get_run(record["run_id"]).data.tags["mlflow.note.content"]
+    places = [out, page[: page.index("How sturdy")], *record["caveats"][:1], description.splitlines()[0]]
+    assert ["failed its check" in " ".join(text.split()) for text in places] == [bool(bar)] * 4
 
 
 def test_a_model_that_hardly_refuses_gets_its_baseline_and_a_statement(command, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
+from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.studies import checks, layer_search, sae_quality
@@ -71,10 +72,13 @@ def test_a_perfect_sae_scores_perfectly(context, tmp_path):
     assert warnings == []
 
 
-def test_an_unfit_sae_draws_plain_warnings(context, tmp_path):
+def test_an_unfit_sae_draws_plain_warnings_at_once(context, tmp_path):
     sae = make_sae()
     sae.cfg.metadata.l0 = 2
-    _, warnings = quality(context, tmp_path, sae)
+    told = []
+    with progress.listening(lambda *_: None, told.append):
+        _, warnings = quality(context, tmp_path, sae)
+    assert told[-2:] == warnings
     assert ["of the variance" in warnings[0], "against the 2 stated" in warnings[1]] == [True, True]
 
 
