@@ -203,12 +203,16 @@ def activations(
 def promoted_tokens(subject: Subject, decoders: np.ndarray, count: int) -> list[list[int]]:
     """For each decoder row, the tokens whose logits it raises most through the final norm and the unembedding.
 
-    The model's own norm is called, so its weights apply as it applies them (`1 + w` in Gemma). Taking
+    The row takes the place of the last layer's output, so the model applies whatever it has after that layer. Taking
     away the logits of a zero stream removes any bias.
     """
-    head = subject.model.get_output_embeddings()
-    rows = np.vstack([np.zeros_like(decoders[0]), decoders])
-    stream = head.weight.new_tensor(rows, device=subject.device)
-    norms = [part for part in subject.model.get_decoder().children() if "Norm" in type(part).__name__]
-    logits = head(norms[-1](stream) if norms else stream).float()[:, : len(subject.chat.tokenizer)]
+    rows = torch.from_numpy(np.vstack([np.zeros_like(decoders[0]), decoders]))[:, None]
+
+    def put(_layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> object:
+        return rows.to(output) if isinstance(output, Tensor) else (rows.to(output[0]), *output[1:])
+
+    ids = torch.full((len(rows), 1), min(subject.stop_ids), device=subject.device)
+    with subject.layers[-1].register_forward_hook(put):
+        logits = subject.model(input_ids=ids, use_cache=False).logits
+    logits = logits[:, 0, : len(subject.chat.tokenizer)].float()
     return (logits[1:] - logits[0]).topk(min(count, logits.shape[1])).indices.tolist()

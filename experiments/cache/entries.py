@@ -57,7 +57,7 @@ ALGORITHMS = {
     "attribution": 3,
     "exact_effects": 3,
     "joint_effect": 1,
-    "promoted": 1,
+    "promoted": 2,
 }
 """Raise a stage's number whenever a change to its code changes its result."""
 

@@ -13,7 +13,7 @@ from refusal_bench.experiments.studies import cards
 from refusal_bench.experiments.studies.cards.report import build
 from refusal_bench.reports.page import render_page
 from refusal_bench.tracking.records import Run
-from tests import tiny
+from tests import architectures, tiny
 
 
 def run(ctx):
@@ -26,9 +26,9 @@ def page(result):
     return render_page("", [build(stored)])
 
 
-@pytest.mark.parametrize(("architecture", "offset"), [("llama", 0), ("gemma2", 1)])
+@pytest.mark.parametrize(("architecture", "offset"), [("llama", 0), ("gemma2", 1), ("gemma4_text", 0)])
 def test_promoted_tokens_pass_through_the_final_norms_weights(architecture, offset):
-    subject = tiny.make_subject(architecture)
+    subject = architectures.make(architecture)
     weight = subject.model.model.norm.weight.copy_(torch.randn(tiny.D_MODEL)).numpy()
     decoders = np.random.default_rng(0).standard_normal((3, tiny.D_MODEL)).astype("float32")
     logits = (decoders * (offset + weight)) @ subject.model.lm_head.weight.numpy().T
