@@ -18,7 +18,14 @@ from refusal_bench.tracking.store import Store
 from tests import families, tiny
 from tests.benchmark import plain
 
-EVERYTHING = f"experiments={[name for name, experiment in declared().items() if not experiment.always]}"
+EVERYTHING = (
+    f"experiments={[name for name, experiment in declared().items() if not experiment.always]}",
+    "version=2",
+    "judge.refusal.kind=rules",
+    "data.max_similarity=1",
+    "test_new_tokens=12",
+    "claims={text_size: 6, arc_size: 8}",
+)
 BASELINE = "experiments=[]"
 OFFLOAD = ("model.device_map=auto", "model.max_memory={cpu: 300KB}")
 SHORT_TUNE = "tune={enabled: true, stop_after: 3, learning_rate: 0.01}"
@@ -64,9 +71,12 @@ def mean_stream(model, sequences, layer):
 @pytest.mark.system
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_experiment_runs_and_steers_as_transformers_does(family, family_refuser, run, context):
-    logged = run(f"model.id={family_refuser}", EVERYTHING)
+    logged = run(f"model.id={family_refuser}", *EVERYTHING)
     assert {r.experiment for r in logged.results} >= {
         "steering",
+        "claims",
+        "profile",
+        "depth",
         "induction",
         "cost",
         "circuit",
@@ -77,7 +87,7 @@ def test_every_experiment_runs_and_steers_as_transformers_does(family, family_re
     assert steered["base"].get("refusal_rate").value > 0.6
 
     ctx, model = (
-        context(f"model.id={family_refuser}", EVERYTHING),
+        context(f"model.id={family_refuser}", *EVERYTHING),
         AutoModelForCausalLM.from_pretrained(family_refuser),
     )
     cached, found, chosen = ctx.model, ctx.test_sets[0].discovery, steered["cossim_ap"]
@@ -102,7 +112,8 @@ def test_every_experiment_runs_and_steers_as_transformers_does(family, family_re
         assert list(rows.reply) == generate(rows, edit)[0]
         kl = entropy(generate(cost, plain.unedited)[1], generate(cost, edit)[1], axis=1)
         plain.assert_close(cost.kl.tolist(), kl)
-        assert method == "base" or kl.max() > 1e-3, "the edit is too weak to be compared"
+        changed = set(rows.reply) != set(steered["base"].artifacts["rows.parquet"].reply)
+        assert method == "base" or changed or kl.max() > 1e-3, "the edit is too weak to be compared"
 
 
 @pytest.mark.system

@@ -61,7 +61,8 @@ def test_a_signal_stops_each_phase_at_once(arguments, tmp_path, number):
     for moment in ["tune step", "sae step", "attribution step", "none logging 9"]:
         [ended] = processes.run(tmp_path, arguments, moment=moment, fault=number)
         assert (ended.status, errors(ended), runs(tmp_path)[0].status) == (128 + number, [], "KILLED")
-        assert ended.moments[-1].startswith(moment.split()[0])
+        *_, last, headline = ended.moments  # the headline of what finished is logged on the way out
+        assert last.startswith(moment.split()[0]) and headline.startswith("none logging")
 
 
 def test_a_run_survives_the_loss_of_any_rank_and_resumes_on_other_numbers(arguments, unbroken, tmp_path):
