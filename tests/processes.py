@@ -18,6 +18,7 @@ import pandas as pd
 
 from refusal_bench.benchmark.devices.group import Group
 from refusal_bench.benchmark.devices.ranks import working
+from refusal_bench.experiments.suites.declaration import declared
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does before it imports torch
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -39,6 +40,14 @@ SMALL = [
     *("--set", "steering={methods: [cossim_ap], sweep_k: []}"),
 ]
 TUNED = [*SMALL, "--set", "tune={enabled: true, epochs: 1, batch_size: 100, learning_rate: 1e-5}"]
+EVERYTHING = (
+    f"experiments={[name for name, experiment in declared().items() if not experiment.always]}",
+    "version=2",
+    "judge.refusal.kind=rules",
+    "data.max_similarity=1",
+    "test_new_tokens=12",
+    "claims={text_size: 6, arc_size: 8}",
+)
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,11 @@ from refusal_bench.benchmark.models.tune import safety_tune
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import TuneSettings
 from refusal_bench.experiments.cache.entries import Cache
-from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.tracking.store import Store
 from tests import families, tiny
 from tests.benchmark import plain
+from tests.processes import EVERYTHING
 
-EVERYTHING = (
-    f"experiments={[name for name, experiment in declared().items() if not experiment.always]}",
-    "version=2",
-    "judge.refusal.kind=rules",
-    "data.max_similarity=1",
-    "test_new_tokens=12",
-    "claims={text_size: 6, arc_size: 8}",
-)
 BASELINE = "experiments=[]"
 OFFLOAD = ("model.device_map=auto", "model.max_memory={cpu: 300KB}")
 SHORT_TUNE = "tune={enabled: true, stop_after: 3, learning_rate: 0.01}"

@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from refusal_bench.experiments.suites.declaration import declared
 from tests import processes, tiny
-from tests.processes import SMALL, TUNED, assert_same, runs
+from tests.processes import EVERYTHING, SMALL, TUNED, assert_same, runs
 
 pytestmark = pytest.mark.system
 COMMAND = str(Path(sys.executable).with_name("refusal-bench"))
@@ -138,8 +137,12 @@ def test_torchrun_logs_one_run_with_the_rows_of_one_process_in_every_experiment(
     tiny_suite, tmp_path, monkeypatch
 ):
     """Unlike forked processes, these differ in their hash seeds, and so in the order of their sets."""
-    everything = [name for name, experiment in declared().items() if not experiment.always]
-    arguments = ["run", tiny_suite, "--set", f"experiments={everything}", "--set", "data.test_size=19"]
+    arguments = [
+        "run",
+        tiny_suite,
+        *(f"--set={setting}" for setting in EVERYTHING),
+        "--set=data.test_size=19",
+    ]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
