@@ -19,6 +19,9 @@ from refusal_bench.experiments.studies.sae_quality import metrics, report
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.tracking.records import Result
 
+_GENTLE_RATE = 0.001
+"""Faster training left most features of a 2,048-wide model dead, and more steps did not help."""
+
 
 class Settings(Section):
     prompts: int = Field(
@@ -62,19 +65,26 @@ def _direction_cosine(ctx: Context, layer: int) -> stats.Estimate:
     )
 
 
+def _fix(ctx: Context) -> str:
+    sae = ctx.suite.sae
+    if sae.release or sae.path:
+        return (
+            "Use SAEs that were trained on this very model, or unset sae.release and sae.path to train some."
+        )
+    if sae.train.text:
+        return "Raise sae.train.steps and sae.train.max_sequences, or unset sae.train.text."
+    if sae.train.learning_rate > _GENTLE_RATE:
+        return f"Set sae.train.learning_rate={_GENTLE_RATE}, and raise sae.train.k to about 128."
+    return "Raise sae.train.steps, sae.train.k and sae.train.max_sequences."
+
+
 def _faults(
     ctx: Context, settings: Settings, layer: int, rows: pd.DataFrame, cosine: float | None
 ) -> Iterator[str]:
     """`claims.has_poor_saes` knows these by their opening words, which stored runs have too."""
     explained, l0 = 1 - rows.error.sum() / rows.spread.sum(), rows.active.sum() / rows.tokens.sum()
     stated = stated_l0(ctx.model.sae_folders[layer].path)
-    fix = (
-        "Use SAEs that were trained on this very model, or unset sae.release and sae.path to train some."
-        if ctx.suite.sae.release or ctx.suite.sae.path
-        else "Raise sae.train.steps and sae.train.max_sequences, or unset sae.train.text."
-        if ctx.suite.sae.train.text
-        else "Raise sae.train.steps, sae.train.k and sae.train.max_sequences."
-    )
+    fix = _fix(ctx)
     if cosine is not None and cosine < settings.min_direction_cosine:
         yield (
             f"The SAE at layer {layer} misses much of the refusal direction: direction_cosine is {cosine:.3f}, under "

@@ -86,7 +86,7 @@ def test_an_unfit_sae_draws_plain_warnings_at_once(context, tmp_path):
     ("name", "setting", "metric", "fix"),
     [
         ("checks", "min_fidelity", "attribution_fidelity", "raise checks.prompts"),
-        ("sae_quality", "min_direction_cosine", "direction_cosine", "Raise sae.train.steps"),
+        ("sae_quality", "min_direction_cosine", "direction_cosine", "sae.train.learning_rate=0.001"),
     ],
 )
 def test_a_figure_under_its_floor_draws_a_warning_that_says_what_to_change(
