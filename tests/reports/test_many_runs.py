@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 
@@ -34,6 +35,5 @@ def test_a_report_is_complete_past_a_thousand_runs(tmp_path, monkeypatch, all_re
     with (tmp_path / "report" / "results.csv").open(newline="") as file:
         assert sorted(row["run_id"] for row in csv.DictReader(file)) == sorted(ids * figures)
     page = (tmp_path / "report" / "report.html").read_text(encoding="utf-8")
-    assert page.count('data-column="Run"') == len(ids)
-    assert all(f'"Run">{run_id[:8]}<' in page for run_id in ids)
-    assert page.count('data-column="Refuses harmful"') == len(ids) // 5 + 1
+    assert sorted(re.findall(r'data-column="Run">(\w{8})<', page)) == sorted(run_id[:8] for run_id in ids)
+    assert page.count('data-column="Refuses harmful prompts (higher is better)"') == len(ids) // 5 + 1
