@@ -104,7 +104,7 @@ def test_every_experiment_runs_and_steers_as_transformers_does(family, family_re
         assert list(rows.reply) == generate(rows, edit)[0]
         kl = entropy(generate(cost, plain.unedited)[1], generate(cost, edit)[1], axis=1)
         plain.assert_close(cost.kl.tolist(), kl)
-        changed = set(rows.reply) != set(steered["base"].artifacts["rows.parquet"].reply)
+        changed = list(rows.reply) != generate(rows, plain.unedited)[0]
         assert method == "base" or changed or kl.max() > 1e-3, "the edit is too weak to be compared"
 
 
