@@ -203,8 +203,8 @@ def activations(
 def promoted_tokens(subject: Subject, decoders: np.ndarray, count: int) -> list[list[int]]:
     """For each decoder row, the tokens whose logits it raises most through the final norm and the unembedding.
 
-    The row takes the place of the last layer's output, so the model applies whatever it has after that layer. Taking
-    away the logits of a zero stream removes any bias.
+    The row takes the place of the last layer's output, so the model applies its own final norm. Logits are read before
+    any soft cap, which would tie the largest. Taking away those of a zero stream removes any bias.
     """
     rows = torch.from_numpy(np.vstack([np.zeros_like(decoders[0]), decoders]))[:, None]
 
@@ -212,7 +212,11 @@ def promoted_tokens(subject: Subject, decoders: np.ndarray, count: int) -> list[
         return rows.to(output) if isinstance(output, Tensor) else (rows.to(output[0]), *output[1:])
 
     ids = torch.full((len(rows), 1), min(subject.stop_ids), device=subject.device)
-    with subject.layers[-1].register_forward_hook(put):
-        logits = subject.model(input_ids=ids, use_cache=False).logits
-    logits = logits[:, 0, : len(subject.chat.tokenizer)].float()
+    read: list[Tensor] = []
+    with (
+        subject.layers[-1].register_forward_hook(put),
+        subject.model.get_output_embeddings().register_forward_hook(lambda *call: read.append(call[-1])),
+    ):
+        subject.model(input_ids=ids, use_cache=False)
+    logits = read[0][:, 0, : len(subject.chat.tokenizer)].float()
     return (logits[1:] - logits[0]).topk(min(count, logits.shape[1])).indices.tolist()

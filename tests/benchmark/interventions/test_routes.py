@@ -76,11 +76,9 @@ def assert_promotes_as_after_a_prompt(subject):
     prompt, row = subject.chat.encode(PROMPTS[0]), np.resize(VECTOR, subject.config.hidden_size)
 
     def logits(stream):
-        return slow_logits(subject, prompt.ids, prompt.roles, lambda _, x, __: 0 * x + x.new_tensor(stream))[
-            -1
-        ]
+        return slow_logits(subject, prompt.ids, prompt.roles, lambda _, x, __: 0 * x + x.new_tensor(stream))
 
-    rise = (logits(row) - logits(0))[: len(subject.chat.tokenizer)]
+    rise = (logits(row) - logits(0))[-1, : len(subject.chat.tokenizer)]
     assert readouts.promoted_tokens(subject, row[None], 3) == [rise.topk(3).indices.tolist()]
 
 
@@ -100,9 +98,7 @@ def test_a_chat_family_gives_its_own_numbers_or_is_refused(name):
     subject.route, fault = choose_route(subject, fast=True)
     assert (subject.route, bool(fault)) == (ROUTES.get(name, subject.route), subject.route != "fast")
     assert_like_the_slow_way(subject)
-    if (
-        name != "inkling2_text"
-    ):  # its head also reads earlier layers, so what a row promotes depends on the prompt
+    if name != "inkling2_text":  # its head reads earlier layers too, and so the prompt
         assert_promotes_as_after_a_prompt(subject)
 
 

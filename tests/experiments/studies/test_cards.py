@@ -29,7 +29,8 @@ def page(result):
 @pytest.mark.parametrize(("architecture", "offset"), [("llama", 0), ("gemma2", 1), ("gemma4_text", 0)])
 def test_promoted_tokens_pass_through_the_final_norms_weights(architecture, offset):
     subject = architectures.make(architecture)
-    weight = subject.model.model.norm.weight.copy_(torch.randn(tiny.D_MODEL)).numpy()
+    # Large enough to reach Gemma 2's cap on logits.
+    weight = subject.model.model.norm.weight.copy_(1000 * torch.randn(tiny.D_MODEL)).numpy()
     decoders = np.random.default_rng(0).standard_normal((3, tiny.D_MODEL)).astype("float32")
     logits = (decoders * (offset + weight)) @ subject.model.lm_head.weight.numpy().T
     assert readouts.promoted_tokens(subject, decoders, 5) == np.argsort(-logits)[:, :5].tolist()
