@@ -40,12 +40,11 @@ SMALL = [
     *("--set", "steering={methods: [cossim_ap], sweep_k: []}"),
 ]
 TUNED = [*SMALL, "--set", "tune={enabled: true, epochs: 1, batch_size: 100, learning_rate: 1e-5}"]
+OFFLINE = ["judge.refusal.kind=rules", "data.max_similarity=1", "test_new_tokens=12"]
 EVERYTHING = (
     f"experiments={[name for name, experiment in declared().items() if not experiment.always]}",
     "version=2",
-    "judge.refusal.kind=rules",
-    "data.max_similarity=1",
-    "test_new_tokens=12",
+    *OFFLINE,
     "claims={text_size: 6, arc_size: 8}",
 )
 

@@ -14,6 +14,7 @@ from refusal_bench.benchmark.interventions.intervention import Intervention
 from refusal_bench.benchmark.models.batch import Batch, Hooks
 from refusal_bench.benchmark.models.chat import Role, Tokens
 from refusal_bench.benchmark.models.forward import next_logits, reply_losses, start, streams
+from refusal_bench.benchmark.models.layout import on_stream
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.benchmark.saes.dictionary import Sources
 
@@ -207,14 +208,10 @@ def promoted_tokens(subject: Subject, decoders: np.ndarray, count: int) -> list[
     any soft cap, which would tie the largest. Taking away those of a zero stream removes any bias.
     """
     rows = torch.from_numpy(np.vstack([np.zeros_like(decoders[0]), decoders]))[:, None]
-
-    def put(_layer: object, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> object:
-        return rows.to(output) if isinstance(output, Tensor) else (rows.to(output[0]), *output[1:])
-
     ids = torch.full((len(rows), 1), min(subject.stop_ids), device=subject.device)
     read: list[Tensor] = []
     with (
-        subject.layers[-1].register_forward_hook(put),
+        on_stream(subject.layers, len(subject.layers) - 1, rows.to),
         subject.model.get_output_embeddings().register_forward_hook(lambda *call: read.append(call[-1])),
     ):
         subject.model(input_ids=ids, use_cache=False)

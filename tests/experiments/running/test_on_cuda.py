@@ -3,15 +3,9 @@
 import pytest
 
 from refusal_bench.tracking.store import Store
+from tests.processes import EVERYTHING, OFFLINE
 
 pytestmark = pytest.mark.gpu
-OFFLINE = ["judge.refusal.kind=rules", "data.max_similarity=1", "test_new_tokens=12"]
-EVERY = [
-    "version=2",
-    "experiments=[steering, claims, profile, depth, completeness, recognition, induction, cost, circuit, cards,"
-    " jailbreak, probes]",
-    "claims={text_size: 6, arc_size: 8}",
-]
 
 
 @pytest.fixture
@@ -32,7 +26,7 @@ def figures(command):
 def test_every_experiment_gives_a_cpus_figures_with_the_same_saes(figures, context, tiny_suite, tmp_path):
     for layer, dictionary in context().model.saes.items():
         dictionary.sae.save_model(tmp_path / str(layer))
-    settings = [*EVERY, f"sae.path={tmp_path}/{{layer}}"]
+    settings = [*EVERYTHING, f"sae.path={tmp_path}/{{layer}}"]
     (_, expected), (digests, found) = (
         figures("run", tiny_suite, settings=[*settings, f"model.device={device}"])
         for device in ("cpu", "cuda")
