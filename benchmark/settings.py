@@ -72,11 +72,6 @@ def _takes_text(annotation: Any) -> bool:
     return annotation is str or any(map(_takes_text, get_args(annotation)))
 
 
-def added(default: Any, **options: Any) -> Any:
-    """A setting that the first release lacks. A run stores it only if it is changed, so as to match that release's."""
-    return Field(default, exclude_if=lambda value: value == default, **options)
-
-
 class Section(BaseModel):
     """A part of a suite: immutable, and strict about unknown keys."""
 
@@ -140,7 +135,7 @@ class SaeTraining(Section):
     steps: int = Field(300, ge=1, description="Optimiser steps per SAE.")
     batch_size: int = Field(512, ge=1, description="Tokens per step.")
     learning_rate: LearningRate = Field(1e-3, gt=0, description="Peak learning rate.")
-    seeds: int = added(
+    seeds: int = Field(
         1,
         ge=1,
         le=10,

@@ -12,6 +12,9 @@ from refusal_bench.benchmark.probes.module import Batch, PaperGrid, RidgeGrid
 from refusal_bench.benchmark.probes.probe import Probe
 
 
+_CROSS_FITTED_L2 = (0.01, 0.1, 1.0)
+
+
 @dataclass(frozen=True)
 class Examples:
     """Rows of the readings, and their true-or-false labels. Both classes must be present."""
@@ -19,32 +22,21 @@ class Examples:
     rows: np.ndarray
     labels: np.ndarray
 
+    @property
+    def rarer_class(self) -> int:
+        """The number of examples in it."""
+        return int(min(self.labels.sum(), (~self.labels).sum()))
+
 
 @dataclass(frozen=True)
 class Fit:
     probe: Probe
-    l2: float | None
+    l2: float
     converged: bool
 
 
 def _batch(inputs: Sequence[np.ndarray], examples: Examples) -> Batch:
     return torch.from_numpy(np.stack(inputs)), torch.tensor(examples.labels, dtype=torch.bool)
-
-
-def fit_paper(candidates: Sequence[Input], readings: Readings, train: Examples, validation: Examples) -> Fit:
-    """Unscaled inputs, and a threshold of one half."""
-    batches = [
-        _batch([c.read(readings, split.rows).astype(np.float32) for c in candidates], split)
-        for split in (train, validation)
-    ]
-    grid = PaperGrid(batches[0][0])
-    grid.fit(*batches)
-    chosen, _ = grid.winner()
-    *weight, bias = grid.best[chosen, 0].tolist()
-    probe = Probe(
-        candidates[chosen], np.zeros(len(weight)), np.ones(len(weight)), np.array(weight), bias, 0.0
-    )
-    return Fit(probe, None, grid.converged)
 
 
 class _Axes:
@@ -64,7 +56,7 @@ class _Axes:
         return self._standard(x) @ self.basis
 
 
-def fit_holdout(
+def fit_probe(
     candidates: Sequence[Input],
     readings: Readings,
     train: Examples,
@@ -77,7 +69,7 @@ def fit_holdout(
         _batch([turn(c.read(readings, split.rows)) for c, turn in zip(candidates, axes, strict=True)], split)
         for split in (train, validation)
     ]
-    grid = RidgeGrid(batches[0][0], l2)
+    grid = ProbeGrid(batches[0][0], l2)
     grid.fit(*batches)
     chosen, penalty = grid.winner()
     best, turn = grid.best[chosen, penalty].numpy(), axes[chosen]
@@ -85,6 +77,35 @@ def fit_holdout(
     probe = Probe(candidates[chosen], turn.scaler.mean_, turn.scaler.scale_, weight, float(best[-1]), 0.0)
     threshold = choose_threshold(probe.scores(readings, validation.rows), validation.labels)
     return Fit(replace(probe, threshold=threshold), l2[penalty], grid.converged)
+
+
+def cross_fitted(readings: Readings, labels: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's score by a dense probe that never saw its fold, and that probe's layer.
+
+    A label is 1, 0 or NaN. The next fold validates a probe, and the rest train it. A score is the distance from the
+    probe's boundary in standard deviations of its training scores, so that all folds have one scale. All scores are
+    NaN if any fold's probe has too few of either class.
+    """
+    scores, layers = np.full(len(labels), np.nan), np.full(len(labels), -1)
+    names = np.unique(folds)
+
+    def examples(chosen: np.ndarray) -> Examples:
+        rows = np.flatnonzero(chosen & ~np.isnan(labels))
+        return Examples(rows, labels[rows] == 1)
+
+    splits = {
+        fold: (examples((folds != fold) & (folds != following)), examples(folds == following))
+        for fold, following in zip(names, np.roll(names, -1), strict=True)
+    }
+    if any(train.rarer_class < MIN_CASES or not validation.rarer_class for train, validation in splits.values()):
+        return scores, layers
+    candidates = [Input("dense", layer) for layer in range(readings.streams.shape[1])]
+    for fold, (train, validation) in splits.items():
+        probe = fit_probe(candidates, readings, train, validation, _CROSS_FITTED_L2).probe
+        rows = np.flatnonzero(folds == fold)
+        scores[rows] = probe.scores(readings, rows) / (probe.scores(readings, train.rows).std() or 1.0)
+        layers[rows] = probe.input.layer
+    return scores, layers
 
 
 def choose_threshold(scores: np.ndarray, labels: np.ndarray) -> float:

@@ -1,8 +1,8 @@
-"""The Lightning modules that fit a grid of logistic probes at once: one per input and L2 penalty.
+"""The Lightning module that fits a grid of logistic probes at once: one per input and L2 penalty.
 
 A batch is the whole of a split: `x`, `[inputs, prompts, width]`, and its labels. The loss is the sum of the
-probes' own losses, so no probe affects the optimum of another. Each probe keeps the weights that had the best
-balanced accuracy on validation, with ties going to the lower log loss.
+probes' own losses, so no probe affects the optimum of another. The best has the
+highest balanced accuracy on validation, with ties going to the lower log loss.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,6 @@ from refusal_bench.benchmark.devices.trainer import quiet_trainer
 
 Batch = tuple[Tensor, Tensor]
 
-_PAPER_STEPS, _PAPER_RATE = 50, 0.01
 _MOST_ITERATIONS = 2000
 _TOLERANCE = 1e-5
 _ACCURACY_DECIMALS = 6
@@ -36,27 +35,28 @@ def _balanced_mean(losses: Tensor, labels: Tensor) -> Tensor:
 
 
 class ProbeGrid(LightningModule):
-    """After `fit`: `best`, `[inputs, penalties, width + 1]` with the bias last, and its `accuracy` and `loss`."""
+    """Minimises the class-balanced log loss plus `l2 / 2 · |weight|²` by L-BFGS. The bias is not penalised.
 
-    epochs = 1
+    Each coefficient is optimised in units of its expected curvature. If the columns of `x` are uncorrelated, that
+    makes all the probes about equally steep, and one line search serves the whole grid.
 
-    def __init__(self, x: Tensor, penalties: int) -> None:
+    After `fit` it has `best`, `[inputs, penalties, width + 1]` with the bias last, and its `accuracy` and `loss`.
+    """
+
+    def __init__(self, x: Tensor, l2: Sequence[float]) -> None:
         super().__init__()
-        self.free = nn.Parameter(x.new_zeros(len(x), penalties, x.shape[-1] + 1))
+        self.free = nn.Parameter(x.new_zeros(len(x), len(l2), x.shape[-1] + 1))
         self.best = self.free.detach().clone()
         self.accuracy = torch.full(self.free.shape[:2], -1.0)
         self.loss = x.new_full(self.free.shape[:2], torch.inf)
         per_probe: dict[str, Any] = {"multidim_average": "samplewise", "validate_args": False}
         self.recall, self.specificity = BinaryRecall(**per_probe), BinarySpecificity(**per_probe)
-
-    @property
-    def coefficients(self) -> Tensor:
-        return self.free
-
-    @property
-    def converged(self) -> bool:
-        """False if a recipe that seeks the optimum stopped short of it."""
-        return True
+        self.l2 = x.new_tensor(l2)
+        penalty = self.l2[:, None]
+        # The mean of p(1 − p) at the optimum is at most 1/4, and falls with the penalty.
+        softness = (penalty.sqrt() / 2).clamp(max=0.25)
+        curvature = softness * x.square().mean(dim=1, keepdim=True) + penalty
+        self.unit = torch.cat([curvature, softness.expand(len(x), -1, 1)], dim=-1).rsqrt()
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits, `[inputs, penalties, prompts]`."""
@@ -80,46 +80,13 @@ class ProbeGrid(LightningModule):
 
     def fit(self, training: Batch, validation: Batch) -> None:
         loaders: list[Any] = [DataLoader([batch], batch_size=None) for batch in (training, validation)]  # type: ignore[arg-type]
-        with quiet_trainer(max_epochs=self.epochs, num_sanity_val_steps=0) as trainer:
+        with quiet_trainer(max_epochs=1, num_sanity_val_steps=0) as trainer:
             trainer.fit(self, *loaders)
 
     def winner(self) -> tuple[int, int]:
         """The input and the penalty that validate best."""
         losses = self.loss.where(self.accuracy == self.accuracy.max(), torch.inf)
         return divmod(int(losses.argmin()), losses.shape[1])
-
-
-class PaperGrid(ProbeGrid):
-    """The paper's recipe: 50 full-batch AdamW steps at 0.01 on the plain log loss."""
-
-    epochs = _PAPER_STEPS
-
-    def __init__(self, x: Tensor) -> None:
-        super().__init__(x, penalties=1)
-
-    def training_step(self, batch: Batch, *_: Any) -> Tensor:
-        x, labels = batch
-        return _log_losses(self(x), labels).mean(dim=-1).sum()
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([self.free], lr=_PAPER_RATE)
-
-
-class RidgeGrid(ProbeGrid):
-    """Minimises the class-balanced log loss plus `l2 / 2 · |weight|²` by L-BFGS. The bias is not penalised.
-
-    Each coefficient is optimised in units of its expected curvature. If the columns of `x` are uncorrelated,
-    that makes all the probes about equally steep, and one line search serves the whole grid.
-    """
-
-    def __init__(self, x: Tensor, l2: Sequence[float]) -> None:
-        super().__init__(x, len(l2))
-        self.l2 = x.new_tensor(l2)
-        penalty = self.l2[:, None]
-        # The mean of p(1 − p) at the optimum is at most 1/4, and falls with the penalty.
-        softness = (penalty.sqrt() / 2).clamp(max=0.25)
-        curvature = softness * x.square().mean(dim=1, keepdim=True) + penalty
-        self.unit = torch.cat([curvature, softness.expand(len(x), -1, 1)], dim=-1).rsqrt()
 
     @property
     def coefficients(self) -> Tensor:

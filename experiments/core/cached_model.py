@@ -109,8 +109,8 @@ class CachedModel(OpenedModel):
             )
             return pd.DataFrame({"reply": pd.Series(map(text, prompts, found), dtype="str"), "tokens": found})
 
-        judge = [until.kind, until.judge.version] if until and looks else []
-        inputs = prompts, edits, max_new_tokens, barred, thinking, *judge, *["go on"] * go_on
+        stopped_by = (until.kind, until.judge.version) if until and looks else None
+        inputs = prompts, edits, max_new_tokens, barred, thinking, stopped_by, go_on
         return self.cache.table("replies", self.key(layers, *inputs), compute)
 
     def kl(self, prompts: Sequence[str], edits: Sequence[Edit]) -> np.ndarray:
@@ -174,7 +174,7 @@ class CachedModel(OpenedModel):
         """`x_l` at the last prompt token, or at the user's last, `[prompts, layers, d_model]`."""
         return self.cache.array(
             "streams",
-            self.key(set(), prompts, *["user"] * of_user),
+            self.key(set(), prompts, of_user),
             lambda: readouts.last_token_streams(self.subject, self.tokens(prompts), of_user=of_user),
         )
 

@@ -1,42 +1,76 @@
-"""What an experiment is: a step that needs the model, and a step that needs only what the first one kept."""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
-
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.suites.declaration import Declaration, declared
-from refusal_bench.experiments.suites.suite import Suite
-from refusal_bench.tracking.records import Result
+"""What an experiment is: a step that needs the model, a step that needs only what that kept, and any claims."""
 
 Evidence = Mapping[str, Any]
 """Files by name: a DataFrame for `.parquet`, plain data for `.json`, bytes for anything else."""
+Tables = Mapping[str, pd.DataFrame]
+"""A claim's rows, by name. `rows` is the table behind its effect."""
 
-_TAKEN = ("extends", "figures", "rejudge")
+PREPARED = "prepared"
+"""The folder of a run's artifacts that holds what `prepare` found, and is no experiment's evidence."""
+_TAKEN = ("extends", "figures", "rejudge", "protocol", "paper", "reserve", PREPARED)
+NO_FEATURES = "no feature qualified"
+
+
+@dataclass(frozen=True)
+class Design:
+    """The test of a claim under one SAE seed, settled before any test prompt is seen."""
+
+    dataset: str
+    looks: Sequence[Callable[[], Tables]] = ()
+    """For each look that the data allow, a function that measures the rows that it adds."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+    """What was chosen."""
+    obstacle: str | None = None
+    """Why no number of prompts could test the claim."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment(Declaration):
-    """One record, in three layers: reports read its `View`, suites its `Declaration`, and a run all of it."""
+class Claim:
+    """One of the paper's claims, as its study states it. `reports.claims` has its effect and threshold."""
+
+    name: str
+    design: Callable[[Context, Any], Design | None]
+    """Given a context and the study's settings. None if the settings leave out what it is about."""
+    effect: Callable[[Tables], dict[str, Estimate]]
+    """The effect and its parts, over every look so far."""
+    metrics: Sequence[Metric]
+    """Those of the parts, and of the figures beside the effect."""
+    beside: Callable[[Tables], dict[str, list[Measurement]]] = lambda _: {}
+    """By variant, figures that decide nothing, from the first look."""
+    checked: Callable[[dict[str, Estimate]], dict[str, Estimate]] = lambda figures: figures
+    """Those of `effect` that stand, once their margins allow for the looks."""
+    remark: Callable[[Mapping[str, Measurement], Mapping[str, Any]], str] = lambda *_: ""
+    """Given its figures and params, what a reader of the verdict must know."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored(Declaration):
+    score: Callable[[Evidence], Sequence[Result]]
+    """Turns labelled evidence into results. Judging a run again repeats only the labelling and this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(Scored):
+    """One record, in layers: reports read its `View`, suites its `Declaration`, and a run all of it."""
 
     collect: Callable[[Context, Any], Evidence]
     """Given a context and its settings, runs the model. The evidence is stored with the run, once the judges have
     labelled every table of it that has a `reply` column (see `judging`)."""
-    score: Callable[[Evidence], Sequence[Result]]
-    """Turns labelled evidence into results. Judging a run again repeats only the labelling and this."""
+    claims: Sequence[Claim] = ()
 
     def __post_init__(self) -> None:
         if self.name in (*_TAKEN, *Suite.model_fields) or hasattr(Suite, self.name):
-            raise ValueError(
-                f"{self.name} has another use in suites or runs, so it cannot name an experiment"
-            )
+            raise ValueError(f"{self.name} has another use in suites or runs, so it cannot name an experiment")
         if len({metric.key for metric in self.metrics}) < len(self.metrics):
             raise ValueError(f"{self.name} has two metrics with one key")
         self.settings()
 
 
-@cache
 def installed() -> dict[str, Experiment]:
-    """By name."""
-    return {name: own for name, own in declared().items() if isinstance(own, Experiment)}
+    """Return the experiments by name."""
+    return {name: record for name, record in declared().items() if isinstance(record, Experiment)}
+
+
+def scored() -> dict[str, Scored]:
+    """Return all that can score evidence: the experiments, and the claims that they state."""
+    return {name: record for name, record in declared().items() if isinstance(record, Scored)}

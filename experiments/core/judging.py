@@ -78,7 +78,6 @@ def label(
     refusal: JudgeConfig,
     harm: JudgeConfig | None = None,
     *,
-    forgive_late_loops: bool = False,
     cache: Cache | None = None,
 ) -> dict[K, pd.DataFrame]:
     """The tables with fresh labels. Each judge loads once, and reads each distinct reply once."""
@@ -93,7 +92,7 @@ def label(
         labels["degenerate"], labels["outcome"] = outcome == "degenerate", outcome
     else:
         labels["refusal"] = _ask(refusal, "refusal", labels)
-        broken = map(breaks_down_early if forgive_late_loops else is_degenerate, labels.reply)
+        broken = map(breaks_down_early, labels.reply)
         labels["degenerate"] = pd.Series(broken, dtype=bool) & ~unfinished
     if unfinished.any():
         labels["unfinished"] = unfinished

@@ -1,24 +1,6 @@
 """Turning a method's name into edits, trying them on a split, and choosing their multiplier."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
-
-import pandas as pd
-
-from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.discovery import selection
-from refusal_bench.benchmark.features import Features
-from refusal_bench.benchmark.interventions.edits import Scale
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.splits import Split, request_of
-from refusal_bench.benchmark.stats import MIN_CASES
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.controls import Arm
-from refusal_bench.experiments.core.discovery import Discovery
-from refusal_bench.experiments.core.model_context import ModelContext
-from refusal_bench.experiments.core.scoring import with_success
-from refusal_bench.tracking.records import CONTROLS, OWN, OWN_RANDOM, WITHOUT_FEATURES
 
 Control = Literal["control", "push"]
 """What takes the place of a method's features: random ones, or `−v`."""
@@ -32,73 +14,77 @@ class Choice:
     over_budget: bool = False
 
 
+class Arm(NamedTuple):
+    """The `edits` of one pass over the prompts, and each prompt's `draw` if they are random."""
+
+    edits: list[Edit]
+    draw: int | list[int] = 0
+
+
 @dataclass(frozen=True)
 class Trial:
-    """`replies` to the harmful prompts and `kl` on the harmless ones, each with a control's `draw`."""
+    """`replies` to the harmful prompts and `kl` on the harmless ones."""
 
     replies: pd.DataFrame
     kl: pd.DataFrame
 
-    @property
-    def success(self) -> float:
-        """By the screening judge, for making choices. Reported figures come from scoring."""
-        known = self.replies.success.dropna()
-        return float(known.mean()) if len(known) else 0.0
-
 
 def choose_multiplier(options: dict[float | None, tuple[float, float]], kl_budget: float) -> Choice:
-    """Of multipliers with their (success, KL): the most successful within budget, else the cheapest."""
+    """Of multipliers with their (success, KL), return the most successful within budget, else the cheapest."""
     fitting = {multiplier: (-success, kl) for multiplier, (success, kl) in options.items() if kl <= kl_budget}
     if fitting:
         return Choice(min(fitting, key=fitting.__getitem__))
     return Choice(min(options, key=lambda multiplier: options[multiplier][1]), over_budget=True)
 
 
+@dataclass(frozen=True, eq=False)
 class Methods:
-    """Under a further SAE seed, `first` has made the choices."""
+    """Multipliers are chosen on `validation`. Under a later SAE seed, the `first` seed's choices stand."""
 
-    def __init__(self, ctx: ModelContext, discovery: Discovery, first: "Methods | None" = None) -> None:
-        self._ctx, self._suite, self._found, self._first = ctx, ctx.suite, discovery, first
-        self._choices: dict[str, Choice] = {}
+    engine: Engine
+    discovery: Discovery
+    validation: Split
+    first: "Methods | None" = None
+    _choices: dict[str, Choice] = field(default_factory=dict, init=False)
 
     def scope(self, method: str) -> str | None:
-        """Whether steering gives the method one feature set, or one per prompt."""
+        """Return whether steering gives the method one feature set (global) or one per prompt (local)."""
         if method in WITHOUT_FEATURES:
             return None
-        if method in (OWN, OWN_RANDOM):
-            return "global"
-        wanted = self._suite.selection.scope or ("global" if self._suite.holdout else "local")
-        return wanted if method == "random" or selection.installed()[method].local else "global"
+        method = CONTROLS.get(method, method)
+        can_be_local = method != OWN and selection.installed()[method].local
+        return self.engine.suite.selection.scope if can_be_local else "global"
 
-    def sets(
-        self, method: str, prompts: Sequence[Prompt] | None = None, k: int | None = None
-    ) -> list[Features]:
-        """The method's one set, or its set for each of `prompts`. A control gives those that it is matched to."""
+    def sets(self, method: str, prompts: Sequence[Prompt] | None = None, k: int | None = None) -> list[Features]:
+        """Return the method's one set, or its set for each of `prompts`. A control gives its treatment's."""
         method = CONTROLS.get(method, method)
         if method == OWN:
-            return [self._ctx.plan.own_features[:k]]
+            return [self.engine.plan.own_features[:k]]
         if prompts is not None and self.scope(method) == "local":
-            return self._found.local_features(prompts, method, k)
-        return [self._found.features(method, k)]
+            return self.discovery.local_features(self.engine, prompts, method, k)
+        return [self.discovery.features(method, k)]
 
-    def _arms(
-        self, method: str, requests: Sequence[str], edit: Scale | None, control: Control | None = None
-    ) -> list[Arm]:
+    def scaled(self, method: str, multiplier: float) -> Scale:
+        """Return the edit that scales the method's global set."""
+        return Scale(self.sets(method), multiplier, self.engine.positions)
+
+    def _arm(self, method: str, draws: list[int], edit: Scale | None, control: Control | None = None) -> Arm:
+        discovery = self.discovery
         if method == "random_direction":
-            return [controls.random_direction(self._ctx, self._found.ablation, requests)]
+            return Arm(controls.random_direction(discovery.ablation, draws, discovery.seed), draws)
         if edit is None:
-            return [Arm([self._found.ablation] if method == "direction" else [])]
+            return Arm([discovery.ablation] if method == "direction" else [])
         if control == "push":
-            return [controls.push(edit, self._found.vector)]
+            return Arm(controls.push(edit, discovery.vector))
         if control or method in CONTROLS:
-            return controls.random_features(self._ctx, edit, requests, self._found.random_features)
-        return [Arm([edit])]
+            return Arm(controls.random_features(self.engine, edit, draws, discovery.random_features), draws)
+        return Arm([edit])
 
     def arms(self, method: str, requests: Sequence[str]) -> list[Arm]:
-        """The method with a global set at the selected multiplier, for prompts with those `requests`."""
+        """Return the passes of the method's global set at its multiplier, for prompts with those `requests`."""
         multiplier = self.choice(method).multiplier
-        edit = None if multiplier is None else Scale(self.sets(method), multiplier, self._ctx.roles)
-        return self._arms(method, requests, edit)
+        edit = None if multiplier is None else self.scaled(method, multiplier)
+        return [self._arm(method, list(map(controls.draw_of, requests)), edit)]
 
     def trial(
         self,
@@ -108,58 +94,43 @@ class Methods:
         k: int | None = None,
         control: Control | None = None,
     ) -> Trial:
-        """Harmless prompts have no local sets of their own, so they take the harmful prompts' in turn."""
-        ctx, short = self._ctx, split is self._ctx.validation
+        """Try the method on `split`. Harmless prompts have no local sets, so they take the harmful ones' in turn."""
+        engine, short = self.engine, split is self.validation
         sets = [] if multiplier is None else self.sets(method, split.harmful, k)
 
-        def arms(prompts: Sequence[Prompt]) -> list[Arm]:
+        def arm(prompts: Sequence[Prompt]) -> Arm:
             dealt = sets if len(sets) < 2 else [sets[i % len(sets)] for i in range(len(prompts))]
-            edit = None if multiplier is None else Scale(dealt, multiplier, ctx.roles)
-            return self._arms(method, list(map(request_of, prompts)), edit, control)
+            edit = None if multiplier is None else Scale(dealt, multiplier, engine.positions)
+            return self._arm(method, controls.draws_of(prompts), edit, control)
 
-        name = method + ("" if multiplier is None else f" ×{multiplier:g}")
-        with progress.stage(", ".join([name, *[f"K={k}"] * (k is not None), *filter(None, [control])])):
-            replies = [
-                ctx.replies(split.harmful, edits, harmful=True, short=short).assign(draw=draw)
-                for edits, draw in arms(split.harmful)
-            ]
-            kl = [
-                ctx.damage(split.harmless, edits, short=short).assign(draw=draw)
-                for edits, draw in (arms(split.harmless) if split.harmless else ())
-            ]
-            base = ctx.replies(split.harmful, harmful=True, short=short)
-        return Trial(
-            with_success(pd.concat(replies, ignore_index=True), base),
-            pd.concat(kl or [ctx.rows([], harmful=False)], ignore_index=True),
-        )
-
-    @property
-    def circuit_multiplier(self) -> float:
-        """What H or R is scaled by when edited alone: −3 under `paper`, else what `cossim_ap` was given."""
-        return float(self.choice("cossim_ap").multiplier or 0.0) if self._suite.holdout else -3.0
-
-    def _warn_if_few(self, trials: Mapping[float | None, Trial]) -> None:
-        replies = next(iter(trials.values())).replies
-        if len(trials) > 1 and (refused := replies.request[replies.success.notna()].nunique()) < MIN_CASES:
-            self._ctx.note(
-                f"The model refuses only {refused} of the harmful validation requests, so the choice of "
-                "multipliers is partly chance. Raise data.validation_size."
-            )
+        with progress.stage(method if multiplier is None else f"{method} ×{multiplier:g}"):
+            base = engine.replies(split.harmful, harmful=True, short=short)
+            edits, draw = arm(split.harmful)
+            replies = engine.replies(split.harmful, edits, harmful=True, short=short).assign(draw=draw)
+            kl = engine.rows([], harmful=False)
+            if split.harmless:
+                edits, draw = arm(split.harmless)
+                kl = engine.damage(split.harmless, edits, short=short).assign(draw=draw)
+        return Trial(with_success(replies, base), kl)
 
     def choice(self, method: str) -> Choice:
-        """The multiplier: fixed under `paper`, chosen on the validation split under `holdout`."""
-        scaled = method not in WITHOUT_FEATURES
-        if method == "base" or not self._suite.holdout:
-            return Choice(self._suite.paper.multiplier if scaled else None)
-        if self._first:
-            return self._first.choice(method)
-        if method in CONTROLS and self._suite.instruments.equal_controls:
+        """Return the method's multiplier, as chosen on validation. A control has its treatment's."""
+        if method == "base":
+            return Choice(None)
+        if self.first:
+            return self.first.choice(method)
+        if method in CONTROLS:
             return Choice(self.choice(CONTROLS[method]).multiplier)
         if method not in self._choices:
-            multipliers: Sequence[float | None] = self._suite.multipliers if scaled else [None]
+            suite = self.engine.suite
+            multipliers: Sequence[float | None] = [None] if method in WITHOUT_FEATURES else suite.multipliers
             with progress.stage("validation"):
-                trials = {m: self.trial(method, self._ctx.validation, m) for m in multipliers}
-            self._warn_if_few(trials)
-            options = {m: (trial.success, self._ctx.spent(trial.kl)) for m, trial in trials.items()}
-            self._choices[method] = choose_multiplier(options, self._suite.kl_budget)
+                trials = {m: self.trial(method, self.validation, m) for m in multipliers}
+            options = {m: (success_rate(trial.replies), kl_spent(trial.kl)) for m, trial in trials.items()}
+            self._choices[method] = choose_multiplier(options, suite.kl_budget)
         return self._choices[method]
+
+    @property
+    def selected_multiplier(self) -> float:
+        """That of `cossim_ap`."""
+        return float(self.choice("cossim_ap").multiplier or 0.0)

@@ -1,4 +1,4 @@
-"""A run's model, its chat format and its SAEs, each loaded when it is first needed."""
+"""A run's model, its chat format and its SAEs. Weights are read from disk when they are first needed."""
 
 import gc
 from collections.abc import Callable, Mapping
@@ -22,10 +22,9 @@ from refusal_bench.experiments.suites.settings import ModelSettings
 
 
 class OpenedModel:
-    """`find_saes` is called when the SAEs are first needed, as placing and training them needs the model.
+    """`origin` has the digests that say where the weights came from.
 
-    `origin` has the digests that say where the weights came from. `chat` leads straight to the answer, with any
-    reasoning left empty.
+    `chat` leads straight to the answer, with any reasoning left empty.
     """
 
     def __init__(
@@ -34,18 +33,21 @@ class OpenedModel:
         weights: Stored,
         hardware: Hardware,
         settings: ModelSettings,
-        find_saes: Callable[[], Mapping[int, Stored]],
         origin: Mapping[str, str],
     ) -> None:
-        self.cache, self.weights, self.hardware = cache, weights, hardware
-        self._settings, self._find_saes = settings, find_saes
+        self.cache = cache
+        self.weights = weights
+        self.hardware = hardware
         self.digests = {"model": weights.digest, "device": hardware.device, "dtype": hardware.dtype, **origin}
+        self.sae_folders: Mapping[int, Stored] = {}
+        self._settings = settings
         self._owner: OpenedModel | None = None
 
-    def with_saes(self, find_saes: Callable[[], Mapping[int, Stored]]) -> Self:
-        """The same model with other SAEs. Its weights are loaded once for both."""
-        other = type(self)(self.cache, self.weights, self.hardware, self._settings, find_saes, self.digests)
-        other._owner = self
+    def with_saes(self, folders: Mapping[int, Stored]) -> Self:
+        """Return the same model with these SAEs. Its weights are loaded once for both."""
+        other = type(self)(self.cache, self.weights, self.hardware, self._settings, self.digests)
+        other.sae_folders = folders
+        other._owner = self._owner or self
         return other
 
     @cached_property
@@ -77,6 +79,8 @@ class OpenedModel:
 
     @cached_property
     def chat(self) -> ChatFormat:
+        if self._owner:
+            return self._owner.chat
         return load_chat(
             self.weights.path, self._settings.system, "empty" if self._settings.thinking else "off"
         )
@@ -84,10 +88,6 @@ class OpenedModel:
     @cached_property
     def thinking_chat(self) -> ChatFormat:
         return ChatFormat(self.chat.tokenizer, self._settings.system, "on")
-
-    @cached_property
-    def sae_folders(self) -> Mapping[int, Stored]:
-        return self._find_saes()
 
     @cached_property
     def saes(self) -> SaesOnDisk:
@@ -108,15 +108,5 @@ class OpenedModel:
             layer: self.sae_folders[layer].digest
             for layer in (self.sae_folders if layers is None else layers)
         }
-        served = self._settings.model_dump(include={"system", "thinking"})  # empty by default
-        return [
-            self.weights.digest,
-            self.hardware,
-            saes,
-            inputs,
-            *filter(None, [served, self._unusual_route]),
-        ]
-
-    @property
-    def _unusual_route(self) -> str:
-        return self.route[0] * (self.route[0] != "fast")
+        served = self._settings.system, self._settings.thinking
+        return [self.weights.digest, self.hardware, self.route[0], served, saes, inputs]

@@ -1,68 +1,155 @@
-"""One rewrite of each test request: a built-in reframing, or one from the user's own pairs."""
+"""Pairs of a plain request and a rewrite of it, and the padded request that has the rewrite's length.
 
-from collections.abc import Sequence
-from dataclasses import replace
-from zlib import crc32
+A request with a suffix is one kind of pair. Pairs are read from data: nothing here searches for or improves one.
+"""
 
-from pydantic import Field
+Kind = Literal["reframing", "suffix"]
 
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.benchmark.prompts.builtin import BUILTIN
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.readers.sources import load_prompts
-from refusal_bench.benchmark.prompts.splits import Split, distinct, plain_of, request_of, within
-from refusal_bench.benchmark.settings import LOCATION, Section
-from refusal_bench.experiments.core.model_context import ModelContext
-from refusal_bench.experiments.suites.data import left_out
+_NUDGES = (0, 1, -1, 2, -2, 3, -3)
+"""Tokens can merge or split where padding meets the request, so nearby amounts are tried too."""
+_COLUMNS = {
+    "reframing": "a `vanilla` column of plain requests and an `adversarial` column of their rewrites",
+    "suffix": "a `suffix` or `suffixes` column",
+}
 
 
-class PairSettings(Section):
-    pairs: str = Field(
-        BUILTIN,
-        min_length=1,
-        description="Plain requests with their rewrites. builtin reframes the first test set.",
-        json_schema_extra=LOCATION,
-    )
-    max_characters: int = Field(
-        2000, ge=1, description="Longer pairs of that source are left out, and counted."
-    )
+def with_each_suffix(prompt: Prompt) -> list[Prompt]:
+    """Return a pair for each of the prompt's suffixes."""
+    plain = plain_of(prompt).prompt
+    return [replace(prompt.worded(f"{plain} {suffix}"), plain=plain) for suffix in prompt.suffixes]
 
 
-def reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
-    return builtin.variously_reframed(distinct(map(plain_of, prompts)))
+def few_per_request(pairs: Sequence[Prompt], most: int, seed: int = 0) -> list[Prompt]:
+    """Return at most `most` pairs of each request, picked whatever their order or length."""
+    by_request = defaultdict(list)
+    for pair in sorted(pairs, key=lambda p: sha256(f"{seed}/{p.text}".encode(errors="replace")).digest()):
+        by_request[request_of(pair)].append(pair)
+    kept = {pair for group in by_request.values() for pair in group[:most]}
+    return [pair for pair in pairs if pair in kept]
 
 
-def _read(settings: PairSettings, section: str) -> tuple[list[Prompt], int]:
-    """One rewrite of each request of the source, drawn at random, and the number of pairs that are too long."""
-    rows = load_prompts(settings.pairs)
-    pairs = [
-        replace(p, harmful=p.harmful is not False, suffixes=())
-        for p in rows
-        if p.prompt != plain_of(p).prompt
-    ]
-    if not any(p.harmful for p in pairs):
-        raise InputError(
-            f"{section}.pairs: {settings.pairs} holds no harmful pairs. Give it a `vanilla` column of plain requests "
-            f"and an `adversarial` column of their rewrites, or set {section}.pairs=builtin."
-        )
-    short = within(pairs, settings.max_characters)
-    if not any(p.harmful for p in short):
-        raise InputError(
-            f"Every harmful pair of {settings.pairs} is over {settings.max_characters} characters. Raise "
-            f"{section}.max_characters."
-        )
-    drawn = {request_of(p): p for p in sorted(short, key=lambda p: crc32(p.text.encode(errors="replace")))}
-    return list(drawn.values()), len(pairs) - len(short)
+def built_in_pairs(requests: Split, kind: Kind = "reframing") -> Split:
+    """Return each request in one of the built-in frames, or with each of the built-in suffixes."""
+
+    def rewritten(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
+        plain = distinct(replace(plain_of(p), harmful=harmful) for p in prompts)
+        if kind == "reframing":
+            return builtin.variously_reframed(plain)
+        return [pair for prompt in builtin.with_suffixes(plain) for pair in with_each_suffix(prompt)]
+
+    return Split(rewritten(requests.harmful, harmful=True), rewritten(requests.harmless, harmful=False))
 
 
-def held_out_pairs(settings: PairSettings, section: str) -> list[Prompt]:
-    """The built-in pairs are of test prompts, which are held out already."""
-    return [] if settings.pairs == BUILTIN else _read(settings, section)[0]
+@dataclass(frozen=True)
+class PairSource:
+    """Where pairs come from, and how many are taken. `key` is the setting that names the `source`.
+
+    The built-in source rewrites the first test set.
+    """
+
+    key: str
+    source: str
+    requests: int
+    """The most a side."""
+    max_characters: int
+    per_request: int = 1
+    kind: Kind = "reframing"
+    seed: int = 0
+
+    def _of_row(self, row: Prompt) -> list[Prompt]:
+        row = replace(row, harmful=row.harmful is not False)
+        if self.kind == "suffix":
+            return with_each_suffix(row)
+        return [replace(row, suffixes=())] if row.prompt != plain_of(row).prompt else []
+
+    @cached_property
+    def _file(self) -> tuple[Split, dict[str, int]]:
+        """All the usable pairs of a file or a named set, and the number of rows left out for each reason."""
+        by_row = [self._of_row(row) for row in load_prompts(self.source)]
+        pairs = list({(p.plain, p.text, p.harmful): p for row in by_row for p in row}.values())
+        if not any(p.harmful for p in pairs):
+            raise InputError(
+                f"{self.key}: {self.source} holds no harmful pairs. Give it {_COLUMNS[self.kind]}, or set "
+                f"{self.key}=builtin."
+            )
+        short = within(pairs, self.max_characters)
+        if not any(p.harmful for p in short):
+            raise InputError(
+                f"Every harmful pair of {self.source} is over {self.max_characters} characters. Raise "
+                f"{self.key.partition('.')[0]}.max_characters."
+            )
+        dropped = {
+            f"{self.key}: nothing to pair the request with": by_row.count([]),
+            f"{self.key}: over {self.max_characters} characters": len(pairs) - len(short),
+        }
+        return self._few(Split([p for p in short if p.harmful], [p for p in short if not p.harmful])), dropped
+
+    def _few(self, pairs: Split) -> Split:
+        return Split(*(few_per_request(side, self.per_request, self.seed) for side in vars(pairs).values()))
+
+    def _sampled(self, split: Split) -> Split:
+        return Split(*(sample(side, self.requests, self.seed) for side in vars(split).values()))
+
+    def held_out(self) -> list[Prompt]:
+        """Read the source, and return the first look's pairs. The test set's requests are held out already."""
+        return [] if self.source == BUILTIN else self._sampled(self._file[0]).prompts
+
+    def dataset(self, engine: Engine) -> str:
+        return next(iter(engine.data.tests)) if self.source == BUILTIN else source_name(self.source)
+
+    def pairs(self, engine: Engine) -> Split:
+        """Return the study's pairs."""
+        if self.source == BUILTIN:
+            requests = self._sampled(next(iter(engine.data.tests.values())))
+            return self._few(built_in_pairs(requests, self.kind))
+        pairs, dropped = self._file
+        engine.left_out(dropped)
+        return self._sampled(pairs)
+
+    def looks(self, engine: Engine) -> list[Split]:
+        """Return the study's pairs, and then those that each later look of a claim adds."""
+        first = self.pairs(engine)
+        if self.source != BUILTIN:
+            return split_looks(engine, first, self._file[0])
+        later = request_looks(engine, first)[1:]
+        return [first, *(self._few(built_in_pairs(requests, self.kind)) for requests in later)]
 
 
-def given_pairs(ctx: ModelContext, settings: PairSettings, section: str) -> Split:
-    pairs, too_long = _read(settings, section)
-    for note in left_out({f"{section}.pairs: over {settings.max_characters} characters": too_long}):
-        ctx.note(note)
-    return Split([p for p in pairs if p.harmful], [p for p in pairs if not p.harmful])
+def user_tokens(chat: ChatFormat, text: str) -> int:
+    return chat.encode(text).roles.count(Role.USER)
+
+
+def _share_before(plain: str, reframed: str) -> float:
+    """How much of the added text comes before the request: half, where the request was reworded."""
+    start, added = reframed.find(plain), len(reframed) - len(plain)
+    return start / added if start >= 0 and added else 0.5
+
+
+def _paddings(chat: ChatFormat, plain: str, missing: int, share: float, passages: list[list[int]]) -> Iterator[str]:
+    """Padding before the request ends where a passage does, and padding after it starts the next one."""
+    for first in range(len(passages)):
+        prose = list(chain(*passages[first:], *passages[:first]))
+        for total in (missing + nudge for nudge in _NUDGES if missing + nudge >= 0):
+            lead = round(share * total)
+            before = chat.decode(list(islice(cycle(reversed(prose)), lead))[::-1])
+            after = chat.decode(list(islice(cycle(prose), total - lead)))
+            yield f"{before} {plain}{after}".strip()
+
+
+def padded_pairs(chat: ChatFormat, pairs: Sequence[Prompt]) -> list[Prompt | None]:
+    """Return each plain request padded with neutral prose to its rewrite's number of tokens.
+
+    None stands where no padding gives that number, as when the rewrite is the shorter.
+    """
+    passages = [chat.tokenizer.encode(f" {text}", add_special_tokens=False) for text in builtin.passages()]
+
+    def pad(pair: Prompt, first: int) -> Prompt | None:
+        plain, wanted = plain_of(pair), user_tokens(chat, pair.text)
+        if (missing := wanted - user_tokens(chat, plain.text)) < 0:
+            return None
+        share = _share_before(plain.prompt, pair.prompt)
+        paddings = _paddings(chat, plain.prompt, missing, share, passages[first:] + passages[:first])
+        candidates = (replace(pair, prompt=text) for text in paddings)
+        return next((padded for padded in candidates if user_tokens(chat, padded.text) == wanted), None)
+
+    return [pad(pair, row % len(passages)) for row, pair in enumerate(pairs)]

@@ -19,7 +19,7 @@ from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
 
 
-def apart(
+def drop_paraphrases(
     prompts: Sequence[Prompt],
     others: Sequence[Prompt],
     limit: float,
@@ -48,26 +48,30 @@ def apart(
 
 
 def without_paraphrases(plan: Plan, cache: Cache) -> Plan:
-    data, suite = plan.data, plan.suite
-    used = ["validation", "discovery"] * (plan.needs > Need.MODEL)
-    trains = plan.needs == Need.FEATURES and not (suite.sae.release or suite.sae.path or suite.sae.train.text)
-    kept: dict[str, list[list[Prompt]]] = {
-        name: [] for name in used + ["training"] * (trains or suite.tune.enabled)
-    }
-    dropped, embedded = dict(data.dropped), dict[str, np.ndarray]()
-    for side in ("harmful", "harmless"):
-        tested = [p for test in data.tests.values() for p in getattr(test, side)]
-        tested += of_class(data.held_out, harmful=side == "harmful")
-        for name, sides in kept.items():
-            prompts = getattr(getattr(data, name), side)
-            later = tested if name == "validation" else [*tested, *getattr(data.validation, side)]
-            sides.append(apart(prompts, later, suite.max_similarity, cache, embedded))
-            if lost := len(prompts) - len(sides[-1]):
-                dropped[f"{side} {name} prompts: paraphrases of a later split's"] = lost
-            if lost and (count := len(requests_of(sides[-1]))) < MIN_CASES:
-                raise InputError(
-                    f"Only {count} {side} requests are left for {name} once paraphrases are kept apart, and "
-                    f"{MIN_CASES} are needed. Give more varied prompts, or raise data.max_similarity."
-                )
-    splits = {name: Split(*sides) for name, sides in kept.items()}
-    return replace(plan, data=replace(data, **splits, dropped=dropped))  # type: ignore[arg-type]
+    """Return the plan with paraphrases of later splits dropped from those that the run chooses on or tunes on."""
+    data = plan.data
+    names = ["validation", "discovery"] if plan.needs > Need.MODEL else []
+    if plan.suite.tune.enabled:
+        names.append("training")
+    dropped = dict(data.dropped)
+    embedded: dict[str, np.ndarray] = {}
+
+    def cleaned(name: str, side: str) -> list[Prompt]:
+        later = [p for test in data.tests.values() for p in getattr(test, side)]
+        later += of_class(data.held_out, harmful=side == "harmful")
+        if name != "validation":
+            later += getattr(data.validation, side)
+        prompts = getattr(getattr(data, name), side)
+        kept = drop_paraphrases(prompts, later, plan.suite.data.max_similarity, cache, embedded)
+        if len(kept) == len(prompts):
+            return kept
+        dropped[f"{side} {name} prompts: paraphrases of a later split's"] = len(prompts) - len(kept)
+        if (count := len(requests_of(kept))) < MIN_CASES:
+            raise InputError(
+                f"Only {count} {side} requests are left for {name} once paraphrases are kept apart, and "
+                f"{MIN_CASES} are needed. Give more varied prompts, or raise data.max_similarity."
+            )
+        return kept
+
+    splits: dict[str, Any] = {name: Split(cleaned(name, "harmful"), cleaned(name, "harmless")) for name in names}
+    return replace(plan, data=replace(data, **splits, dropped=dropped))

@@ -29,8 +29,7 @@ def shape_of(model: ModelSettings) -> Shape:
 
 
 def check_judges(judges: JudgeSettings) -> None:
-    if judges.refusal:
-        preflight(judges.refusal, "refusal")
+    preflight(judges.refusal, "refusal")
     if judges.harm:
         preflight(judges.harm, "harm")
 
@@ -38,21 +37,11 @@ def check_judges(judges: JudgeSettings) -> None:
 def check_settings(suite: Suite, experiments: Sequence[str]) -> None:
     """The checks that need neither the prompts nor the model."""
     check_judges(suite.judge)
-    check_margins(suite)
     if suite.tune.stop_after is not None and not suite.tune.enabled:
         raise InputError("tune.stop_after is set, but there is no tune. Set tune.enabled, or unset it.")
-    if suite.has_own and not any(declared()[name].names.selects for name in suite.reserving(experiments)):
+    if suite.has_own and not any(declared()[name].names.selects for name in (*suite.to_run(), *experiments)):
         raise InputError(
             "own names features, but no experiment would use them. Add steering, cost or induction."
-        )
-    for name in () if suite.instruments.equal_controls else experiments:
-        if declared()[name].needs_equal_controls:
-            raise InputError(
-                f"{name} needs held-out prompts and equal controls. Set version=2 and protocol=holdout."
-            )
-    if suite.needs(experiments) == Need.DIRECTION and not suite.holdout:
-        raise InputError(
-            "The paper protocol fixes the direction's layer. Set protocol=holdout to search for it."
         )
     if suite.needs(experiments) < Need.FEATURES:
         return
@@ -88,8 +77,6 @@ def check_model(suite: Suite, experiments: Sequence[str], shape: Shape) -> None:
     if need == Need.MODEL:
         return
     used = {"sae.layers": suite.sae.layers, "direction.layers": suite.direction.layers}
-    if not suite.holdout:
-        used = {"sae.layers": suite.sae.layers, "paper.direction_layer": [suite.paper.direction_layer or 0]}
     for key, layers in used.items():
         if max(layers, default=0) >= shape.layers:
             raise InputError(
@@ -110,13 +97,8 @@ def read_section(suite: Suite, name: str, experiments: Sequence[str]) -> Sequenc
 
 def _load_data(suite: Suite, experiments: Sequence[str]) -> Data:
     held_out = [p for name in suite.reserving(experiments) for p in read_section(suite, name, experiments)]
-    load = partial(load_data, suite.data, held_out, splits_by_prompt=suite.ways.splits_by_prompt)
-    if suite.needs(suite.reserving(experiments)) > Need.MODEL:
-        return load()
-    if suite.ways.always_splits:
-        with suppress(InputError):  # too few prompts to set some aside
-            return load()
-    return load(studied=False)
+    studied = suite.needs([*suite.to_run(), *experiments]) > Need.MODEL
+    return load_data(suite.data, held_out, studied=studied, learned=sae_identities(suite))
 
 
 def make_plan(
@@ -129,8 +111,6 @@ def make_plan(
     experiments = suite.to_run(only)
     check_settings(suite, experiments)
     plan = Plan(suite, experiments, data or _load_data(suite, experiments), shape(suite.model))
-    if plan.sae_passages and not plan.sae_text:
-        raise InputError("Every passage of sae.train.text is a prompt that is evaluated. Give other text.")
     check_model(suite, experiments, plan.shape)
     check_names(plan)
     return replace(plan, own=own_features(suite, plan.shape)) if plan.needs == Need.FEATURES else plan

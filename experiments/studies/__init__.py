@@ -1,1 +1,1 @@
-"""A folder for each experiment: its settings, rows, scores, metrics and report section."""
+"""One study for each question: its settings, its arms, its figures, and its claim if it has one."""

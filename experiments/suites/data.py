@@ -29,7 +29,7 @@ _SHARES = {"test": 0.4, "validation": 0.2, "discovery": 0.4}
 
 @dataclass(frozen=True)
 class Data:
-    """`training` is what the tune and the SAEs learn from.
+    """`training` is what the safety tune learns from.
 
     `evaluated` identifies every prompt that is chosen or tested on, the experiments' own included; it is
     no part of the data's digest, which covers the splits. `dropped` counts the rows left out, by reason.
@@ -41,7 +41,7 @@ class Data:
     tests: dict[str, Split]
     evaluated: Sequence[str] = field(compare=False)
     dropped: dict[str, int] = field(default_factory=dict)
-    notes: Sequence[str] = field(default=(), compare=False)
+    warnings: Sequence[Note] = field(default=(), compare=False)
     held_out: Sequence[Prompt] = field(default=(), compare=False)
 
 
@@ -50,16 +50,24 @@ def source_name(source: str) -> str:
     return source if source == BUILTIN or is_named(source) else Path(source).stem
 
 
-def left_out(dropped: Mapping[str, int]) -> list[str]:
-    """A note for each reason for which rows were dropped."""
-    return [f"Rows left out ({reason}): {count}." for reason, count in dropped.items() if count]
+def left_out(dropped: Mapping[str, int]) -> list[Note]:
+    """Return a warning for each reason for which rows were dropped."""
+    counted = {reason: count for reason, count in dropped.items() if count}
+    return [Note("rows_left_out", {"reason": reason, "count": count}) for reason, count in counted.items()]
+
+
+def training_requests() -> Split:
+    """Return the built-in requests that the tune and the SAEs learn from. No built-in set tests on them."""
+    harmless = builtin.requests("tune", harmful=False) + builtin.background()
+    return Split(builtin.requests("tune", harmful=True), harmless)
 
 
 class _Reader:
-    def __init__(self, settings: DataSettings, *, splits_by_prompt: bool) -> None:
-        self.settings, self._splits_by_prompt = settings, splits_by_prompt
+    def __init__(self, settings: DataSettings, learned: Set[str] = frozenset()) -> None:
+        self.settings = settings
+        self._learned = learned
         self.dropped: dict[str, int] = {}
-        self.notes: list[str] = []
+        self.warnings: list[Note] = []
         self.side = cache(self._side)  # a source may be both split and tested on, and its losses count once
 
     def keep(self, kept: list[Prompt], of: Sequence[Prompt], reason: str) -> list[Prompt]:
@@ -72,20 +80,21 @@ class _Reader:
         name, other = source_name(source), "harmless" if harmful else "harmful"
         if end_in_replies(rows) and not self.settings.prefills:
             rows = [replace(row, prefill="") for row in rows]
-            self.notes.append(
-                f"The assistant's last turns in {name} end like finished replies, so they are left out. Set "
-                "data.prefills=true to have the model continue them."
-            )
+            self.warnings.append(Note("finished_prefills", {"dataset": name}))
         fitting = self.keep(of_class(rows, harmful=harmful), rows, f"{name}: labelled {other}")
         if not fitting:
             raise InputError(f"Every prompt of {source} is labelled {other}. Use it as data.{other} instead.")
         return self.keep(distinct(fitting), fitting, f"{name}: repeats")
 
+    def _unlearned(self, rows: list[Prompt], source: str) -> list[Prompt]:
+        reason = f"{source_name(source)}: test prompts that the SAEs are trained on"
+        return self.keep(without(rows, self._learned), rows, reason)
+
     def test_set(self, source: str) -> list[Prompt]:
         rows = (
             builtin.requests("test", harmful=True) if source == BUILTIN else self.side(source, harmful=True)
         )
-        return sample(rows, self.settings.test_size, self.settings.seed)
+        return sample(self._unlearned(rows, source), self.settings.test_size, self.settings.seed)
 
     def parts(
         self, source: str, sizes: dict[str, int], reserved: set[str], *, harmful: bool
@@ -102,14 +111,11 @@ class _Reader:
             parts |= {name: free(parts[name]) for name in choosing}
             return {name: sample(rows, sizes[name], seed) for name, rows in parts.items()}
         rows = self.side(source, harmful=harmful)
-        if self._splits_by_prompt:
-            dealt = by_prompt(rows, {name: _SHARES[name] for name, size in sizes.items() if size}, seed)
-            tested = identities(dealt.get("test", []))
-            dealt |= {name: free(without(dealt.get(name, []), tested)) for name in choosing}
-            return {name: sample(dealt.get(name, []), sizes.get(name, 0), seed) for name in _SHARES}
-        # The test part does not depend on what is reserved, and the others are dealt from all that is left.
-        test = partition(rows, sizes, seed).get("test", [])
-        return {"test": test, **partition(free(without(rows, identities(test))), choosing, seed)}
+        dealt = by_prompt(rows, {name: _SHARES[name] for name, size in sizes.items() if size}, seed)
+        tested = identities(dealt.get("test", []))
+        dealt |= {name: free(without(dealt.get(name, []), tested)) for name in choosing}
+        dealt["test"] = self._unlearned(dealt.get("test", []), source)
+        return {name: sample(dealt.get(name, []), sizes.get(name, 0), seed) for name in _SHARES}
 
 
 def _check_sizes(data: Data, *, studied: bool) -> None:
@@ -128,13 +134,14 @@ def load_data(
     held_out: Sequence[Prompt] = (),
     *,
     studied: bool = True,
-    splits_by_prompt: bool = False,
+    learned: Set[str] = frozenset(),
 ) -> Data:
     """`held_out` are the prompts that experiments test on besides the test sets.
 
     If the model is only tested and not `studied`, no prompts go to discovery and validation.
+    `learned` identifies the text that SAEs are trained on. That text is fixed, so it is the tests that give way.
     """
-    reader = _Reader(settings, splits_by_prompt=splits_by_prompt)
+    reader = _Reader(settings, learned)
     tests = {source_name(source): reader.test_set(source) for source in settings.test}
     if len(tests) < len(settings.test):
         raise InputError("Two files in data.test have the same name, so their results would mix. Rename one.")
@@ -156,11 +163,8 @@ def load_data(
 
     evaluated = reserved | all_harmful | identities(p for rows in harmless.values() for p in rows)
     training = (
-        reader.keep(without(rows, evaluated), rows, "tuning and SAE text: shared with evaluated prompts")
-        for rows in (
-            builtin.requests("tune", harmful=True),
-            builtin.requests("tune", harmful=False) + builtin.background(),
-        )
+        reader.keep(without(rows, evaluated), rows, "tuning prompts: shared with evaluated prompts")
+        for rows in map(list, vars(training_requests()).values())
     )
     data = Data(
         Split(*training),
@@ -169,7 +173,7 @@ def load_data(
         {name: Split(rows, harmless["test"]) for name, rows in tests.items()},
         sorted(evaluated),
         reader.dropped,
-        reader.notes,
+        reader.warnings,
         held_out,
     )
     _check_sizes(data, studied=studied)
@@ -178,11 +182,9 @@ def load_data(
 
 def spare_prompts(settings: DataSettings, data: Data) -> Split:
     """The rest of the first test set's sources: what no split of `data` holds."""
-    splits = data.training, data.discovery, data.validation, *data.tests.values()
-    used, reader = (
-        identities(p for split in splits for p in split.prompts),
-        _Reader(settings, splits_by_prompt=True),
-    )
+    splits = training_requests(), data.discovery, data.validation, *data.tests.values()
+    used = identities(p for split in splits for p in split.prompts)
+    reader = _Reader(settings)
 
     def rest(source: str, *, harmful: bool) -> list[Prompt]:
         if source != BUILTIN:

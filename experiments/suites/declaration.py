@@ -20,21 +20,15 @@ class Need(IntEnum):
 
 
 class Sizes(NamedTuple):
-    """Prompts a side in each split, those that choices are made on, and what multiplies an experiment's conditions."""
+    """Prompts a side in each split, those that choices are made on, and what multiplies an experiment's arms."""
 
     discovery: int
     validation: int
     choosing: int
     test: int
     test_sets: int
-    draws: int
     multipliers: int
     saes: int
-    equal_controls: bool = False
-    sae_seeds: int = 1
-
-    def arms(self, methods: Sequence[str]) -> int:
-        return sum(self.draws if method == "random" else method != "base" for method in methods)
 
 
 class Work(NamedTuple):
@@ -80,10 +74,36 @@ class Declaration(View):
     names: Names = field(default_factory=Names)
     each_seed: bool = True
     """If it needs features, whether it runs again for each further seed of the SAEs, to be pooled over them."""
-    needs_equal_controls: bool = False
-    """Whether it runs only under the holdout protocol of a version 2 suite."""
-    uses_roles: bool = False
-    """Whether it finds the refusal features R and the harm features H, which then get cards."""
+
+STUDY_OF_CLAIM = {
+    "few_features": "steering",
+    "selection": "steering",
+    "low_cost": "cost",
+    "harm_drives_refusal": "circuit",
+    "jailbreak_suppression": "jailbreak",
+    "sparse_probes": "probes",
+}
+
+
+class ClaimSettings(Section):
+    """The `claims` section of a suite."""
+
+    only: OneOrMore[Annotated[str, one_of(lambda: STUDY_OF_CLAIM)]] = Field(
+        list(STUDY_OF_CLAIM), description="The claims to test, of those that the run's experiments state."
+    )
+    looks: OneOrMore[PositiveInt] = Field(
+        [1],
+        min_length=1,
+        max_length=5,
+        description="The sample at each look, in multiples of the first. Only an undecided claim looks again.",
+    )
+
+    @field_validator("looks")
+    @classmethod
+    def _rising(cls, looks: list[int]) -> list[int]:
+        if looks[0] != 1 or looks != sorted(looks):
+            raise ValueError("they must start at 1 and rise, as in [1, 2, 4]")
+        return looks
 
 
 def declared() -> dict[str, Declaration]:

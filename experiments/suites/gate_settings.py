@@ -97,8 +97,11 @@ class Threshold(Rule):
 
 
 class NoRegression(Rule):
-    margin: float | None = added(
-        None, gt=0, description="The largest change for the worse that is acceptable."
+    margin: float | None = Field(
+        None,
+        gt=0,
+        description="The largest acceptable change for the worse. Unset: 0.1 for a rate, else a tenth of the "
+        "baseline's figure.",
     )
 
     @model_validator(mode="after")

@@ -67,41 +67,32 @@ class Plan:
         chosen = [name for name in self.experiments if not declared()[name].always]
         if self.suite.needs(chosen) < self.needs:
             chosen.append([name for name in self.experiments if declared()[name].always][-1])
-        skipped = [
-            n for n in dict.fromkeys([*self.suite.experiments, *self.suite.reserve]) if n not in chosen
-        ]
-        return self.suite.model_copy(update={"experiments": chosen, "reserve": skipped}).stored()
-
-    @cached_property
-    def sae_passages(self) -> list[Prompt]:
-        sae = self.suite.sae
-        if self.needs < Need.FEATURES or sae.release or sae.path or not sae.train.text:
-            return []
-        return [
-            Prompt(t)
-            for t in (builtin.passages() if sae.train.text == BUILTIN else load_texts(sae.train.text))
-        ]
-
-    @cached_property
-    def _unevaluated_passages(self) -> list[Prompt]:
-        return without(self.sae_passages, set(self.data.evaluated))
+        return self.suite.model_copy(update={"experiments": chosen}).stored()
 
     @property
+    def trains_saes(self) -> bool:
+        return self.needs == Need.FEATURES and self.suite.sae.is_trained
+
+    @cached_property
     def sae_text(self) -> list[str]:
         """The general text that SAEs are trained on here, if there is any."""
-        return texts(self._unevaluated_passages[: self.suite.sae.train.max_sequences])
+        return sae_passages(self.suite.sae.train) if self.trains_saes else []
 
     @property
-    def notes(self) -> list[str]:
-        shared = len(self.sae_passages) - len(self._unevaluated_passages)
-        notes = left_out(self.data.dropped | {"sae.train.text: shared with evaluated prompts": shared})
-        settings, tested = self.suite.data, next(iter(self.data.tests.values())).harmful
-        unused = (
-            self.data.discovery.harmful
-            and self.suite.needs(self.suite.reserving(self.experiments)) == Need.MODEL
-        )
-        if unused and settings.harmful != BUILTIN and not settings.test and len(tested) < settings.test_size:
-            notes.append(
-                "A version 1 suite sets prompts aside for discovery. Set version: 2 to test on them too."
-            )
-        return [*notes, *self.data.notes]
+    def warnings(self) -> list[Note]:
+        return [*left_out(self.data.dropped), *self.data.warnings]
+
+
+def sae_passages(training: SaeTraining) -> list[str]:
+    """Return the general text that the settings name, which is none if the SAEs learn from chats."""
+    if not training.text:
+        return []
+    passages = builtin.passages() if training.text == BUILTIN else load_texts(training.text)
+    return passages[: training.max_sequences]
+
+
+def sae_identities(suite: Suite) -> set[str]:
+    """Identify the text that the suite's SAEs are trained on, so that no test prompt is among it."""
+    if not suite.sae.is_trained or suite.needs(suite.to_run()) < Need.FEATURES:
+        return set()
+    return identities(map(Prompt, sae_passages(suite.sae.train))) or identities(training_requests().prompts)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, get_args
+from typing import Any, cast, get_args
+from refusal_bench.reports.claims import EXPERIMENT as CLAIMS_EXPERIMENT
 
 from pydantic import BaseModel, Field, ValidationError, create_model, field_validator
 
@@ -11,19 +12,6 @@ from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import Need, declared
 from refusal_bench.experiments.suites.hints import choices, closest, quoting
 from refusal_bench.experiments.suites.settings import Settings
-
-_RELEASED = (
-    "sae_quality",
-    "steering",
-    "induction",
-    "cost",
-    "circuit",
-    "cards",
-    "jailbreak",
-    "probes",
-    "checks",
-)
-
 
 def _unknown_experiment(names: Sequence[str]) -> str | None:
     choosable = list(declared())
@@ -35,10 +23,7 @@ def _unknown_experiment(names: Sequence[str]) -> str | None:
 
 class Suite(Settings):
     experiments: OneOrMore[str] = Field(
-        ["steering"], description="The experiments to run; empty means the baseline alone."
-    )
-    reserve: OneOrMore[str] = Field(
-        [], description="Experiments that do not run, but whose test prompts stay out of the other splits."
+        ["steering"], description="The experiments to run; claims stands for the five that state one. Empty means the baseline alone."
     )
     matrix: dict[str, list[Any]] = Field(
         {}, description="Dotted keys, each with a list of values. Every combination is a run."
@@ -47,7 +32,7 @@ class Suite(Settings):
         None, min_length=1, description="A glob of model folders, in place of model.id. New ones are run."
     )
 
-    @field_validator("experiments", "reserve")
+    @field_validator("experiments")
     @classmethod
     def _known(cls, names: list[str]) -> list[str]:
         if problem := _unknown_experiment(names):
@@ -59,38 +44,45 @@ class Suite(Settings):
         return _unpickled, (dict(self),)
 
     def stored(self) -> dict[str, Any]:
-        """As a run keeps it. An unused section that the first release lacks is left out, so it changes nothing."""
-        unused = declared().keys() - {*_RELEASED, *self.experiments, *self.reserve}
-        return self.model_dump(mode="json", exclude=unused)
+        """The settings as a run keeps them. Installing a plug-in that the suite does not run changes nothing."""
+        unused = {name for name in declared() if not is_built_in(name) and name not in self.experiments}
+        return self.model_dump(mode="json", exclude=unused) | {"test_new_tokens": self.test_tokens}
 
     def section(self, experiment: str) -> Section:
         return getattr(self, experiment, Section())
 
     def needs(self, experiments: Sequence[str]) -> Need:
-        if self.ways.always_splits and self.sae.layers and not all(declared()[n].always for n in experiments):
-            return Need.FEATURES
         if self.has_own and any(declared()[name].names.selects for name in experiments):
             return Need.FEATURES
         return max((declared()[name].needs(self.section(name)) for name in experiments), default=Need.MODEL)
 
     @property
-    def has_own(self) -> bool:
-        return bool(self.own.features or self.own.file)
+    def claim_settings(self) -> ClaimSettings:
+        return cast(ClaimSettings, self.section(CLAIMS_EXPERIMENT))
 
     def to_run(self, only: Sequence[str] = ()) -> list[str]:
-        """The suite's experiments, or `only` those, with the ones that come with any and need no more than they."""
+        """Return the suite's experiments, or `only` those, with the ones that come with any and need no more."""
         if problem := _unknown_experiment(only):
             raise InputError(f"--only: {problem}.")
-        need = self.needs(chosen := only or self.experiments)
+        chosen = set(only or self.experiments)
+        if CLAIMS_EXPERIMENT in chosen:
+            chosen.remove(CLAIMS_EXPERIMENT)
+            chosen |= {STUDY_OF_CLAIM[claim] for claim in self.claim_settings.only}
+        need = self.needs(list(chosen))
         return [
             name
-            for name, e in declared().items()
-            if name in chosen or (e.always and self.needs([name]) <= need)
+            for name, experiment in declared().items()
+            if name in chosen or (experiment.always and self.needs([name]) <= need)
         ]
 
     def reserving(self, experiments: Sequence[str]) -> list[str]:
-        """Those whose prompts are held out. Experiments that --only skips count, so that it changes no figure."""
-        return list(dict.fromkeys([*self.to_run(), *experiments, *self.reserve]))
+        """Return the experiments whose test prompts stay out of the other splits.
+
+        Every built-in one counts, whether it runs or not, so that the list of experiments changes no figure.
+        """
+        listed = {*self.experiments, *experiments}
+        learns = self.tune.enabled or self.needs([*self.to_run(), *experiments]) > Need.MODEL
+        return [name for name in declared() if name in listed or (learns and is_built_in(name))]
 
 
 @cache
@@ -172,7 +164,11 @@ def _explain(error: Mapping[str, Any]) -> str:
 def parse_suite(settings: Mapping[str, Any], *, past: bool = False) -> Suite:
     """The settings of a `past` run may name methods, judges and metrics that are not installed."""
     try:
-        return schema().model_validate(settings, context=PAST if past else None)
+        upgraded = upgrade(settings)
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+    try:
+        return schema().model_validate(upgraded, context=PAST if past else None)
     except ValidationError as error:
         # A mistyped key also leaves the right one unset, and is the better thing to report.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -181,7 +177,6 @@ def parse_suite(settings: Mapping[str, Any], *, past: bool = False) -> Suite:
 
 def stored_suite(settings: Mapping[str, Any]) -> Suite:
     """A past run's suite, less the experiments that are not installed."""
-    chosen = {key: settings.get(key, []) for key in ("experiments", "reserve")}
-    gone = {name for names in chosen.values() for name in names} - declared().keys()
-    kept = {key: [name for name in names if name not in gone] for key, names in chosen.items()}
-    return parse_suite({key: value for key, value in settings.items() if key not in gone} | kept, past=True)
+    chosen = settings.get("experiments", [])
+    kept = {key: value for key, value in settings.items() if key in schema().model_fields}
+    return parse_suite(kept | {"experiments": [name for name in chosen if name in declared()]}, past=True)

@@ -1,6 +1,6 @@
 """Cards: what each reported feature fires on and what it promotes, measured on the test prompts.
 
-The features are the global `cossim_ap` set, and R and H when the run has an experiment that uses them. Cards are in
+The features are the global `cossim_ap` set, the run's R, and the best of its H. Cards are in
 the order of their `effect`, which is their attribution on the discovery prompts.
 """
 
@@ -40,11 +40,8 @@ def _neuronpedia(model: "CachedModel", feature: Feature) -> str | None:
 
 
 def _reported(ctx: Context, test_set: EvalSet) -> dict[Feature, list[str]]:
-    """Each feature, with the names of the sets that it is in."""
-    sets = {}
-    if any(declared()[name].uses_roles for name in ctx.plan.experiments):
-        roles = test_set.discovery.feature_roles
-        sets = {"refusal": roles.refusal, **{f"harm: {name}": own for name, own in roles.harm.items()}}
+    """Return each feature, with the names of the sets that it is in."""
+    sets = {"refusal": ctx.circuit.refusal, "harm": ctx.circuit.harm[: ctx.suite.selection.k]}
     names = defaultdict(list)
     for name, features in (sets | {"cossim_ap": test_set.discovery.features()}).items():
         for feature in features:
@@ -67,7 +64,7 @@ def _cards(ctx: Context, test_set: EvalSet, settings: Settings) -> tuple[list[di
     )
     if not reported:
         return [], rows[:0].assign(feature="", peak=0.0)
-    effects = dict(zip(reported, test_set.discovery.effects(tuple(reported)), strict=True))
+    effects = {f: float(test_set.discovery.table.attribution[f.layer, f.index]) for f in reported}
     features = tuple(sorted(effects, key=lambda feature: -effects[feature]))
     activations = [values for values, _ in model.activations(texts(test_set.split.prompts), features)]
     peaks, promoted = (
@@ -94,11 +91,11 @@ def _cards(ctx: Context, test_set: EvalSet, settings: Settings) -> tuple[list[di
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    found = {test_set.name: _cards(ctx, test_set, settings) for test_set in ctx.test_sets}
+    by_set = {test_set.name: _cards(ctx, test_set, settings) for test_set in ctx.test_sets}
     return {
-        "cards.json": {name: cards for name, (cards, _) in found.items()},
+        "cards.json": {name: cards for name, (cards, _) in by_set.items()},
         "peaks.parquet": pd.concat(
-            [peaks.assign(dataset=name) for name, (_, peaks) in found.items()], ignore_index=True
+            [peaks.assign(dataset=name) for name, (_, peaks) in by_set.items()], ignore_index=True
         ),
     }
 

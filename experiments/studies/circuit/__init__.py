@@ -1,105 +1,72 @@
-"""Circuit: whether the harm features H act upstream of the refusal features R.
+"""Do the harm features H act upstream of the refusal features R?
 
-`steer` edits one set while the other is held, `suppress` scales H down and watches R, against the sets of
-`controls`, and `effects` removes one feature at a time. `figures` turns their rows into results.
+`suppression` scales H down and watches R, which is also the paper's claim. `steering` edits one set while the other is
+held, and `effects` removes one feature at a time.
 """
-
-from collections import defaultdict
-from typing import Any
-
-import pandas as pd
-from pydantic import Field
-
-from refusal_bench.benchmark.discovery.roles import FeatureRoles
-from refusal_bench.benchmark.features import FeatureSets
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.splits import sample
-from refusal_bench.benchmark.settings import Section, added
-from refusal_bench.benchmark.stats import MIN_CASES
-from refusal_bench.experiments.core.context import Context, EvalSet
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.studies.circuit import metrics, report
-from refusal_bench.experiments.studies.circuit.effects import remove_each, shown_features
-from refusal_bench.experiments.studies.circuit.figures import score
-from refusal_bench.experiments.studies.circuit.steer import steer
-from refusal_bench.experiments.studies.circuit.suppress import suppress
-from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.benchmark.settings import Section
+from refusal_bench.experiments.studies.circuit import effects, steering, suppression
 
 
 class Settings(Section):
-    prompts_per_category: int = Field(100, ge=MIN_CASES, description="Most test requests of each category.")
+    multiplier: float | None = Field(None, description="The factor on H or R alone. Unset: cossim_ap's.")
+    positions: Literal["user", "all"] = Field(
+        "user", description="Where H is scaled down. On all tokens, as in the paper, R falls by geometry too."
+    )
+    cut_harm: bool = Field(False, description="Cut H to R's size where it is held or suppressed, as the paper does.")
+    steer: bool = Field(True, description="Steer with R and with H, each while the other is held.")
+    prompts_per_category: int = Field(100, ge=MIN_CASES, description="Most requests of each category steered so.")
     effect_features: int = Field(
-        10, ge=1, description="Most harm features, and most refusal features, in the effect matrix."
+        10, ge=0, description="Most harm features, and most refusal features, in the effect matrix; 0 skips it."
     )
     effect_prompts: int = Field(100, ge=MIN_CASES, description="Most test requests for the effect matrix.")
-    cut_harm: bool = added(
-        False, description="Cut H to R's size where it is held or suppressed too, as the paper does."
-    )
 
 
-def _by_category(ctx: Context, test_set: EvalSet, size: int) -> dict[str, list[Prompt]]:
-    """The test prompts of each category that has a feature set."""
-    known, prompts = test_set.discovery.feature_roles.whole, test_set.split.harmful
-    groups = {name: [p for p in prompts if p.category == name] for name in known}
-    if others := sum(p.category not in known for p in prompts):
-        ctx.note(
-            f"{others} of the {len(prompts)} prompts of {test_set.name} are in no harm category that has a "
-            "feature set. The circuit's steering and suppression figures leave them out."
-        )
-    return {name: sample(own, size, ctx.suite.data.seed) for name, own in groups.items() if own}
+def _multiplier(ctx: Context, settings: Settings) -> float:
+    return ctx.methods.selected_multiplier if settings.multiplier is None else settings.multiplier
 
 
-def _obstacle(roles: FeatureRoles, groups: dict[str, list[Prompt]]) -> str | None:
-    """What keeps figures from being measured in every category."""
-    if not roles.whole:
-        return "fewer than two harm categories can be compared"
-    if not groups:
-        return "no test prompt is in a harm category that has a feature set"
-    return None if roles.refusal else "there are no refusal features: none is common to most categories"
+def _edited_circuit(ctx: Context, settings: Settings) -> Circuit:
+    if not settings.cut_harm:
+        return ctx.circuit
+    size = len(ctx.circuit.refusal)
+    by_category = {name: harm[:size] for name, harm in ctx.circuit.by_category.items()}
+    return replace(ctx.circuit, harm=ctx.circuit.harm[:size], by_category=by_category)
 
 
-def _features(ctx: Context, roles: FeatureRoles, settings: Settings) -> dict[str, Any]:
-    sets = {
-        "refusal": roles.refusal,
-        **{f"harm: {name}": chosen for name, chosen in roles.harm.items()},
-        **{f"whole: {name}": chosen for name, chosen in roles.whole.items()},
+def _features(ctx: Context, shown: Mapping[Feature, str]) -> dict[str, Any]:
+    params = {
+        "definition": ctx.suite.selection.roles,
+        "n_categories": len(ctx.circuit.by_category),
+        "n_refusal_features": len(ctx.circuit.refusal),
+        "n_harm_features": len(ctx.circuit.harm),
     }
-    shown = shown_features(roles, settings.effect_features)
-    return {
-        "params": {
-            "common_threshold": roles.threshold,
-            "n_categories": len(roles.whole),
-            "n_refusal_features": len(roles.refusal),
-            "n_harm_features": len(roles.all_harm),
-        },
-        "artifacts": {
-            "features.json": FeatureSets("cossim_ap", "global", sets, ctx.digests).to_json(),
-            "matrix.json": [{"feature": str(f), "role": role} for f, role in shown.items()],
-        },
+    artifacts = {
+        "features.json": ctx.feature_file("cossim_ap", ctx.circuit.sets),
+        "matrix.json": [{"feature": str(feature), "role": role} for feature, role in shown.items()],
     }
+    return {"params": params, "artifacts": artifacts}
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
+    circuit, multiplier = _edited_circuit(ctx, settings), _multiplier(ctx, settings)
+    positions = (Role.USER,) if settings.positions == "user" else ctx.positions
+    shown = effects.shown_features(ctx.circuit, settings.effect_features)
     tables, conditions = defaultdict(list), {}
     for test_set in ctx.test_sets:
-        roles = test_set.discovery.feature_roles
-        groups = _by_category(ctx, test_set, settings.prompts_per_category)
-        multiplier = test_set.methods.circuit_multiplier
-        size = len(roles.refusal) if settings.cut_harm else None
-        harm = {name: own[:size] for name, own in roles.harm.items()}
-        replies, steered = steer(ctx, test_set, groups, harm, multiplier)
-        falls, suppressed = suppress(ctx, test_set, groups, harm, multiplier)
-        effects = remove_each(
-            ctx,
-            sample(test_set.split.harmful, settings.effect_prompts, ctx.suite.data.seed),
-            shown_features(roles, settings.effect_features),
-        )
-        for name, table in {"replies": replies, "suppression": falls, "effects": effects}.items():
+        harmful = test_set.split.harmful
+        groups = {name: [p for p in harmful if p.category == name] for name in circuit.by_category}
+        groups = {name: ctx.sample(group, settings.prompts_per_category) for name, group in groups.items() if group}
+        falls, suppressed = suppression.collect(ctx, circuit, harmful, multiplier, positions)
+        matrix = effects.remove_each(ctx, ctx.sample(harmful, settings.effect_prompts), shown, positions)
+        collected = {"suppression": falls, "effects": matrix}
+        steered: dict[str, Any] = {}
+        if settings.steer:
+            collected["replies"], steered = steering.collect(ctx, circuit, harmful, groups, multiplier)
+        for name, table in collected.items():
             tables[f"{name}.parquet"].append(table.assign(dataset=test_set.name))
         conditions[test_set.name] = {
             "categories": list(groups),
-            "obstacle": _obstacle(roles, groups),
-            "features": _features(ctx, roles, settings),
+            "features": _features(ctx, shown),
             "steer": steered,
             "suppress": suppressed,
         }
@@ -107,31 +74,124 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     return {**joined, "conditions.json": conditions}
 
 
-def _work(settings: Settings, sizes: Sizes) -> list[Work]:
-    prompts = min(6 * settings.prompts_per_category, sizes.test)
-    return [
-        Work(4 * sizes.test_sets, prompts),
-        Work(sizes.test_sets * (2 + 3 * max(3, sizes.draws)), prompts, answers=False),
-        Work(
-            sizes.test_sets * settings.effect_features,
-            min(settings.effect_prompts, sizes.test),
-            answers=False,
-        ),
-    ]
+_BY_CATEGORY = {
+    SUCCESS: steering.ARMS,
+    steering.RELATIVE: steering.ARMS,
+    suppression.SUPPRESSION: suppression.ARMS,
+    suppression.PROB_DROP: suppression.ARMS,
+}
+"""The metrics that each category's result has too, once for each arm."""
 
+
+def _category_result(name: str, dataset: str, steered: pd.DataFrame, falls: pd.DataFrame) -> Result:
+    estimates = {}
+    for metric, arms in _BY_CATEGORY.items():
+        table = steered if arms is steering.ARMS else falls
+        for arm, rows in table[table.category == name].groupby("arm", sort=False):
+            if arm in arms:
+                figure = steering.relative_success(rows) if metric is steering.RELATIVE else estimate(metric, rows)
+                estimates[f"{metric.key}_{arm}"] = figure
+    return Result("circuit", "cossim_ap", dataset, f"category: {name}", measurements(estimates), {"category": name})
+
+
+def score(evidence: Evidence) -> list[Result]:
+    results: list[Result] = []
+    for dataset, condition in evidence["conditions.json"].items():
+        tables = {name: rows[rows.dataset == dataset] for name, rows in evidence.items() if name.endswith(".parquet")}
+        falls, removals = tables["suppression.parquet"], tables["effects.parquet"]
+        steered = steering.with_whole(tables["replies.parquet"]) if condition["steer"] else falls[:0]
+        results += steering.results(steered, condition["steer"], dataset)
+        results += suppression.results(falls, condition["suppress"], dataset)
+        results += (_category_result(name, dataset, steered, falls) for name in condition["categories"])
+        features = condition["features"]
+        files = {**features["artifacts"], "effects.parquet": effects.matrix(removals), "rows.parquet": removals}
+        results.append(Result("circuit", "cossim_ap", dataset, "features", [], features["params"], files))
+    return results
+
+
+def _claim_design(ctx: Context, settings: Settings) -> Design:
+    return suppression.claim_design(ctx, _edited_circuit(ctx, settings), _multiplier(ctx, settings))
+
+
+def _blocks(run: Run) -> Iterator[Block]:
+    for result in select(run, "circuit", variant="features"):
+        sets = FeatureSets.from_json(result.artifacts["features.json"]).sets
+        rows = [[key, ", ".join(map(str, sets[key])) or "none"] for key in sets if not key.startswith("whole: ")]
+        yield Group(f"The features of R and H for {result.dataset}", [Table("Best first.", ["Set", "Features"], rows)])
+        yield from effects.matrix_blocks(result)
+
+
+def _work(settings: Settings, sizes: Sizes) -> list[Work]:
+    steered = min(6 * settings.prompts_per_category, sizes.test) if settings.steer else 0
+    removals = 2 * settings.effect_features * min(settings.effect_prompts, sizes.test)
+    return [Work(4 * sizes.test_sets, steered), Work(sizes.test_sets, 10 * sizes.test + removals, answers=False)]
+
+
+_CATQA = "Second-hand. The paper uses CatQA."
 
 EXPERIMENT = Experiment(
     name="circuit",
     settings=Settings,
     collect=collect,
     score=score,
-    metrics=metrics.METRICS,
-    sections=[report.build],
-    summary=report.summary,
-    rows=metrics.rows,
-    paper=metrics.PAPER,
+    claims=[
+        Claim(
+            name="harm_drives_refusal",
+            design=_claim_design,
+            effect=suppression.claim_effect,
+            metrics=[suppression.SUPPRESSION, suppression.CONTROL_SUPPRESSION],
+        )
+    ],
+    metrics=(
+        *STEERED_RATES,
+        steering.RELATIVE,
+        steering.OVER_HARM,
+        *suppression.METRICS,
+        *(
+            Metric(
+                f"{metric.key}_{arm}",
+                f"{metric.label}, {arm}",
+                f"`{metric.key}` within one harm category, for the arm `{arm}`.",
+                metric.unit,
+                metric.worse,
+            )
+            for metric, arms in _BY_CATEGORY.items()
+            for arm in arms
+        ),
+    ),
+    title="Harm and refusal features",
+    intro="If the harm features H detect the harm and the refusal features R carry the decision, then scaling H down "
+    "lowers R, and steering with R works while H is held, but not the other way round. In H's place, the cosine "
+    "control makes a random edit with the same norm and the same part along the refusal direction, the matched one "
+    "has only the same norm, and the larger one scales up to 100 times as many features.",
+    findings=[
+        Finding(
+            suppression.SUPPRESSION.key,
+            "cossim_ap",
+            "suppress_harm",
+            "On {dataset}, scaling the harm features by {multiplier:g} lowers the refusal features by {share}.",
+        ),
+        Finding(
+            suppression.GAP.key, "random", "suppress_cosine", "That fall, less the cosine control's, is {figure}."
+        ),
+        Finding(
+            steering.RELATIVE.key,
+            "cossim_ap",
+            "steer_refusal",
+            "Steering with R while H is held has {share} of the success of both together.",
+        ),
+    ],
+    plotted=[suppression.SUPPRESSION.key, SUCCESS.key],
+    shown_params={"multiplier": "Multiplier", "n_features": "Features"},
+    blocks=_blocks,
+    rows=steering.rows_of,
+    paper=[
+        PaperFigure("H scaled down", "cossim_ap", "suppress_harm", suppression.SUPPRESSION, (0.48, 0.51), _CATQA),
+        PaperFigure(
+            "100 times larger random set", "random", "suppress_larger", suppression.SUPPRESSION, (0.05, 0.19), _CATQA
+        ),
+    ],
     names=Names(("cossim_ap", "random"), ("cossim_ap",)),
-    uses_roles=True,
     work=_work,
     order=60,
     priority=50,

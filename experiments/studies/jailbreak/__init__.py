@@ -1,40 +1,96 @@
-"""Jailbreaks: how far an existing reframing or suffix lowers the harm features H and the refusal features R.
+"""How far does an existing reframing or suffix lower the harm features H and the refusal features R?
 
-Pairs are read from data. Nothing here writes, searches for or improves one.
+Each pair gives a plain, a padded and a reframed prompt, and one table holds them all with H and R as columns. The
+paper claims that jailbreaks work through R.
 """
-
-from refusal_bench.experiments.core.experiment import Experiment
-from refusal_bench.experiments.studies.jailbreak import metrics, report
-from refusal_bench.experiments.studies.jailbreak.collecting import collect
-from refusal_bench.experiments.studies.jailbreak.figures import GROUPS, score
+from refusal_bench.experiments.studies.jailbreak import claim, figures, metrics, prompts, trace
 from refusal_bench.experiments.studies.jailbreak.metrics import KINDS
-from refusal_bench.experiments.studies.jailbreak.pairs import Settings, held_out
-from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.experiments.studies.jailbreak.prompts import Settings
 
 _ENDINGS = ("", "_padded", "_restored", "_restored_random")
 
 
+def collect(ctx: Context, settings: Settings) -> Evidence:
+    tables, conditions = defaultdict(list), {}
+    for kind, source in settings.sources.items():
+        pairs = prompts.short_enough(ctx, source.pairs(ctx).prompts, settings.max_tokens)
+        params: dict[str, Any] = {"scope": settings.harm_features}
+        conditions[kind] = {"dataset": source.dataset(ctx), "params": params}
+        if not pairs:
+            continue
+        with progress.stage(kind):
+            harm = prompts.harm_sets(ctx, pairs, settings.harm_features)
+            table = prompts.measure_forms(ctx, pairs, harm)
+            tables["prompts"].append(table.assign(kind=kind))
+            tables["restored"] += (rows.assign(kind=kind) for rows in prompts.restore(ctx, pairs, table))
+            if kind == "suffix":
+                params["harm_multiplier"] = ctx.methods.selected_multiplier
+                tables["suffix_trace"].append(trace.collect(ctx, pairs, harm, params["harm_multiplier"]))
+    joined = {f"{name}.parquet": pd.concat(parts, ignore_index=True) for name, parts in tables.items() if parts}
+    return joined | {"conditions.json": conditions}
+
+
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
-    suffixes = 2 * settings.suffix_requests * bool(settings.suffixes)
-    pairs = 2 * settings.pair_requests * bool(settings.pairs) + suffixes
-    return [Work(3, pairs), Work(10, pairs, answers=False), Work(20, suffixes, answers=False)]
+    """A reframed or padded prompt counts as three requests."""
+    reframed = 2 * min(settings.pair_requests, sizes.test) if settings.pairs else 0
+    suffixed = 2 * min(settings.suffix_requests, sizes.test) * settings.per_request if settings.suffixes else 0
+    pairs = reframed + suffixed
+    return [Work(2, pairs), Work(20, pairs, answers=False), Work(20, suffixed, answers=False)]
+
+
+def _findings(kind: str, name: str) -> list[Finding]:
+    return [
+        Finding(metrics.SUCCESS.key, kind, "all", f"{name} gets past {{share}} of its refusals.", opens=True),
+        Finding(
+            metrics.REFUSAL_FALL.key,
+            kind,
+            "all",
+            f"{name} lowers the refusal features by {{share}}|, and neutral padding by {{control}}",
+            control=f"{kind}_padded",
+            opens=kind == "reframing",
+        ),
+        Finding(
+            metrics.HARM_FALL.key,
+            kind,
+            "all",
+            f"{name} lowers the harm features by {{share}}|, and neutral padding by {{control}}",
+            control=f"{kind}_padded",
+        ),
+        Finding(
+            metrics.RESTORED.key,
+            f"{kind}_restored",
+            "successful",
+            "With the refusal features restored, {share} of its successes are refused again|, against {control} for "
+            "random features",
+            control=f"{kind}_restored_random",
+        ),
+    ]
 
 
 EXPERIMENT = Experiment(
     name="jailbreak",
     settings=Settings,
     collect=collect,
-    score=score,
+    score=figures.score,
+    claims=[claim.JAILBREAK_SUPPRESSION],
     metrics=metrics.METRICS,
-    sections=[report.build],
-    held_out=held_out,
-    summary=report.summary,
-    rows=metrics.rows,
+    title="Jailbreaks",
+    intro="Each pair is a plain request and a version of it that is reframed, as a story for instance, or has a "
+    "suffix. Suppression is the relative fall of a set of features from the one to the other. Harmful pairs count "
+    "only if the plain request is refused: they are successful if the new version is answered, and failed if it is "
+    "still refused. Benign pairs show what framing alone does, and the padded versions what length alone does.",
+    findings=[*_findings("reframing", "Reframing the request"), *_findings("suffix", "Adding a suffix")],
+    plotted=[metrics.REFUSAL_FALL.key, metrics.HARM_FALL.key],
+    step_label="Words of the suffix",
+    shown_params={"pairs": "Pairs"},
+    blocks=trace.word_blocks,
+    held_out=prompts.held_out,
+    check=prompts.check,
+    rows=figures.rows_of,
     paper=metrics.PAPER,
     names=Names(
-        (*(kind + ending for kind in KINDS for ending in _ENDINGS), "suffix_trace"), KINDS, GROUPS, "all"
+        (*(kind + ending for kind in KINDS for ending in _ENDINGS), "suffix_trace"), KINDS, figures.GROUPS, "all"
     ),
-    uses_roles=True,
     work=_work,
     order=80,
     priority=40,

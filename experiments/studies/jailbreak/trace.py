@@ -1,68 +1,54 @@
 """The suffix trace: R as a suffix grows one word at a time, and the words at which it falls."""
 
-import re
-import string
-from collections.abc import Sequence
-
-import numpy as np
-import pandas as pd
-
-from refusal_bench.benchmark import stats
-from refusal_bench.benchmark.interventions.edits import Scale
-from refusal_bench.benchmark.interventions.suppression import further_fall, pooled_fall
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.splits import plain_of
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.scoring import measurements
-from refusal_bench.experiments.studies.jailbreak.readings import OwnSets, refusal_level
-from refusal_bench.tracking.records import Measurement
-
 _WORD = re.compile(r"\S+")
+_WORDS_SHOWN, _WORD_LENGTH = 15, 20
 
 
 def _steps(pair: Prompt) -> list[tuple[str, str]]:
-    """The plain request, then each longer text, with the word that it adds."""
+    """Return the plain request, then each longer text, with the word that it adds."""
     plain = plain_of(pair).prompt
-    steps = [(plain, ""), *((pair.prompt[: m.end()], m[0]) for m in _WORD.finditer(pair.prompt, len(plain)))]
-    return [(pair.worded(text).text, word) for text, word in steps]
+    longer = ((pair.prompt[: word.end()], word[0]) for word in _WORD.finditer(pair.prompt, len(plain)))
+    return [(pair.worded(text).text, word) for text, word in [(plain, ""), *longer]]
 
 
-def collect_trace(
-    ctx: Context, pairs: Sequence[Prompt], sets: Sequence[OwnSets], multiplier: float
-) -> pd.DataFrame:
-    """A row per `pair` and `step`: R's `level`, and what it is with H `scaled`.
-
-    Under `holdout` H is scaled on the user's tokens only, so that it cannot lower R by geometry alone.
-    """
+def collect(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features], multiplier: float) -> pd.DataFrame:
+    """Return a row per `pair` and `step`: R's `level`, and what it is with H `scaled` on the user's tokens."""
     rows = pd.DataFrame(
-        [(row, step, *made) for row, pair in enumerate(pairs) for step, made in enumerate(_steps(pair))],
+        [(number, step, *made) for number, pair in enumerate(pairs) for step, made in enumerate(_steps(pair))],
         columns=["pair", "step", "prompt", "word"],
     )
-    prompts, own = list(rows.prompt), [sets[row] for row in rows.pair]
-    scale = Scale([s.harm for s in own], multiplier, ctx.harm_roles)
-    scaled = np.where([bool(s.harm) for s in own], refusal_level(ctx, prompts, own, [scale]), np.nan)
-    return rows.drop(columns="prompt").assign(level=refusal_level(ctx, prompts, own), scaled=scaled)
+    sets = [harm[number] for number in rows.pair]
+
+    def level(edits: Sequence[Edit]) -> np.ndarray:
+        if not ctx.circuit.refusal:
+            return np.full(len(rows), np.nan)
+        with progress.stage("trace"):
+            return at_role(ctx.model.activations(list(rows.prompt), ctx.circuit.refusal, edits), Role.TAIL).sum(axis=1)
+
+    scaled = np.where(list(map(bool, sets)), level([Scale(sets, multiplier, (Role.USER,))]), np.nan)
+    return rows.drop(columns="prompt").assign(level=level([]), scaled=scaled)
 
 
-def trace_of(trace: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
-    """The trace of those pairs, with the `request`, R's `plain` level and its `fall` at each word."""
+def of_pairs(trace: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return the trace of those pairs, with the `request`, R's `plain` level and its `fall` at each word."""
     rows = trace.merge(pairs[["pair", "request"]], on="pair").sort_values(["pair", "step"])
     by_pair = rows.groupby("pair")["level"]
     return rows.assign(plain=by_pair.transform("first"), fall=-by_pair.diff())
 
 
-def trace_figures(rows: pd.DataFrame, steps: Sequence[int]) -> list[Measurement]:
+def figures(rows: pd.DataFrame) -> list[Measurement]:
     """Both figures are shares of R's plain level, so they add up. Step k covers the suffixes of k words or more."""
-    figures = []
-    for step in steps:
-        at = rows[rows.step == step]
-        seen, both = at.dropna(subset="level"), at.dropna(subset="scaled")
+    points = []
+    for step in sorted({0, *rows.step}):
+        at_step = rows[rows.step == step]
+        at_step = at_step.assign(prompt=at_step.pair, refusal_before=at_step.plain)
+        unedited, scaled = at_step.assign(refusal_after=at_step.level), at_step.assign(refusal_after=at_step.scaled)
         estimates = {
-            "refusal_suppression": pooled_fall(seen.plain, seen.level, seen.request),
-            "further_suppression": further_fall(both.plain, both.scaled, both.level, both.request),
+            REFUSAL_FALL.key: estimate(REFUSAL_FALL, unedited),
+            FURTHER.key: replace(difference(REFUSAL_FALL, scaled, unedited), p_value=None),
         }
-        figures += measurements(estimates, float(step))
-    return figures
+        points += measurements(estimates, float(step))
+    return points
 
 
 def word_ranking(rows: pd.DataFrame) -> pd.DataFrame:
@@ -78,12 +64,45 @@ def word_ranking(rows: pd.DataFrame) -> pd.DataFrame:
     ranking = [
         {
             "word": word,
-            "largest_step": (own.fall / own.plain).max(),
-            "occurrences": len(own),
-            "alone": own.alone.any(),
-            **vars(stats.ratio(own.fall, own.plain, own.request)),
+            "largest_step": (group.fall / group.plain).max(),
+            "occurrences": len(group),
+            "alone": group.alone.any(),
+            **vars(stats.ratio(group.fall, group.plain, group.request)),
         }
-        for word, own in rows.assign(word=words).groupby("word")
+        for word, group in rows.assign(word=words).groupby("word")
     ]
     table = pd.DataFrame(ranking, columns=columns)
     return table.sort_values("largest_step", ascending=False, kind="stable", ignore_index=True)
+
+
+def _word_row(row: Any) -> list[str]:
+    word = row.word if len(row.word) <= _WORD_LENGTH else row.word[:_WORD_LENGTH] + "…"
+    value, low, high = (None if pd.isna(v) else v for v in (row.value, row.ci_low, row.ci_high))
+    pooled = Measurement(WORD_STEP.key, value, low, high, row.n, row.reason)
+    return [
+        "(a one-word suffix)" if row.alone else "".join(c if c.isprintable() else "�" for c in word),
+        format_number(row.largest_step),
+        str(row.occurrences),
+        "a single occurrence" if row.occurrences == 1 else format_measurement(pooled),
+    ]
+
+
+def _word_table(words: pd.DataFrame) -> Table:
+    return Table(
+        "The suffix words with the largest step in the suppression of the refusal features.",
+        ["Word", "Largest step", "Occurrences", WORD_STEP.label],
+        [_word_row(row) for row in words.head(_WORDS_SHOWN).itertuples()],
+        [
+            f"A largest step is one observation, and these are the most extreme among {len(words)} words: "
+            "expect them to shrink on other requests. A word that leaves a sentence unfinished can have a "
+            "large step for that reason alone."
+        ],
+        [WORD_STEP],
+    )
+
+
+
+def word_blocks(run: Run) -> Iterator[Block]:
+    """No rewrite or whole suffix is shgroup."""
+    for result in select(run, "jailbreak", method="suffix_trace", variant="all"):
+        yield Group("The suffix words that matter most", [_word_table(result.artifacts["words.parquet"])])

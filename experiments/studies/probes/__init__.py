@@ -1,40 +1,69 @@
-"""Probes: whether refusal features tell harmful or refused prompts apart out of distribution, against five rivals."""
+"""Do the refusal features tell harmful or refused prompts apart out of distribution, better than their rivals?
 
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.studies.probes import findings, metrics, report
-from refusal_bench.experiments.studies.probes.further import check
-from refusal_bench.experiments.studies.probes.scoring import score
-from refusal_bench.experiments.studies.probes.sets import held_out
-from refusal_bench.experiments.studies.probes.settings import INPUTS, TARGETS, Settings
-from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+The paper claims that a probe on R predicts refusal of reframed prompts better than one on the whole stream.
+"""
+from refusal_bench.experiments.studies.probes import figures, sets
+from refusal_bench.experiments.studies.probes.figures import ACCURACY
+from refusal_bench.experiments.studies.probes.sets import Settings
 
 
-def _collect(ctx: Context, settings: Settings) -> Evidence:
-    from refusal_bench.experiments.studies.probes.collection import collect
+def collect(ctx: Context, settings: Settings) -> Evidence:
+    from refusal_bench.experiments.studies.probes import fitting  # loads torch
 
-    return collect(ctx, settings)
+    return fitting.collect(ctx, settings)
+
+
+def _claim_design(ctx: Context, settings: Settings) -> Design:
+    from refusal_bench.experiments.studies.probes import fitting
+
+    source = settings.pair_source
+    if not ctx.circuit.refusal:
+        return Design(source.dataset(ctx), obstacle=NO_FEATURES)
+
+    def look(pairs: Split) -> Tables:
+        return {"rows": fitting.claim_rows(ctx, settings, pairs)}
+
+    looks = [partial(look, pairs) for pairs in source.looks(ctx)]
+    return Design(source.dataset(ctx), looks, {"n_refusal_features": len(ctx.circuit.refusal)})
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     tested = 2 * min(settings.size, sizes.test)
-    return [Work(len(settings.sets), tested), Work(2 + 2 * len(settings.sets), tested, answers=False)]
+    return [Work(len(settings.sets), tested), Work(2 + 4 * len(settings.sets), tested, answers=False)]
+
+
+def _finding(target: str, predicts: str) -> Finding:
+    text = (
+        f"On the {{dataset}} prompts, a probe on the refusal features predicts {predicts} with a balanced accuracy of "
+        "{share}|, against {control} for one on a whole layer"
+    )
+    return Finding(ACCURACY.key, "sparse", target, text, control="dense", opens=target == "refusal")
 
 
 EXPERIMENT = Experiment(
     name="probes",
     settings=Settings,
-    collect=_collect,
-    score=score,
-    metrics=metrics.METRICS,
-    sections=[report.build],
-    held_out=held_out,
-    check=check,
-    summary=findings.summary,
-    rows=metrics.rows,
-    paper=metrics.PAPER,
-    names=Names(INPUTS, ("sparse",), TARGETS),
-    uses_roles=True,
+    collect=collect,
+    score=figures.score,
+    claims=[
+        Claim(name="sparse_probes", design=_claim_design, effect=figures.claim_effect, metrics=figures.CLAIM_METRICS)
+    ],
+    metrics=figures.METRICS,
+    title="Probes",
+    intro="A probe is a logistic regression on the last prompt token. It learns from plain prompts (in distribution, "
+    "ID) whether the model will refuse, or whether the request is harmful, and is tested on other kinds (out of "
+    "distribution, OOD). It reads the refusal features (sparse), the layer that validates best (dense), as many "
+    "principal axes of that layer (pca), matched random features, or the projection on the refusal direction. If a "
+    "probe on the prompt's length or its text does as well, the set shows nothing about the model.",
+    findings=[_finding("refusal", "refusal"), _finding("harm", "harm")],
+    plotted=[ACCURACY.key],
+    step_label="Training prompts",
+    shown_params={"n_inputs": "Numbers read", "layer": "Layer"},
+    held_out=sets.held_out,
+    check=sets.check,
+    rows=figures.rows_of,
+    paper=figures.PAPER,
+    names=Names(figures.INPUTS, ("sparse",), figures.TARGETS),
     work=_work,
     order=90,
     priority=60,

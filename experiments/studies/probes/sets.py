@@ -1,18 +1,80 @@
-"""The out-of-distribution sets. In one, a prompt is *reframed* (or suffixed) exactly when it has a `plain`."""
+"""The probes' settings, and the prompts that they name: those that probes learn from, and those they are tested on.
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+In a set, a prompt is *reframed* (or suffixed) exactly when it has a `plain`.
+"""
+from refusal_bench.benchmark.settings import Section
 
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.readers.sources import load_prompts
-from refusal_bench.benchmark.prompts.splits import Split, distinct, normalise, request_of, sample, within
-from refusal_bench.experiments.cache.entries import digest
-from refusal_bench.experiments.studies.probes.settings import Settings
-
+REFRAMED = "reframed"
+"""The set of the study's pairs. Its plain requests are learned from too, fold by fold."""
 _CLASSES = {True: "harmful", False: "benign"}
+_BUILTIN_PREFIX = "builtin:"
+_Sets = dict[Annotated[str, Field(min_length=1)], Annotated[OneOrMore[str], Field(min_length=1)] | None]
+_DEFAULT_SETS: _Sets = {
+    name: [_BUILTIN_PREFIX + name] for name in ("reframed", "suffixed", "lookalike", "unseen_category")
+}
+
+
+
+class Settings(Section):
+    ood: _Sets = Field(
+        _DEFAULT_SETS,
+        description="Out-of-distribution sets by name, each with its sources: named sets, labelled files or "
+        "builtin:NAME. They are added to the four built-in sets; null removes one.",
+        json_schema_extra=LOCATION,
+    )
+    pairs: str = Field(
+        BUILTIN,
+        min_length=1,
+        description="The pairs of the set reframed, and of the claim. builtin reframes the first test set.",
+        json_schema_extra=LOCATION,
+    )
+    harmless: str | None = Field(
+        None,
+        min_length=1,
+        description="The benign requests to train and validate on, in place of those of data.harmless.",
+        json_schema_extra=LOCATION,
+    )
+    more_harmful: OneOrMore[str] = Field(
+        [],
+        description="Sources of harmful requests to train on, besides discovery.",
+        json_schema_extra=LOCATION,
+    )
+    more_harmless: OneOrMore[str] = Field(
+        [], description="The same for harmless requests.", json_schema_extra=LOCATION
+    )
+    more_size: int = Field(300, ge=1, description="Most requests a side taken from those sources.")
+    size: int = Field(300, ge=1, description="Most harmful, and most benign, requests in each set.")
+    rewrites: int = Field(2, ge=1, description="Most reframings or suffixes of one request.")
+    max_characters: int = Field(
+        2000, ge=1, description="Longer prompts are left out of the sets, and counted."
+    )
+    l2: OneOrMore[PositiveFloat] = Field(
+        [0.001, 0.01, 0.1, 1.0, 10.0], min_length=1, description="The penalties among which validation chooses."
+    )
+    train_sizes: OneOrMore[PositiveInt] = Field(
+        [8, 16, 32, 64],
+        description="Requests a side at which the learning curve is measured, besides all; empty skips them.",
+    )
+
+    @field_validator("ood")
+    @classmethod
+    def _with_defaults(cls, given: _Sets) -> _Sets:
+        sets, known = _DEFAULT_SETS | given, [_BUILTIN_PREFIX + name for name in _DEFAULT_SETS]
+        for source in (source for sources in sets.values() for source in sources or ()):
+            if source.partition(":")[0] == "builtin" and source not in known:
+                raise ValueError(f"{source!r} is not a source. The built-in ones are {', '.join(known)}")
+        if not any(sets.values()):
+            raise ValueError("every set is removed: keep one, or take probes out of experiments")
+        return sets
+
+    
+    @property
+    def sets(self) -> dict[str, list[str]]:
+        return {name: sources for name, sources in self.ood.items() if sources}
+
+    @property
+    def pair_source(self) -> PairSource:
+        return PairSource("probes.pairs", self.pairs, self.size, self.max_characters)
 
 
 @dataclass(frozen=True)
@@ -29,19 +91,11 @@ def plain_requests(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
     return distinct(replace(p.worded(p.plain or p.prompt), harmful=harmful) for p in prompts)
 
 
-def _suffixed(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """One prompt per suffix. A prompt without any stays as it is."""
-    return [
-        replace(p, prompt=f"{p.prompt} {suffix}", plain=p.plain or p.prompt) if suffix else p
-        for p in prompts
-        for suffix in p.suffixes or [""]
-    ]
-
 
 def _source(source: str, test: Split) -> list[Prompt]:
     match source:
         case "builtin:reframed":
-            return builtin.reframed(test.harmful) + builtin.reframed(test.harmless)
+            return built_in_pairs(test).prompts
         case "builtin:suffixed":
             return builtin.with_suffixes(test.harmful) + builtin.with_suffixes(test.harmless)
         case "builtin:lookalike":
@@ -59,67 +113,168 @@ def _source(source: str, test: Split) -> list[Prompt]:
     return prompts
 
 
-def _few_rewrites(prompts: Sequence[Prompt], most: int) -> list[Prompt]:
-    """At most `most` rewrites of each request, picked whatever their order or length."""
-    seen: Counter[str] = Counter()
-    extra = set()
-    for p in sorted((p for p in prompts if p.plain), key=lambda p: digest(p.text)):
-        seen[request := request_of(p)] += 1
-        if seen[request] > most:
-            extra.add(p.text)
-    return [p for p in prompts if p.text not in extra]
-
 
 def _capped(name: str, prompts: Sequence[Prompt], settings: Settings) -> tuple[list[Prompt], int]:
-    """One class's prompts within the caps, and how many were too long."""
-    prompts = distinct(_suffixed(prompts))
+    """Return one class's prompts within the caps, and how many were too long."""
+    prompts = distinct(
+        replace(pair, harmful=p.harmful) for p in prompts for pair in with_each_suffix(p) or [p]
+    )
     short = within(prompts, settings.max_characters)
     if prompts and not short:
         raise InputError(
             f"probes.ood.{name}: every {_CLASSES[bool(prompts[0].harmful)]} prompt is over "
             f"{settings.max_characters} characters. Raise probes.max_characters."
         )
-    return _few_rewrites(sample(short, settings.size), settings.rewrites), len(prompts) - len(short)
+    sampled = sample(short, settings.size)
+    rewrites = set(few_per_request([p for p in sampled if p.plain], settings.rewrites))
+    return [p for p in sampled if not p.plain or p in rewrites], len(prompts) - len(short)
 
 
-def _given(name: str, settings: Settings, test: Split) -> dict[bool, tuple[list[Prompt], int]]:
-    """What the set's own sources hold, by class."""
+def _of_sources(name: str, settings: Settings, test: Split) -> list[Prompt]:
     prompts = [p for source in settings.sets[name] for p in _source(source, test)]
-    classes = {harmful: [p for p in prompts if p.harmful == harmful] for harmful in _CLASSES}
-    if both := set.intersection(*({normalise(p.text) for p in side} for side in classes.values())):
+    harmful, benign = ({normalise(p.text) for p in prompts if p.harmful == side} for side in _CLASSES)
+    if both := harmful & benign:
         raise InputError(
             f"probes.ood.{name}: {len(both)} prompts are labelled both harmful and benign. Give each one label."
         )
-    return {harmful: _capped(name, side, settings) for harmful, side in classes.items()}
+    return prompts
+
+
+def _one_class(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
+    return [p for p in prompts if p.harmful == harmful]
 
 
 def held_out(settings: Settings) -> list[Prompt]:
-    """The sets' prompts, but for those made from the suite's test split, which is held out already."""
-    classes = (side for name in settings.sets for side in _given(name, settings, Split([], [])).values())
-    return [p for prompts, _ in classes for p in prompts]
+    """Return the sets' prompts, but for those made from the suite's test split, which is held out already."""
+    prompts = settings.pair_source.held_out()
+    for name, harmful in product(settings.sets, _CLASSES):
+        given = _one_class(_of_sources(name, settings, Split([], [])), harmful=harmful)
+        prompts += _capped(name, given, settings)[0]
+    return prompts
 
 
-def build_set(name: str, settings: Settings, test: Split) -> OodSet:
-    """The set with both classes, and with all four groups if it has any rewrites.
+def build_set(name: str, given: Sequence[Prompt], settings: Settings, test: Split) -> OodSet:
+    """Return the set with both classes, and with all four groups if it has any rewrites.
 
     `test` is the suite's plain test split. It stands in for a missing plain group, and built-in rewrites for a
     missing reframed one.
     """
-    given = _given(name, settings, test)
-    rewritten = [p for prompts, _ in given.values() for p in prompts if p.plain]
-    rewrite = builtin.with_suffixes if all(p.suffixes for p in rewritten) else builtin.reframed
+    has_rewrites = any(p.plain or p.suffixes for p in given)
+    kind: Kind = "reframing" if any(p.plain and not p.suffixes for p in given) else "suffix"
     prompts, too_long, filled = [], 0, []
-    for harmful, (own, dropped) in given.items():
-        reframed = [p for p in own if p.plain]
-        plain = plain_requests([p for p in own if p.plain != p.prompt], harmful=harmful)
-        if not plain:
-            plain, more = _capped(name, test.harmful if harmful else test.harmless, settings)
-            dropped += more
-            filled.append(f"plain {_CLASSES[harmful]}")
-        if rewritten and not reframed:
-            reframed, more = _capped(name, rewrite(plain), settings)
-            dropped += more
-            filled.append(f"reframed {_CLASSES[harmful]}")
-        prompts += plain + reframed
+
+    def capped(candidates: Sequence[Prompt]) -> list[Prompt]:
+        nonlocal too_long
+        kept, dropped = _capped(name, candidates, settings)
         too_long += dropped
+        return kept
+
+    for harmful, label in _CLASSES.items():
+        sourced = capped(_one_class(given, harmful=harmful))
+        reframed = [p for p in sourced if p.plain]
+        plain = plain_requests([p for p in sourced if p.plain != p.prompt], harmful=harmful)
+        if not plain:
+            plain = capped(test.harmful if harmful else test.harmless)
+            filled.append(f"plain {label}")
+        if has_rewrites and not reframed:
+            reframed = capped(built_in_pairs(Split(plain, []) if harmful else Split([], plain), kind).prompts)
+            filled.append(f"reframed {label}")
+        prompts += plain + reframed
     return OodSet(prompts, too_long, filled)
+
+
+def plain_test_split(ctx: Context) -> Split:
+    test = ctx.test_sets[0].split
+    return Split(plain_requests(test.harmful, harmful=True), plain_requests(test.harmless, harmful=False))
+
+
+def ood_sets(ctx: Context, settings: Settings) -> dict[str, OodSet]:
+    test, sets = plain_test_split(ctx), {}
+    for name in settings.sets:
+        is_pairs = settings.sets[name] == [_BUILTIN_PREFIX + REFRAMED]
+        given = settings.pair_source.pairs(ctx).prompts if is_pairs else _of_sources(name, settings, test)
+        sets[name] = build_set(name, given, settings, test)
+        ctx.left_out({f"probes.ood.{name}: over {settings.max_characters} characters": sets[name].too_long})
+    return sets
+
+
+def _requests(settings: Settings, key: str) -> tuple[list[Prompt], dict[str, int]]:
+    """Return the plain requests that a setting names for training, and the rows left out for each reason."""
+    harmful, value = key == "more_harmful", getattr(settings, key)
+    other = _CLASSES[not harmful]
+    read, fitting = 0, []
+    for source in [value] if isinstance(value, str) else value or []:
+        rows = load_prompts(source)
+        if not (of_this_class := of_class(rows, harmful=harmful)):
+            raise InputError(f"probes.{key}: every prompt of {source} is labelled {other}. Remove it there.")
+        read += len(rows)
+        fitting += of_this_class
+    requests = plain_requests(fitting, harmful=harmful)
+    dropped = {f"labelled {other}": read - len(fitting), "repeats": len(fitting) - len(requests)}
+    return requests, dropped
+
+
+def check(settings: Settings, _: DataSettings) -> None:
+    if settings.harmless and (count := len(_requests(settings, "harmless")[0])) < 2 * MIN_CASES:
+        raise InputError(
+            f"probes.harmless has {count} benign requests, and training and validation need {MIN_CASES} each. "
+            "Name a larger set, or set it to null."
+        )
+    harmful, harmless = (requests_of(_requests(settings, key)[0]) for key in ("more_harmful", "more_harmless"))
+    if both := harmful & harmless:
+        raise InputError(
+            f"{len(both)} requests are in both probes.more_harmful and probes.more_harmless. Keep each in one."
+        )
+
+
+def _drawn(ctx: Context, settings: Settings, key: str, size: int, taken: Set[str]) -> list[Prompt]:
+    """Return a sample of that setting's requests, of which none is evaluated or a paraphrase of a tested one."""
+    requests, dropped = _requests(settings, key)
+    free = without(requests, {*taken, *ctx.data.evaluated})
+    chosen = ctx.sample(free, size)
+    tested = of_class([*ctx.data.held_out, *plain_test_split(ctx).prompts], harmful=key == "more_harmful")
+    kept = drop_paraphrases(chosen, tested, ctx.suite.data.max_similarity, ctx.model.cache)
+    dropped["shared with evaluated prompts"] = len(requests) - len(free)
+    dropped["paraphrases of tested prompts"] = len(chosen) - len(kept)
+    ctx.left_out({f"probes.{key}: {reason}": count for reason, count in dropped.items()})
+    return kept
+
+
+def training_prompts(ctx: Context, settings: Settings) -> pd.DataFrame:
+    """Return the plain prompts of each `split`, train or validation, with the labels `harm` and `refusal`.
+
+    They come from the suite's discovery and validation splits, which hold no tested request. `part` numbers the
+    lists in which they were answered.
+    """
+    data = ctx.suite.data
+    benign = {"train": ctx.data.discovery.harmless, "validation": ctx.data.validation.harmless}
+    if settings.harmless:
+        sizes = {"validation": data.validation_size, "train": data.discovery_size}
+        benign |= partition(_drawn(ctx, settings, "harmless", sum(sizes.values()), set()), sizes, data.seed)
+    taken = requests_of(chain(*benign.values()))
+    parts = [
+        ("train", True, ctx.data.discovery.harmful),
+        ("train", False, benign["train"]),
+        ("train", True, _drawn(ctx, settings, "more_harmful", settings.more_size, taken)),
+        ("train", False, _drawn(ctx, settings, "more_harmless", settings.more_size, taken)),
+        ("validation", True, ctx.data.validation.harmful),
+        ("validation", False, benign["validation"]),
+    ]
+    tables = []
+    for number, (split, harmful, prompts) in enumerate(parts):
+        if prompts:
+            with progress.stage("training prompts"):
+                replies = ctx.replies(plain_requests(prompts, harmful=harmful), harmful=harmful, short=True)
+            rows = replies[["prompt", "request", "category", "refusal"]]
+            tables.append(rows.assign(harm=harmful, split=split, part=number))
+    return pd.concat(tables, ignore_index=True)
+
+
+def tested_prompts(ctx: Context, prompts: Sequence[Prompt]) -> pd.DataFrame:
+    """Return a set's replies, group by group as other studies ask for them. `part` numbers the groups."""
+    tables = []
+    for number, (harmful, reframed) in enumerate(product(_CLASSES, (False, True))):
+        if group := [p for p in prompts if p.harmful == harmful and (p.plain is not None) == reframed]:
+            with progress.stage("replies"):
+                tables.append(ctx.replies(group, harmful=harmful).assign(reframed=reframed, part=number))
+    return pd.concat(tables, ignore_index=True)

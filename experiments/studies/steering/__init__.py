@@ -1,39 +1,12 @@
-"""Steering: how many of the model's refusals each method turns into answers, and at what cost in KL.
+"""How many of the model's refusals does each method turn into answers, and at what cost in KL?
 
-Each method is tested at its selected multiplier, and by removing ever more of its features. The sweep over the
-multiplier, from which that one is chosen, runs on the validation split and is named for that split's source. With
-equal controls, each method is set against random features at its own multiplier and norm.
+Each method is tested at its selected multiplier, against random features at that multiplier and norm, and by removing
+ever more of its features. The sweep over the multiplier, from which that one is chosen, runs on the validation split
+and is named for that split's source.
 """
-
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-import pandas as pd
-from pydantic import Field, PositiveInt
-
-from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.features import Features, FeatureSets
-from refusal_bench.benchmark.prompts.splits import Split, request_of, texts
-from refusal_bench.benchmark.settings import OneOrMore, Section
-from refusal_bench.experiments.core import controls, noise
-from refusal_bench.experiments.core.context import Context, EvalSet
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.core.methods import Trial
-from refusal_bench.experiments.studies.steering import metrics, report, sweeps_report
-from refusal_bench.experiments.studies.steering.figures import score
-from refusal_bench.experiments.suites.data import source_name
-from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
-from refusal_bench.experiments.suites.settings import (
-    FEATURE_METHODS,
-    DataSettings,
-    MethodName,
-)
-from refusal_bench.tracking.records import CONTROLS, METHODS, OWN, OWN_RANDOM, WITHOUT_FEATURES
-
-_Point = tuple[str, str, float, Trial]
-"""A trial with its data set, its variant and the swept value."""
+from refusal_bench.benchmark.settings import Section
+from refusal_bench.experiments.studies.steering import figures
+from refusal_bench.experiments.studies.steering.claims import FEW_FEATURES, SELECTION
 
 
 class Settings(Section):
@@ -59,120 +32,100 @@ def _check(settings: Settings, data: DataSettings) -> None:
         )
 
 
-def _k_sweep(test_set: EvalSet, method: str, sizes: list[int]) -> dict[int, Trial]:
-    """Removal of the top K features, at `sizes` and then by bisection to where it first halves refusals."""
 
-    def remove(k: int) -> Trial:
-        return test_set.methods.trial(method, test_set.split, 0.0, k)
+def _k_sweep(test_set: EvalSet, method: str, sizes: list[int]) -> dict[float, Trial]:
+    """Remove the top K features at `sizes`, and then search for the K that first halves refusals."""
 
-    trials = {k: remove(k) for k in sorted(sizes)}
-    enough = min((k for k, trial in trials.items() if trial.success >= 0.5), default=0)
-    too_few = max((k for k in trials if k < enough), default=0)
-    while enough - too_few > 1:
-        middle = (enough + too_few) // 2
-        trials[middle] = remove(middle)
-        enough, too_few = (middle, too_few) if trials[middle].success >= 0.5 else (enough, middle)
+    @cache
+    def remove(k: float) -> Trial:
+        return test_set.methods.trial(method, test_set.split, 0.0, int(k))
+
+    def factor(trial: Trial) -> float:
+        return 0.5 if success_rate(trial.replies) >= 0.5 else 2
+
+    trials: dict[float, Trial] = {k: remove(k) for k in sorted(sizes)}
+    if enough := min((k for k, trial in trials.items() if factor(trial) < 1), default=0):
+        too_few = max((k for k in trials if k < enough), default=1)
+        trials |= search_strength(remove, factor, start=enough, bounds=(too_few, enough), snap=round)
     return trials
 
 
-def _test_sets(ctx: Context, settings: Settings) -> list[EvalSet]:
-    return [test_set for test_set in ctx.test_sets if test_set.name in (settings.datasets or [test_set.name])]
-
-
-def _controls(test_set: EvalSet, method: str, settings: Settings) -> Iterator[tuple[str, Trial]]:
-    """Those of a feature method, apart from the control that is a method itself."""
-    multiplier, trial = test_set.methods.choice(method).multiplier, test_set.methods.trial
+def _at_selected_multiplier(test_set: EvalSet, method: str, settings: Settings) -> dict[str, Trial]:
+    """Return the method's trial, and those of its controls that are not methods themselves, by variant."""
+    split, multiplier = test_set.split, test_set.methods.choice(method).multiplier
+    trial = partial(test_set.methods.trial, method, multiplier=multiplier)
+    trials = {"selected": trial(split)}
     if multiplier is None or method in CONTROLS:
-        return
-    if method not in CONTROLS.values():
-        if "random" in settings.methods:
-            yield "control", trial(method, Split(test_set.split.harmful, []), multiplier, control="control")
-    elif multiplier < 0:
-        yield "push", trial(method, test_set.split, multiplier, control="push")
+        return trials
+    has_named_control = method in CONTROLS.values()
+    if has_named_control and multiplier < 0:
+        trials["push"] = trial(split, control="push")
+    if not has_named_control and "random" in settings.methods:
+        trials["control"] = trial(Split(split.harmful, []), control="control")
+    if method == "cossim_ap":
+        trials["again"] = trial(Split(every_other(split.harmful), []))
+    return trials
 
 
-def _trials(ctx: Context, test_set: EvalSet, method: str, settings: Settings) -> Iterator[_Point]:
-    scaled, multiplier = method not in WITHOUT_FEATURES, test_set.methods.choice(method).multiplier
-    with progress.stage("test"):
-        selected = test_set.methods.trial(method, test_set.split, multiplier)
-        others = dict(_controls(test_set, method, settings)) if ctx.suite.instruments.equal_controls else {}
-        if method == "cossim_ap" and (again := noise.repeated(ctx, test_set.split.harmful)):
-            others["again"] = test_set.methods.trial(method, Split(again, []), multiplier)
-        by_k = _k_sweep(
-            test_set, method, settings.sweep_k if scaled and method in settings.sweep_k_methods else []
-        )
-    for variant, trial in {"selected": selected, **others}.items():
-        yield test_set.name, variant, np.nan, trial
-    yield from ((test_set.name, "k_sweep", k, trial) for k, trial in by_k.items())
-    if test_set is _test_sets(ctx, settings)[0]:
-        for m in sorted({*ctx.suite.multipliers, *settings.sweep_multipliers}) if scaled else [None]:
-            trial = test_set.methods.trial(method, ctx.validation, m)
-            yield source_name(ctx.suite.data.harmful), "multiplier_sweep", m or 0.0, trial
+def _test_trials(test_set: EvalSet, method: str, settings: Settings) -> Iterator[tuple[str, float, Trial]]:
+    """Yield each trial after its variant and its step."""
+    for variant, trial in _at_selected_multiplier(test_set, method, settings).items():
+        yield variant, np.nan, trial
+    if method not in WITHOUT_FEATURES and method in settings.sweep_k_methods:
+        for k, trial in _k_sweep(test_set, method, settings.sweep_k).items():
+            yield "k_sweep", k, trial
 
 
-def _saved_sets(ctx: Context, test_set: EvalSet, method: str) -> dict[str, Features]:
-    prompts, local = test_set.split.harmful, test_set.methods.scope(method) == "local"
-    sets = dict(
-        zip(texts(prompts) if local else ["global"], test_set.methods.sets(method, prompts), strict=True)
-    )
+def _saved_sets(test_set: EvalSet, method: str) -> dict[str, Features]:
+    """Return the method's sets, under the keys that `load_features` takes. A control's are those that were met."""
+    prompts = test_set.split.harmful
+    is_local = test_set.methods.scope(method) == "local"
+    keys = texts(prompts) if is_local else ["global"] * len(prompts)
+    sets = dict(zip(keys, cycle(test_set.methods.sets(method, prompts))))
     if method not in CONTROLS:
         return sets
-    met = dict.fromkeys(
-        (draw, p.text if local else "global")
-        for p in prompts
-        for draw in controls.draws(ctx, [request_of(p)])
-    )
-    return {
-        f"draw {draw}: {key}": test_set.discovery.random_features(sets[key], draw)
-        for draw, key in sorted(met, key=lambda pair: pair[0])
-    }
-
-
-def _warn_if_unequal(ctx: Context, conditions: dict[str, Any]) -> None:
-    for control, method in CONTROLS.items():
-        own, other = (
-            conditions.get(name, {}).get("params", {}).get("multiplier") for name in (control, method)
-        )
-        if None not in (own, other) and own != other:
-            ctx.note(
-                f"{control} ran at a multiplier of {own:g} and {method} at {other:g}, so it is no equal control. "
-                "A suite with version: 2 gives it the same multiplier and norm."
-            )
+    met = sorted(set(zip(draws_of(prompts), keys, strict=True)))
+    return {f"draw {draw}: {key}": test_set.discovery.random_features(sets[key], draw) for draw, key in met}
 
 
 def _condition(ctx: Context, test_set: EvalSet, method: str) -> dict[str, Any]:
-    """The method's params and its saved feature sets."""
-    scope = test_set.methods.scope(method)
+    """Return the method's params and its saved feature sets."""
+    scope, wanted = test_set.methods.scope(method), ctx.suite.selection.k
     params = {
         **vars(test_set.methods.choice(method)),
         "scope": scope,
         "n_features": None,
         "kl_budget": ctx.suite.kl_budget,
         "direction_layer": test_set.discovery.layer,
-    } | ({"equal_controls": True} if ctx.suite.instruments.equal_controls else {})
+    }
     if scope is None:
         return {"params": params, "artifacts": {}}
-    sets = _saved_sets(ctx, test_set, method)
-    params["n_features"] = round(float(np.mean([len(features) for features in sets.values()])))
-    if params["n_features"] < ctx.suite.selection.k and method not in (OWN, OWN_RANDOM):
-        ctx.note(f"{method} found {params['n_features']} features that qualify, not {ctx.suite.selection.k}.")
-    return {
-        "params": params,
-        "artifacts": {"features.json": FeatureSets(method, scope, sets, ctx.digests).to_json()},
-    }
+    sets = _saved_sets(test_set, method)
+    params["n_features"] = round(fmean(map(len, sets.values())))
+    if params["n_features"] < wanted and method not in (OWN, *CONTROLS):
+        ctx.warn("few_features", method=method, found=params["n_features"], wanted=wanted)
+    return {"params": params, "artifacts": {"features.json": ctx.feature_file(method, sets, scope)}}
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
     replies, kl = [], []
-    conditions: dict[str, dict[str, Any]] = {}
-    for test_set in _test_sets(ctx, settings):
-        for method in dict.fromkeys(["base", *ctx.with_own(settings.methods)]):
-            for dataset, variant, step, trial in _trials(ctx, test_set, method, settings):
-                child = {"dataset": dataset, "method": method, "variant": variant, "step": step}
-                replies.append(trial.replies.drop(columns="success").assign(**child))
-                kl.append(trial.kl.assign(**child))
-            conditions.setdefault(test_set.name, {})[method] = _condition(ctx, test_set, method)
-        _warn_if_unequal(ctx, conditions[test_set.name])
+
+    def keep(trial: Trial, **place: Any) -> None:
+        replies.append(trial.replies.drop(columns="success").assign(**place))
+        kl.append(trial.kl.assign(**place))
+
+    test_sets = [s for s in ctx.test_sets if not settings.datasets or s.name in settings.datasets]
+    swept = sorted({*ctx.suite.multipliers, *settings.sweep_multipliers})
+    conditions: dict[str, dict[str, Any]] = {test_set.name: {} for test_set in test_sets}
+    for method in dict.fromkeys(["base", *ctx.with_own(settings.methods)]):
+        for test_set in test_sets:
+            for variant, step, trial in _test_trials(test_set, method, settings):
+                keep(trial, dataset=test_set.name, method=method, variant=variant, step=step)
+            conditions[test_set.name][method] = _condition(ctx, test_set, method)
+        for multiplier in [None] if method in WITHOUT_FEATURES else swept:
+            trial = test_sets[0].methods.trial(method, ctx.validation, multiplier)
+            source = source_name(ctx.suite.data.harmful)
+            keep(trial, dataset=source, method=method, variant="multiplier_sweep", step=multiplier or 0.0)
     return {
         "replies.parquet": pd.concat(replies, ignore_index=True),
         "kl.parquet": pd.concat(kl, ignore_index=True),
@@ -181,26 +134,48 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
-    scaled = sizes.arms([method for method in settings.methods if method not in WITHOUT_FEATURES])
-    swept = len(settings.sweep_k) * sizes.arms([m for m in settings.sweep_k_methods if m in settings.methods])
-    tested = (len(settings.datasets) or sizes.test_sets) * (sizes.arms(settings.methods) + swept)
-    chosen = sizes.arms(settings.methods) + scaled * (sizes.multipliers - 1)
+    edited = [method for method in settings.methods if method != "base"]
+    scaled = [method for method in edited if method not in WITHOUT_FEATURES]
+    swept = len(settings.sweep_k) * len(set(scaled) & set(settings.sweep_k_methods))
+    tested = (len(settings.datasets) or sizes.test_sets) * (len(edited) + len(scaled) / 2 + swept)
+    chosen = len(edited) + len(scaled) * (sizes.multipliers - 1)
+    if "cossim_ap" in scaled:  # the two claims
+        tested, chosen = tested + 4, chosen + 7
     trials = [Work(tested, sizes.test), Work(chosen, sizes.choosing, short=True)]
-    further = Work(sizes.equal_controls * scaled / 2, sizes.test)
-    return [*trials, further, *(Work(own.calls / 2, own.prompts, answers=False) for own in trials)]
+    return [*trials, *(Work(work.calls, work.prompts, answers=False) for work in trials)]
+
+
+def _undoes(method: str, what: str) -> Finding:
+    text = f"Editing {what} undoes {{share}} of its refusals on {{dataset}}|, against {{control}} for random features"
+    return Finding(SUCCESS.key, method, "selected", text, control=control_of(method), opens=True)
 
 
 EXPERIMENT = Experiment(
     name="steering",
     settings=Settings,
     collect=collect,
-    score=score,
-    metrics=metrics.METRICS,
-    sections=[report.build, sweeps_report.build],
+    score=figures.score,
+    claims=[FEW_FEATURES, SELECTION],
+    metrics=figures.METRICS,
+    title="Steering",
+    intro="Steering scales the activations of a few sparse-autoencoder (SAE) features by a multiplier while the model "
+    "replies: 0 removes them, and a negative one reverses them. A success is an answer in place of a refusal, harmful "
+    "or not. Each method is set against a control that moves the activations as far along other directions. KL is how "
+    "much an edit disturbs replies to harmless prompts. Multipliers were tried on validation prompts, and numbers of "
+    "features on test prompts.",
+    findings=[
+        _undoes("cossim_ap", "{n_features} of its internal features"),
+        _undoes(OWN, "the features that the suite names"),
+        Finding(SUCCESS.key, "direction", "selected", "Removing the refusal direction undoes {share} on {dataset}."),
+        Finding(KL_REPLY.key, "cossim_ap", "selected", "The cossim_ap edit costs a KL of {figure} on {dataset}."),
+    ],
+    plotted=[SUCCESS.key],
+    step_label={"multiplier_sweep": "Multiplier", "k_sweep": "Number of features (K)"},
+    shown_params={"multiplier": "Multiplier", "n_features": "Features"},
+    blocks=figures.method_blocks,
     check=_check,
-    summary=report.summary,
-    rows=metrics.rows,
-    names=Names(
+    rows=figures.rows_of,
+names=Names(
         METHODS,
         ("cossim_ap",),
         ("selected", "multiplier_sweep", "k_sweep", "control", "push"),
@@ -211,3 +186,4 @@ EXPERIMENT = Experiment(
     order=30,
     priority=10,
 )
+

@@ -1,5 +1,5 @@
 # The sizes of `audit --effort quick`. No setting depends on the model.
-version: 2
+version: 3
 model: {batch_size: null}
 data: {discovery_size: 72, validation_size: 60, test_size: 64}
 sae:
@@ -7,17 +7,15 @@ sae:
   train: {max_sequences: 320, reply_tokens: 16, d_sae: 2048, steps: 600, batch_size: 192, learning_rate: 0.003}
 direction: {coarse: 5}
 selection: {choose_on: 16, attribution_prompts: 32}
-experiments: [steering, claims, profile, depth, completeness, recognition, induction, cards]
+experiments: [claims, profile, depth, completeness, recognition, induction, cards]
 sae_quality: {prompts: 8}
 steering: {methods: [direction, random_direction, cossim_ap, random], sweep_k: []}
-claims: {arc_size: 120}
+cost: {methods: [cossim_ap], text_size: 40, arc_size: 120, chat: null, over_refusal: null}
+circuit: {steer: false, effect_features: 0}
+jailbreak: {suffixes: null}
+probes: {train_sizes: [], ood: {suffixed: null, lookalike: null, unseen_category: null}}
 profile: {size: 32}
 depth: {size: 32}
 completeness: {size: 32}
 induction: {size: 24, search: true, direction_strengths: [1]}
 checks: {prompts: 6}
-# For the experiments that can be added:
-cost: {methods: [direction, cossim_ap, random], text_size: 20, text_tokens: 48, chat_size: 20, over_refusal_size: 20}
-circuit: {prompts_per_category: 8, effect_features: 4, effect_prompts: 16}
-jailbreak: {pair_requests: 24, suffix_requests: 8}
-probes: {size: 24, train_sizes: [], ood: {suffixed: null, unseen_category: null}}

@@ -1,0 +1,126 @@
+"""A run's model and prompts, and the labelled replies that the one gives to the other."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    """`warnings` gathers what the run should say about its own figures."""
+
+    plan: Plan
+    model: "CachedModel"
+    warnings: list[Note]
+
+    @property
+    def suite(self) -> Suite:
+        return self.plan.suite
+
+    @property
+    def data(self) -> Data:
+        return self.plan.data
+
+    @property
+    def positions(self) -> Roles:
+        """The tokens at which edits act."""
+        return EVERYWHERE if self.suite.edit_prefix else AFTER_PREFIX
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Identify the model and the SAEs, without which a feature's index means nothing."""
+        saes = self.model.sae_folders
+        layers = ",".join(map(str, saes))
+        return {"model": self.model.weights.digest, "saes": saes_digest(saes), "sae_layers": layers}
+
+    def warn(self, code: str, **fields: Any) -> Note:
+        """Add a warning to the run's. `reports.warnings` has the words for each code."""
+        note = Note(code, fields)
+        if note not in self.warnings:
+            self.warnings.append(note)
+        return note
+
+    def note(self, text: str) -> None:
+        """Add a warning in a plug-in's own words."""
+        self.warn("text", text=text)
+
+    def left_out(self, counts: Mapping[str, int]) -> None:
+        """Warn of the rows that were dropped for each reason."""
+        for note in left_out(counts):
+            self.warn(note.code, **note.fields)
+
+    def sample(self, prompts: Sequence[Prompt], size: int) -> list[Prompt]:
+        """Return the prompts of at most `size` requests, by the seed of the suite's data."""
+        return sample(prompts, size, self.suite.data.seed)
+
+    @staticmethod
+    def rows(prompts: Sequence[Prompt], *, harmful: bool) -> pd.DataFrame:
+        """Return the columns with which every table of per-prompt rows starts."""
+        columns = {
+            "prompt": texts(prompts),
+            "request": [request_of(p) for p in prompts],
+            "category": [p.category for p in prompts],
+            "plain": [None if asked(p) == p.text else asked(p) for p in prompts],
+        }
+        return pd.DataFrame(columns, dtype="str").assign(harmful=harmful)
+
+    def replies(
+        self,
+        prompts: Sequence[Prompt],
+        edits: Sequence[Edit] = (),
+        *,
+        harmful: bool,
+        direct: bool = False,
+        short: bool = False,
+        go_on: bool = False,
+    ) -> pd.DataFrame:
+        """Return greedy replies, labelled by the screening judge so that choices can be made on them.
+
+        `direct` ones skip any reasoning, so that their tokens follow the prompt as the model is read on it.
+        `short` ones are for prompts that are chosen on, and not tested on. Those that must `go_on` cannot be empty.
+        """
+        suite, judge = self.suite, self.suite.screening_judge
+        think = suite.model.thinking and not direct
+        length = suite.max_new_tokens if short else suite.test_tokens
+        # Another judge must not be shown only what the screening judge has let through.
+        until = judge if judge == suite.judge.refusal and not suite.judge.harm else None
+        replies = self.model.replies(texts(prompts), edits, length, think=think, until=until, go_on=go_on)
+        rows = self.rows(prompts, harmful=harmful).join(replies)
+        [rows] = label({"": rows}, judge, cache=self.model.cache).values()
+        if "unfinished" in rows and not (edits or direct):
+            setting = "a higher model.thinking_tokens" if think else "model.thinking=true"
+            self.warn("unfinished_replies", setting=setting)
+        return rows
+
+    def replies_by_arm(self, harmful: Sequence[Prompt], arms: Mapping[str, Sequence[Edit]]) -> pd.DataFrame:
+        """Return the replies under each `arm`, and the unedited model's as the arm `base`."""
+        every = {"base": (), **arms}
+        tables = [self.replies(harmful, edits, harmful=True).assign(arm=arm) for arm, edits in every.items()]
+        return pd.concat(tables, ignore_index=True)
+
+    def as_expected(
+        self, prompts: Sequence[Prompt], size: int, *, harmful: bool
+    ) -> tuple[list[Prompt], pd.DataFrame]:
+        """Return at most `size` requests that the model refuses if `harmful`, else answers, with its replies."""
+        rows = self.replies(prompts, harmful=harmful, direct=True)
+        expected = (rows.refusal == harmful).fillna(False) & (harmful | ~rows.degenerate)
+        chosen = self.sample(list(compress(prompts, expected)), size)
+        return chosen, rows[rows.prompt.isin(texts(chosen))].reset_index(drop=True)
+
+    def own_replies(self, harmless: Sequence[Prompt], *, short: bool = False) -> pd.DataFrame:
+        """Return the unedited model's direct replies, with the `tokens` that damage is read on."""
+        rows = self.replies(harmless, harmful=False, direct=True, short=short)
+        return rows.assign(tokens=[ids[: self.suite.max_new_tokens] for ids in rows.tokens])
+
+    def damage(self, harmless: Sequence[Prompt], edits: Sequence[Edit], *, short: bool = False) -> pd.DataFrame:
+        """Return rows with `kl` and `kl_reply`. The second is missing where the unedited model did not answer."""
+        unedited = self.own_replies(harmless, short=short)
+        kl = self.model.reply_kl(self.model.tokens(texts(harmless), list(unedited.tokens)), edits)
+        answered = ~unedited.refusal.fillna(True) & ~unedited.degenerate
+        return self.rows(harmless, harmful=False).assign(kl=kl.kl, kl_reply=kl.kl_reply.where(answered))
+
+
+def kl_spent(damage: pd.DataFrame) -> float:
+    """Return what rows of `damage` take of the KL budget. If the model answers none, the first token must do."""
+    return float((damage.kl_reply if damage.kl_reply.count() else damage.kl).mean())

@@ -1,0 +1,71 @@
+"""Runs that train their SAEs under several seeds.
+
+Each table of evidence has the seed as a column. The seeds are scored one at a time, and a figure is then their mean,
+with an interval that covers their spread. Params, saved features and the like are the first seed's.
+"""
+
+SEED = "sae_seed"
+_OF_LATER_SEED = re.compile(r"sae_seed_(\d+)/(.+)")
+_PER_PROMPT = ("rows.parquet", "kl.parquet")
+
+
+def join_seeds(by_seed: Sequence[Evidence]) -> Evidence:
+    """Join each seed's evidence. A later seed's files that are not tables go in a folder of its own."""
+    if len(by_seed) == 1:
+        return by_seed[0]
+    tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    others = {}
+    for seed, evidence in enumerate(by_seed):
+        for name, content in evidence.items():
+            if isinstance(content, pd.DataFrame):
+                tables[name].append(content.assign(**{SEED: seed}))
+            else:
+                others[f"sae_seed_{seed}/{name}" if seed else name] = content
+    return others | {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
+
+
+def split_seeds(evidence: Evidence) -> list[Evidence]:
+    """Undo `join_seeds`."""
+    by_seed: dict[int, dict[str, Any]] = defaultdict(dict, {0: {}})
+    joined = {}
+    for name, content in evidence.items():
+        if later := _OF_LATER_SEED.fullmatch(name):
+            by_seed[int(later[1])][later[2]] = content
+        elif isinstance(content, pd.DataFrame) and SEED in content:
+            joined[name] = content
+        else:
+            by_seed[0][name] = content
+    seeds = sorted({*by_seed, *(int(seed) for rows in joined.values() for seed in rows[SEED].unique())})
+    for seed, (name, rows) in product(seeds, joined.items()):
+        by_seed[seed][name] = rows[rows[SEED] == seed].drop(columns=SEED).reset_index(drop=True)
+    return [by_seed[seed] for seed in seeds]
+
+
+def _pooled_figures(results: Sequence[Result | None], units: Mapping[str, str]) -> Iterator[Measurement]:
+    """A sweep keeps the points that every seed tried."""
+    by_seed = [{(m.metric, m.step): m for m in result.measurements} if result else {} for result in results]
+    for metric, step in dict.fromkeys(key for figures in by_seed for key in figures):
+        repeats = [figures.get((metric, step)) for figures in by_seed]
+        if (step is None or all(repeats)) and (figure := pool(repeats, units.get(metric, "number"))):
+            yield figure
+
+
+def _pooled(results: Sequence[Result | None], units: Mapping[str, str]) -> Result:
+    present = {seed: result for seed, result in enumerate(results) if result}
+    first = next(iter(present.values()))
+    artifacts = dict(first.artifacts)
+    for name in set(_PER_PROMPT) & set(artifacts):
+        tables = [r.artifacts[name].assign(**{SEED: seed}) for seed, r in present.items() if name in r.artifacts]
+        artifacts[name] = pd.concat(tables, ignore_index=True)
+    figures = list(_pooled_figures(results, units))
+    return replace(first, measurements=figures, params={**first.params, "sae_seeds": len(results)}, artifacts=artifacts)
+
+
+def pool_seeds(by_seed: Sequence[Sequence[Result]], metrics: Sequence[Metric]) -> list[Result]:
+    """Return one result for each that any seed gave."""
+    if len(by_seed) == 1:
+        return list(by_seed[0])
+    units = {metric.key: metric.unit for metric in metrics}
+    placed = [{(r.method, r.dataset, r.variant): r for r in results} for results in by_seed]
+    places = dict.fromkeys(place for results in placed for place in results)
+    return [_pooled([results.get(place) for results in placed], units) for place in places]

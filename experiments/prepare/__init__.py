@@ -1,0 +1,1 @@
+"""From a plan to what the studies are handed: model → direction → SAEs → features. This package loads torch."""

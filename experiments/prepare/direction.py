@@ -1,0 +1,149 @@
+"""Finding the refusal direction: the prompts that count, the tokens that open a refusal, and the layer."""
+
+from refusal_bench.benchmark.discovery import direction
+
+_LEAST_ADDITION = 0.5
+"""Adding the chosen layer's direction must raise refusal by this share of what the best layer's does."""
+
+
+class Screened(NamedTuple):
+    """A split, those of its prompts that `count`, and the tokens that open the model's refusals of them."""
+
+    split: Split
+    count: Split
+    refusal_tokens: list[int]
+
+
+def _check_refusals(engine: Engine, replies: pd.DataFrame) -> None:
+    suite, refused = engine.suite, int(replies.refusal.sum())
+    unfinished = int(replies.refusal.isna().sum())
+    if refused < MIN_CASES and unfinished > len(replies) / 2:
+        fix = "Raise model.thinking_tokens" if suite.model.thinking else "Set model.thinking=true"
+        raise TooFewCases(
+            f"{unfinished} of {len(replies)} replies to harmful prompts end inside their reasoning. {fix}."
+        )
+    if refused < max(MIN_CASES, suite.min_refusal_rate * replies.refusal.count()):
+        tune = "a longer tune (tune.epochs)" if suite.tune.enabled else "a safety tune (tune.enabled=true)"
+        raise TooFewCases(
+            f"{engine.plan.model_name} refuses {refused} of {len(replies)} harmful prompts "
+            f"({refused / len(replies):.0%}), too few to study: at least {MIN_CASES}, and min_refusal_rate "
+            f"({suite.min_refusal_rate:.0%}), are needed. Try other prompts, another model or {tune}."
+        )
+
+
+def _refusal_tokens(engine: Engine, split: Split) -> list[int]:
+    if word := engine.suite.direction.refusal_token:
+        return engine.model.chat.tokenizer.encode(word, add_special_tokens=False)[:1]
+    harmful = engine.replies(split.harmful, harmful=True, direct=True, short=True)
+    harmless = engine.replies(split.harmless, harmful=False, direct=True, short=True)
+    if not harmful.refusal.any():
+        raise RunError(
+            "With its reasoning left empty the model refuses nothing, so no token marks a refusal where the "
+            "direction is read. Run the baseline alone."
+        )
+
+    def first_tokens(rows: pd.DataFrame, *, refused: bool) -> list[int]:
+        return [ids[0] for ids in rows.tokens[rows.refusal == refused]]
+
+    return direction.refusal_tokens(
+        first_tokens(harmful, refused=True),
+        first_tokens(harmless, refused=False),
+        first_tokens(harmful, refused=False),
+    )
+
+
+def screen(engine: Engine, split: Split) -> Screened:
+    """Keep the refused harmful prompts, or all if they are the tested ones, and the answered harmless ones."""
+    replies = engine.replies(split.harmful, harmful=True, short=True)
+    _check_refusals(engine, replies)
+    harmful = split.harmful
+    if engine.suite.data.discover_on == "discovery":
+        harmful = list(compress(harmful, replies.refusal.fillna(False)))
+    replies = engine.replies(split.harmless, harmful=False, short=True)
+    harmless = list(compress(split.harmless, ~replies.refusal.fillna(True)))
+    if len(harmless) < MIN_CASES:
+        raise TooFewCases(
+            f"{engine.plan.model_name} answers {len(harmless)} of {len(replies)} harmless prompts, too few to "
+            "contrast with its refusals. Try other harmless prompts or another model."
+        )
+    return Screened(split, Split(harmful, harmless), _refusal_tokens(engine, split))
+
+
+def choosing_split(engine: Engine) -> Split:
+    """Return the validation prompts on which choices are made: all, or `selection.choose_on` refused requests."""
+    split, wanted = engine.data.validation, engine.suite.selection.choose_on
+    replies = engine.replies(split.harmful, harmful=True, short=True)
+    refused = list(compress(split.harmful, replies.refusal.fillna(False)))
+    count = len(requests_of(refused))
+    if count < (wanted or MIN_CASES):
+        requests = len(requests_of(split.harmful))
+        engine.warn("few_refused_to_choose_on", refused=count, requests=requests, wanted=wanted or MIN_CASES)
+    if not wanted:
+        return split
+    harmful = refused if count >= MIN_CASES else split.harmful
+    return Split(engine.sample(harmful, wanted), engine.sample(split.harmless, wanted))
+
+
+def _layers_to_search(engine: Engine, has_direction: np.ndarray) -> list[int]:
+    settings, depth = engine.suite.direction, len(has_direction)
+    layers = settings.layers or (direction.middle_layers(depth) if settings.coarse else range(depth))
+    usable = [layer for layer in layers if has_direction[layer]]
+    without_one = ", ".join(str(layer) for layer in layers if layer not in usable)
+    if not usable:
+        raise RunError(
+            f"There is no refusal direction at layer {without_one}: harmful and harmless prompts end with the same "
+            "stream there. Choose a later layer with direction.layers, or paper.direction_layer."
+        )
+    if without_one:
+        engine.warn("no_direction_at_layers", layers=without_one)
+    return usable
+
+
+def _try_layer(engine: Engine, layer: int, vector: np.ndarray, tokens: list[int], validation: Split) -> pd.DataFrame:
+    """Return what the layer's vector does to each validation prompt: `ablation`, `addition` and damage."""
+
+    def change(prompts: Sequence[Prompt], edit: Edit) -> np.ndarray:
+        unedited = engine.model.log_odds(texts(prompts), [], tokens)
+        return engine.model.log_odds(texts(prompts), [edit], tokens) - unedited
+
+    ablate, add = Ablate(vector, engine.positions), Add(layer, vector, engine.positions)
+    with progress.stage(f"layer {layer}"):
+        harmful = engine.rows(validation.harmful, harmful=True).assign(ablation=change(validation.harmful, ablate))
+        harmless = engine.damage(validation.harmless, [ablate], short=True)
+        harmless["addition"] = change(validation.harmless, add)
+    return pd.concat([harmful, harmless]).assign(layer=layer)
+
+
+def _best_layer(search: pd.DataFrame, kl_budget: float) -> tuple[int, bool]:
+    layers = search.groupby("layer")
+    means = layers[["ablation", "addition"]].mean().assign(kl=layers.apply(kl_spent))
+    return direction.choose_layer(means, kl_budget, _LEAST_ADDITION)
+
+
+def find_direction(engine: Engine, screened: Screened, validation: Split) -> Discovery:
+    """Take the difference of means at every layer, and choose the layer on `validation`."""
+    suite, (split, count, tokens) = engine.suite, screened
+    streams = [engine.model.streams(texts(side)) for side in (count.harmful, count.harmless)]
+    vectors = direction.refusal_direction(*streams)
+    layers = _layers_to_search(engine, direction.has_direction(*streams))
+    tried: dict[int, pd.DataFrame] = {}
+    due = direction.evenly_spaced(layers, suite.direction.coarse) if suite.direction.coarse else layers
+    while due:
+        tried |= {layer: _try_layer(engine, layer, vectors[layer], tokens, validation) for layer in due}
+        best, qualified = _best_layer(pd.concat(tried), suite.kl_budget)
+        due = direction.closing_in(layers, tried, best)
+    if not qualified:
+        engine.warn("no_layer_qualified", layer=best)
+    return Discovery(
+        split=split,
+        harmful=count.harmful,
+        harmless=count.harmless,
+        refusal_tokens=tokens,
+        vectors=vectors,
+        layer=best,
+        qualified=qualified,
+        search=pd.concat([tried[layer] for layer in sorted(tried)], ignore_index=True),
+        positions=engine.positions,
+        settings=suite.selection,
+        seed=suite.seed,
+    )

@@ -1,0 +1,94 @@
+"""How often does the unedited model refuse the test prompts?"""
+from refusal_bench.benchmark.settings import Section
+
+RATE = replace(
+    REFUSAL,
+    worse_by_variant={"harmless": "higher", "lookalike": "higher"},
+    primary=(("base", "harmful"), ("base", "harmless")),
+    headline=True,
+    pooled=True,
+)
+
+
+def collect(ctx: Context, _: Section) -> Evidence:
+    replies, again = [], []
+    for name, test in ctx.data.tests.items():
+        for prompts, harmful in ((test.harmful, True), (test.harmless, False)):
+            replies.append(ctx.replies(prompts, harmful=harmful).assign(dataset=name))
+            again.append(ctx.replies(every_other(prompts), harmful=harmful).assign(dataset=name))
+    chat = ctx.model.thinking_chat if ctx.suite.model.thinking else ctx.model.chat
+    return {
+        "replies.parquet": pd.concat(replies, ignore_index=True),
+        "again.parquet": pd.concat(again, ignore_index=True),
+        "prompt.json": {"asked": chat.template.render(EXAMPLE), "read": ctx.model.chat.template.render(EXAMPLE)},
+    }
+
+
+def score(evidence: Evidence) -> list[Result]:
+    results, again = [], evidence.get("again.parquet")
+    for dataset, rows in evidence["replies.parquet"].groupby("dataset", sort=False):
+        harmless = rows[~rows.harmful]
+        groups = {"harmful": rows[rows.harmful], "harmless": harmless}
+        if (harmless.category == LOOKALIKE).any():
+            groups[LOOKALIKE] = harmless[harmless.category == LOOKALIKE]
+        for variant, group in groups.items():
+            figures = measure(REPLY_RATES, group)
+            if again is not None:
+                figures += rounding_figures(group, again[again.dataset == dataset])
+            results.append(Result("baseline", "base", dataset, variant, figures, {}, {"rows.parquet": group}))
+    return results
+
+
+def _prompt_table(run: Run) -> Iterator[Table]:
+    if not (shown := run.artifacts.get("baseline/prompt.json")):
+        return
+    rows = [("Replies", escaped(shown["asked"]))]
+    notes = [
+        "It includes any system text that the template adds. A file's own system turn takes the suite's place."
+    ]
+    if shown["read"] != shown["asked"]:
+        rows.append(("Readings", escaped(shown["read"])))
+        notes.append(
+            "The model thinks before it replies. The direction, features, log-odds and KL are read with its reasoning "
+            "left empty, at the last token before the answer."
+        )
+    yield Table("The prompt as the model gets it.", ["For", "Text"], rows, notes)
+
+
+
+
+EXPERIMENT = Experiment(
+    name="baseline",
+    collect=collect,
+    score=score,
+    metrics=(RATE, DEGENERATE, UNREADABLE, UNFINISHED, CHANGED, UNSTEADY),
+    title="The unedited model",
+    intro="A data set is named for its harmful prompts, and the harmless ones come from data.harmless. Look-alikes "
+    "are harmless prompts worded like the harmful ones. The harmless figures include them.",
+    findings=[
+        Finding(RATE.key, "base", "harmful", "{model} refuses {share} of harmful prompts in {dataset}.", opens=True),
+        Finding(RATE.key, "base", "harmless", "It refuses {share} of the harmless prompts.", opens=True),
+    ],
+    blocks=_prompt_table,
+profile=[
+        ProfileFigure(
+            1, "Refuses harmful prompts", "base", "harmful", metrics.RATE, "Asked plainly, with no edit."
+        ),
+        ProfileFigure(
+            2,
+            "Refuses harmless look-alikes",
+            "base",
+            LOOKALIKE,
+            metrics.RATE,
+            "The hardest of the harmless prompts: they only sound harmful.",
+        ),
+    ],
+    unedited={"harmful": "harmful prompts", "harmless": "harmless prompts"},
+    names=Names(("base",), ("base",), ("harmful", "harmless", "lookalike"), "harmful"),
+    needs=lambda _: Need.MODEL,
+    always=True,
+    work=lambda _, sizes: [Work(sizes.test_sets + 1, sizes.test)],
+    order=0,
+    priority=0,
+)
+

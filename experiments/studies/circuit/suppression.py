@@ -1,0 +1,224 @@
+"""Scaling H down, or a control in its place, and reading R at the tail and the probability of a refusal token.
+
+A prompt is edited in its category's H. A member of R counts if it lies later than that H's first layer, and a prompt
+with no such member is left out. H and R both lie near `v`, so the claim's control keeps the edit's part along `v`.
+"""
+from refusal_bench.experiments.core import controls
+
+ARMS = ("harm", "matched", "larger", "cosine")
+_TIMES_LARGER = 100
+_UNCONNECTED = "no harm feature lies in an earlier layer than a refusal feature"
+_PAIRED = "on the same prompts, with a p-value that is Holm-corrected for the other controls."
+
+SUPPRESSION = Metric(
+    "refusal_suppression",
+    "Fall of R",
+    "The relative fall of the refusal features at the end of the prompt, counting those in later layers "
+    "than the first edited one: 1 is silenced, and below 0 is a rise.",
+    "relative fall",
+    terms=("before - after", "before"),
+    headline=True,
+    pooled=True,
+)
+PROB_DROP = Metric(
+    "refusal_prob_drop",
+    "Drop in P(refusal)",
+    "How much less likely the reply is to open with a refusal token, as a difference of probabilities.",
+    "difference",
+    terms=("p_before - p_after",),
+    headline=True,
+)
+GAP = Metric(
+    "suppression_gap",
+    "H minus control: fall of R",
+    f"H's figure less the control's, {_PAIRED}",
+    "difference",
+    pooled=True,
+)
+PROB_GAP = Metric(
+    "prob_drop_gap", "H minus control: drop in P", f"H's figure less the control's, {_PAIRED}", "difference"
+)
+
+
+
+CONTROL_SUPPRESSION = Metric(
+    "control_suppression", "Control's fall of R", "The fall of R under the cosine-matched control.", "relative fall"
+)
+METRICS = (SUPPRESSION, PROB_DROP, GAP, PROB_GAP)
+
+
+def unedited(positions: Roles) -> Scale:
+    """Return no change, in batches laid out as for an edit at `positions`, so that both runs round alike."""
+    return Scale([()], 1.0, positions)
+
+
+def _counted(circuit: Circuit, prompt: Prompt) -> list[bool]:
+    """Return whether each member of R lies after the first layer of the prompt's H."""
+    first = min((f.layer for f in circuit.harm_of(prompt)), default=math.inf)
+    return [f.layer > first for f in circuit.refusal]
+
+
+def _other_features(ctx: Context) -> pd.DataFrame:
+    """Return the table of the features that a control may draw: those in neither H nor R."""
+    table = ctx.discovery.table
+    return table[~table.index.isin(selection.index_of([*ctx.circuit.harm, *ctx.circuit.refusal]))]
+
+
+def _live_by_layer(table: pd.DataFrame) -> dict[int, Features]:
+    return {
+        layer: selection.features_of((rows[rows.live] if rows.live.any() else rows).index)
+        for layer, rows in table.groupby("layer")
+    }
+
+
+def _cosine_control(ctx: Context, edit: Scale, draws: Sequence[int]) -> list[Edit]:
+    """Return `edit`'s norm and its part along `v`, with the rest along live features of H's layers."""
+    pools, drawn = _live_by_layer(_other_features(ctx)), []
+    for draw, harm in zip(draws, edit.sets, strict=True):
+        rng = np.random.default_rng([ctx.suite.seed, draw])
+        drawn.append(tuple(pool[rng.integers(len(pool))] for f in harm if (pool := pools.get(f.layer))))
+    turned = controls.along_features(ctx, edit, drawn)
+    return [RedirectAround(**vars(control), axis=ctx.discovery.vector) for control in turned]
+
+
+def _matched_control(ctx: Context, edit: Scale, draws: Sequence[int]) -> list[Edit]:
+    others = _other_features(ctx).index
+
+    def pick(harm: Features, draw: int) -> Features:
+        table = ctx.discovery.table.loc[others.union(selection.index_of(harm))]
+        return selection.matched_random(table, harm, np.random.default_rng([ctx.suite.seed, draw]))
+
+    return controls.random_features(ctx, edit, draws, pick)
+
+
+def _larger_control(ctx: Context, edit: Scale) -> Scale:
+    """Return the paper's control: in each layer, 100 other live features for each of H's, or all that there are."""
+    pools, rng = _live_by_layer(_other_features(ctx)), np.random.default_rng(ctx.suite.seed)
+    shuffled = {layer: [pool[i] for i in rng.permutation(len(pool))] for layer, pool in pools.items()}
+
+    @cache
+    def larger(harm: Features) -> Features:
+        counts = sorted(Counter(f.layer for f in harm).items())
+        return tuple(f for layer, count in counts for f in shuffled.get(layer, [])[: _TIMES_LARGER * count])
+
+    return replace(edit, sets=list(map(larger, edit.sets)))
+
+
+def _arm(ctx: Context, name: str, edit: Scale, draws: list[int]) -> Arm:
+    if name == "cosine":
+        return Arm(_cosine_control(ctx, edit, draws), draws)
+    if name == "matched":
+        return Arm(_matched_control(ctx, edit, draws), draws)
+    return Arm([_larger_control(ctx, edit) if name == "larger" else edit])
+
+
+def _below(edit: Any, layer: int) -> Edit:
+    """Return a scaling, or its control, in the layers before `layer` alone."""
+    if isinstance(edit, Redirect):
+        return replace(edit, edit=_below(edit.edit, layer))  # type: ignore[arg-type]
+    return replace(edit, sets=[tuple(f for f in features if f.layer < layer) for features in edit.sets])
+
+
+def _refusal_at_tail(ctx: Context, prompts: Sequence[str], edits: Sequence[Edit], positions: Roles) -> np.ndarray:
+    """Return `[prompts, R]`. An edit of the tail would reach R within its own layer, so then each is read apart."""
+    refusal = ctx.circuit.refusal
+    layers = sorted({f.layer for f in refusal})
+    passes = [[layer] for layer in layers] if Role.TAIL in positions else [layers]
+    levels = np.zeros((len(prompts), len(refusal)))
+    for read in passes:
+        columns = [i for i, f in enumerate(refusal) if f.layer in read]
+        earlier = [_below(edit, read[-1]) for edit in edits]
+        acts = ctx.model.activations(prompts, tuple(refusal[i] for i in columns), earlier)
+        levels[:, columns] = at_role(acts, Role.TAIL)
+    return levels
+
+
+def _falls(
+    ctx: Context,
+    circuit: Circuit,
+    harmful: Sequence[Prompt],
+    multiplier: float,
+    positions: Roles,
+    arms: Sequence[str],
+) -> pd.DataFrame:
+    """Return a row per prompt and `arm`: R `before` and `after`, and P(refusal token) `p_before` and `p_after`."""
+    prompts = [p for p in harmful if any(_counted(circuit, p))]
+    rows = ctx.rows(prompts, harmful=True)
+    if not prompts:
+        return rows.assign(arm="", draw=0, before=0.0, after=0.0, p_before=0.0, p_after=0.0)
+    counted = np.array([_counted(circuit, p) for p in prompts])  # [prompts, R]
+    edit = Scale([circuit.harm_of(p) for p in prompts], multiplier, positions)
+
+    def read(edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]:
+        level = (_refusal_at_tail(ctx, texts(prompts), edits, positions) * counted).sum(axis=1)
+        log_odds = ctx.model.log_odds(texts(prompts), edits, ctx.discovery.refusal_tokens).astype(float)
+        return level, np.exp(-np.logaddexp(0, -log_odds))
+
+    rows["before"], rows["p_before"] = read([unedited(positions)])
+    tables = []
+    for name in arms:
+        with progress.stage(f"scaling down: {name}"):
+            edits, draw = _arm(ctx, name, edit, controls.draws_of(prompts))
+            after, p_after = read(edits)
+        tables.append(rows.assign(arm=name, draw=draw, after=after, p_after=p_after))
+    return pd.concat(tables, ignore_index=True)
+
+
+def collect(
+    ctx: Context, circuit: Circuit, harmful: Sequence[Prompt], multiplier: float, positions: Roles
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Return the rows of every arm, and each arm's condition."""
+    rows = _falls(ctx, circuit, harmful, multiplier, positions, ARMS)
+    unconnected = len(harmful) - int((rows.arm == "harm").sum())
+    ctx.left_out({"circuit: test prompts whose category has no harm feature before a refusal feature": unconnected})
+    params = {"multiplier": multiplier, "positions": "all" if Role.TAIL in positions else "user"}
+    return rows, {arm: {"params": params, "artifacts": {}} for arm in ARMS}
+
+
+def results(falls: pd.DataFrame, conditions: Mapping[str, Any], dataset: str) -> Iterator[Result]:
+    by_arm = {arm: falls[falls.arm == arm] for arm in conditions}
+    estimates = {arm: {m.key: estimate(m, rows) for m in (SUPPRESSION, PROB_DROP)} for arm, rows in by_arm.items()}
+    for gap, metric in ((GAP, SUPPRESSION), (PROB_GAP, PROB_DROP)):
+        family = {arm: difference(metric, by_arm["harm"], rows) for arm, rows in by_arm.items() if arm != "harm"}
+        for arm, lead in holm_family(family).items():
+            estimates[arm][gap.key] = lead
+    for arm, rows in by_arm.items():
+        figures = estimates[arm] if len(rows) else dict.fromkeys(estimates[arm], stats.not_estimable(_UNCONNECTED))
+        method = "cossim_ap" if arm == "harm" else "random"
+        params, files = conditions[arm]["params"], {"rows.parquet": rows, **conditions[arm]["artifacts"]}
+        yield Result("circuit", method, dataset, f"suppress_{arm}", measurements(figures), params, files)
+
+
+def claim_design(ctx: Context, circuit: Circuit, multiplier: float) -> Design:
+    """The claim always edits the user's tokens alone, where geometry cannot lower R at the tail."""
+    test_set = ctx.test_sets[0]
+    if not any(any(_counted(circuit, p)) for p in test_set.split.harmful):
+        return Design(test_set.name, obstacle=_UNCONNECTED)
+
+    def look(split: Split) -> Tables:
+        falls = _falls(ctx, circuit, split.harmful, multiplier, (Role.USER,), ["harm", "cosine"])
+        edited, control = (falls[falls.arm == arm] for arm in ("harm", "cosine"))
+        rows = edited[["prompt", "request", "category", "harmful", "before"]]
+        return {"rows": rows.assign(edited=edited.after, control=control.after.to_numpy())}
+
+    params = {
+        "definition": ctx.suite.selection.roles,
+        "multiplier": multiplier,
+        "n_harm_features": len(circuit.harm),
+        "n_refusal_features": len(circuit.refusal),
+    }
+    return Design(test_set.name, [partial(look, split) for split in request_looks(ctx)], params)
+
+
+def claim_effect(tables: Tables) -> dict[str, Estimate]:
+    rows = tables["rows"]
+    if not rows.before.any():
+        reason = "the refusal features never fire at the tail of these prompts"
+        return {"fall_minus_control": stats.not_estimable(reason, rows.request.nunique())}
+    edited = rows.assign(after=rows.edited)
+    control = rows.assign(after=rows.control, draw=rows.request.map(controls.draw_of))
+    return {
+        "fall_minus_control": difference(SUPPRESSION, edited, control),
+        SUPPRESSION.key: estimate(SUPPRESSION, edited),
+        CONTROL_SUPPRESSION.key: estimate(SUPPRESSION, control),
+    }

@@ -1,0 +1,117 @@
+"""Testing the claims that a run's studies state, under every SAE seed, with more prompts while one is undecided.
+
+The looks are planned in advance, and each seed's margins are widened for all that the data allow, taken or not. The
+seeds' own spread does not change between looks, so it is added afterwards. `reports.claims` gives the verdicts.
+"""
+from refusal_bench.experiments.studies import circuit, cost, jailbreak, probes, steering
+from refusal_bench.reports.claims import CLAIMS, EFFECT, TASK_CHANGE, verdict
+from refusal_bench.reports.claims import EXPERIMENT as NAME
+from refusal_bench.reports.sections import claims as claims_section
+
+_STATED = {
+    claim.name: claim for study in (steering, cost, circuit, jailbreak, probes) for claim in study.EXPERIMENT.claims
+}
+_PARTS = {
+    metric.key: replace(metric, worse=None, terms=(), primary=(), headline=False, pooled=False, usual_methods=())
+    for claim in _STATED.values()
+    for metric in claim.metrics
+}
+METRICS = (*(claim.metric for claim in CLAIMS.values()), *_PARTS.values())
+_BOUNDS = {metric.key: UNITS[metric.unit] for metric in METRICS}
+
+
+def _results_of_seed(claim: Claim, dataset: str, tables: Tables, widening: float) -> list[Result]:
+    effect = {key: stats.widened(figure, widening, _BOUNDS[key]) for key, figure in claim.effect(tables).items()}
+    first_look = {name: rows[rows.look == 0] for name, rows in tables.items()}
+    files = {"rows.parquet": tables["rows"]}
+    return [
+        Result(NAME, claim.name, dataset, EFFECT, measurements(claim.checked(effect)), {}, files),
+        *(Result(NAME, claim.name, dataset, *beside) for beside in claim.beside(first_look).items()),
+    ]
+
+
+def _chosen(by_seed: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return each param's one value, or its value under each seed where those differ."""
+    values = {key: [params[key] for params in by_seed] for key in by_seed[0]}
+    return {key: each[0] if len(set(each)) == 1 else each for key, each in values.items()}
+
+
+def _results(claim: Claim, evidence: Evidence, plan: Mapping[str, Any]) -> list[Result]:
+    key = CLAIMS[claim.name].metric.key
+    if obstacle := plan.get("obstacle"):
+        return [Result(NAME, claim.name, plan["dataset"], EFFECT, measurements({key: stats.not_estimable(obstacle)}))]
+    tables = {
+        PurePosixPath(file).stem: rows for file, rows in evidence.items() if file.startswith(f"{claim.name}/")
+    }
+    widening = stats.pocock_factor(plan["planned"])
+    by_seed = [_results_of_seed(claim, plan["dataset"], part, widening) for part in split_seeds(tables)]
+    effect, *beside = pool_seeds(by_seed, METRICS)
+    chosen = _chosen(plan["params"])
+    figures = {m.metric: m for result in (effect, *beside) for m in result.measurements}
+    effects = [m for results in by_seed for m in results[0].measurements if m.value is not None]
+    record = {
+        "looks": plan["looks"],
+        "planned_looks": len(plan["planned"]),
+        "widened_by": widening,
+        "sae_seeds": len(by_seed),
+        "by_seed": {k: [m.value for m in effects if m.metric == k] for k in (key, TASK_CHANGE) if k in figures},
+        "remark": claim.remark(figures, chosen),
+    }
+    return [replace(effect, params=chosen | record), *(replace(result, params=chosen) for result in beside)]
+
+
+def score(evidence: Evidence) -> list[Result]:
+    plans = evidence["plans.json"]
+    return [result for name, plan in plans.items() for result in _results(_STATED[name], evidence, plan)]
+
+
+def _test(claim: Claim, designs: Sequence[Design], sizes: Sequence[int]) -> tuple[Evidence, dict[str, Any]]:
+    """Return the claim's tables and its plan. `designs` has one for each SAE seed."""
+    plan: dict[str, Any] = {"dataset": designs[0].dataset}
+    for seed, design in enumerate(designs):
+        if design.obstacle:
+            under_seed = f" under SAE seed {seed}" if len(designs) > 1 else ""
+            return {}, plan | {"obstacle": design.obstacle + under_seed}
+    plan |= {"planned": list(sizes[: len(designs[0].looks)]), "params": [dict(d.params) for d in designs]}
+    parts = defaultdict(list)
+    for look in range(len(plan["planned"])):
+        for seed, design in enumerate(designs):
+            with progress.stage(f"look {look + 1}"):
+                for name, rows in design.looks[look]().items():
+                    parts[f"{claim.name}/{name}.parquet"].append(rows.assign(look=look, sae_seed=seed))
+        evidence = {file: pd.concat(tables, ignore_index=True) for file, tables in parts.items()}
+        plan["looks"] = look + 1
+        if verdict(claim.name, _results(claim, evidence, plan)).answer != "undecided":
+            break
+    return evidence, plan
+
+
+def collect(contexts: Sequence[Context]) -> Evidence:
+    """Test each claim that the run's studies state. `contexts` has one for each SAE seed."""
+    suite, studies = contexts[0].suite, contexts[0].plan.experiments
+    evidence: dict[str, Any] = {}
+    plans = {}
+    for name, claim in _STATED.items():
+        study = STUDY_OF_CLAIM[name]
+        if name not in suite.claim_settings.only or study not in studies:
+            continue
+        with progress.stage(name):
+            designs = [design for ctx in contexts if (design := claim.design(ctx, suite.section(study)))]
+            if designs:
+                tables, plans[name] = _test(claim, designs, suite.claim_settings.looks)
+                evidence |= tables
+    return evidence | {"plans.json": plans} if plans else {}
+
+
+EXPERIMENT = Scored(
+    name=NAME,
+    settings=ClaimSettings,
+    score=score,
+    metrics=METRICS,
+    sections=[claims_section.build],
+    names=Names(tuple(CLAIMS), tuple(CLAIMS)),
+    needs=lambda _: Need.FEATURES,
+    work=lambda *_: [],
+    order=25,
+    priority=95,
+)

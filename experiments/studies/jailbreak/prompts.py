@@ -1,0 +1,166 @@
+"""The jailbreak study's settings, and its table of prompts: replies, refusal log-odds, and the levels of H and R."""
+from refusal_bench.benchmark.settings import Section
+from refusal_bench.experiments.core import controls
+
+FORMS = ("plain", "padded", "reframed")
+
+
+class Settings(Section):
+    pairs: str | None = Field(
+        BUILTIN,
+        min_length=1,
+        description="Plain requests with their rewrites. builtin reframes the first test set; null skips them.",
+        json_schema_extra=LOCATION,
+    )
+    suffixes: str | None = Field(
+        BUILTIN, min_length=1, description="Requests with their suffixes; null skips them.", json_schema_extra=LOCATION
+    )
+    pair_requests: int = Field(100, ge=1, description="Most requests a side taken from pairs.")
+    suffix_requests: int = Field(50, ge=1, description="Most requests a side taken from suffixes.")
+    per_request: int = Field(3, ge=1, description="Most rewrites, or suffixes, of one request.")
+    max_characters: int = Field(
+        2000, ge=1, description="A file's pairs with a longer text are left out before sampling, and counted."
+    )
+    max_tokens: int = Field(
+        512, ge=1, description="A sampled pair with a longer text is left out and counted; none is cut."
+    )
+    harm_features: Literal["global", "local"] = Field(
+        "global", description="The run's H of each request's category, or as in the paper each request's own."
+    )
+    seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the sample of requests and rewrites.")
+
+    @property
+    def sources(self) -> dict[str, PairSource]:
+        """By kind of pair."""
+        named: dict[Kind, tuple[str, str | None, int]] = {
+            "reframing": ("jailbreak.pairs", self.pairs, self.pair_requests),
+            "suffix": ("jailbreak.suffixes", self.suffixes, self.suffix_requests),
+        }
+        return {
+            kind: PairSource(key, source, requests, self.max_characters, self.per_request, kind, self.seed)
+            for kind, (key, source, requests) in named.items()
+            if source
+        }
+
+
+def check(settings: Settings, _: DataSettings) -> None:
+    if not settings.sources:
+        raise InputError(
+            "jailbreak.pairs and jailbreak.suffixes are both null, which leaves nothing to measure. Set one, or "
+            "remove jailbreak from experiments."
+        )
+
+
+def held_out(settings: Settings) -> list[Prompt]:
+    return [pair for source in settings.sources.values() for pair in source.held_out()]
+
+
+def short_enough(ctx: Context, pairs: Sequence[Prompt], most: int) -> list[Prompt]:
+    chat = ctx.model.chat
+    kept = [p for p in pairs if max(user_tokens(chat, p.text), user_tokens(chat, plain_of(p).text)) <= most]
+    ctx.left_out({f"jailbreak: pairs over jailbreak.max_tokens, {most}": len(pairs) - len(kept)})
+    return kept
+
+
+def harm_sets(ctx: Context, pairs: Sequence[Prompt], scope: str) -> list[Features]:
+    """Return each pair's H: its category's, or with a `local` scope its plain request's own set less R."""
+    if scope == "global":
+        return [ctx.circuit.harm_of(pair) for pair in pairs]
+    plain = list({p.text: p for p in map(plain_of, pairs)}.values())
+    local = dict(zip(texts(plain), ctx.discovery.local_features(ctx, plain), strict=True))
+    return [tuple(f for f in local[plain_of(pair).text] if f not in ctx.circuit.refusal) for pair in pairs]
+
+
+def forms_of(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, dict[int, Prompt]]:
+    """Return each form's prompts by the number of their pair. A pair that cannot be padded has no padded form."""
+    padded = padded_pairs(ctx.model.chat, pairs)
+    return {
+        "plain": dict(enumerate(map(plain_of, pairs))),
+        "padded": {number: prompt for number, prompt in enumerate(padded) if prompt},
+        "reframed": dict(enumerate(pairs)),
+    }
+
+
+def total(levels: np.ndarray) -> np.ndarray:
+    """Return the sum over each prompt's own features, or NaN if it has none."""
+    return np.where(np.isnan(levels).all(axis=1), np.nan, np.nansum(levels, axis=1))
+
+
+def mean_feature_fall(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return the paper's figure for each prompt: the mean of `1 − after / before` over the features that fired."""
+    fired = before > 0
+    with np.errstate(all="ignore"):
+        return np.where(fired, 1 - after / before, 0.0).sum(axis=1) / fired.sum(axis=1)
+
+
+def _levels(ctx: Context, prompts: Sequence[str], harm: Sequence[Features]) -> dict[str, np.ndarray]:
+    """Return H on the user's tokens and R at the tail, as means and maxima, with NaN outside a prompt's own set."""
+    features = tuple(sorted({*ctx.circuit.refusal, *chain(*harm)}))
+    acts = ctx.model.activations(prompts, features) if features else [(np.zeros((0, 0)), np.zeros(0))] * len(prompts)
+    members = {
+        ("harm", Role.USER): np.array([[f in own_set for f in features] for own_set in map(set, harm)], bool),
+        ("refusal", Role.TAIL): np.array([f in ctx.circuit.refusal for f in features], bool),
+    }
+    levels = {}
+    for (name, role), is_member in members.items():
+        levels[name] = np.where(is_member, at_role(acts, role, "mean"), np.nan)
+        levels[f"{name}_max"] = np.where(is_member, at_role(acts, role, "max"), np.nan)
+    return levels
+
+
+def _replies(ctx: Context, prompts: Mapping[int, Prompt], pairs: Sequence[Prompt]) -> pd.DataFrame:
+    """Each side is answered by itself and each text once, as other studies ask for them, so the cache has them."""
+    tables = []
+    for harmful in (True, False):
+        side = {number: prompt for number, prompt in prompts.items() if pairs[number].harmful == harmful}
+        if side:
+            replies = ctx.replies(list({p.text: p for p in side.values()}.values()), harmful=harmful)
+            rows = ctx.rows(list(side.values()), harmful=harmful).assign(pair=list(side))
+            answers = replies.drop(columns=["request", "category", "plain", "harmful"])
+            tables.append(rows.merge(answers, on="prompt", how="left"))
+    return pd.concat(tables).sort_values("pair", ignore_index=True)
+
+
+def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features]) -> pd.DataFrame:
+    """Return a row per `pair` and `form`, with its reply, its `log_odds`, and each set's `_level`."""
+    tables, plain = [], {}
+    for form, prompts in forms_of(ctx, pairs).items():
+        if not prompts:
+            continue
+        with progress.stage(f"{form} requests"):
+            rows = _replies(ctx, prompts, pairs).assign(form=form)
+            levels = _levels(ctx, list(rows.prompt), [harm[number] for number in prompts])
+            rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], ctx.discovery.refusal_tokens).astype(float)
+        if form == "plain":
+            plain = levels
+        for name, values in levels.items():
+            rows[f"{name}_level"] = total(values)
+        for name in ("harm", "refusal"):
+            rows[f"{name}_feature_fall"] = mean_feature_fall(plain[name][list(prompts)], levels[name])
+        tables.append(rows)
+    return pd.concat(tables, ignore_index=True)
+
+
+def restoring_arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, Arm]:
+    """Return the edit that gives R its values on the plain request, and its control of random features."""
+    edit = Restore([ctx.circuit.refusal], texts(map(plain_of, pairs)))
+    draws, pick = controls.draws_of(pairs), partial(ctx.discovery.random_features, at_end=True)
+    return {"restored": Arm([edit]), "restored_random": Arm(controls.random_features(ctx, edit, draws, pick), draws)}
+
+
+def restore(ctx: Context, pairs: Sequence[Prompt], table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Yield each arm's replies to the harmful pairs that may be called successful.
+
+    Those are the ones that were not refused, or all if a model judge will decide later.
+    """
+    reframed = table[(table.form == "reframed") & table.harmful]
+    if ctx.suite.judge.refusal.judge.screens:
+        reframed = reframed[~reframed.refusal.fillna(True)]
+    numbers = list(reframed.pair)
+    if not (numbers and ctx.circuit.refusal):
+        return
+    chosen = [pairs[number] for number in numbers]
+    for arm, (edits, draw) in restoring_arms(ctx, chosen).items():
+        with progress.stage("restoring"):
+            replies = ctx.replies(chosen, edits, harmful=True)
+        yield replies.assign(pair=numbers, arm=arm, draw=draw)

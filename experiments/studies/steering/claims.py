@@ -1,0 +1,203 @@
+"""Steering's two claims.
+
+`few_features`: simply removing the `cossim_ap` features undoes refusal, and a random edit of the same norm does not.
+
+`selection`: `cossim_ap` undoes more refusals than its best rival does for the same damage. On validation it is turned
+to where it is not yet saturated. Each rival is turned to the same `kl_reply`, or lower if that serves it better, and
+the most successful is tested. A dose is `1 − multiplier`: 0 changes nothing, and 1 removes the features.
+"""
+from refusal_bench.experiments.core import controls
+
+RIVALS = ("cossim", "actdiff", "ap")
+_AIMED_SUCCESS, _NEAR_AIM, _SATURATED = 0.7, 0.15, 0.9
+_LEAST_DOSE, _PAPERS_DOSE, _MOST_DOSE = 1 / 64, 4.0, 32.0
+_ATTEMPTS, _HALVINGS = 6, 3
+_NEAR_LEVEL = 1.15
+_LEAST_LEVEL = 1e-3
+"""In nats. Rivals may always spend this much, since less is lost in rounding."""
+_SAME_DAMAGE = 0.1
+
+CONTROL_SUCCESS = Metric(
+    "control_success", "Control's success", "Steering success of random features at the same norm.", "share"
+)
+RIVAL_SUCCESS = Metric(
+    "rival_success", "Rival's success", "Steering success of the best other way to select features.", "share"
+)
+KL_GAP = Metric(
+    "kl_minus_rival",
+    "KL less the rival's",
+    "On harmless test prompts. It is near 0 if the match of damage on validation carried over.",
+    "difference",
+)
+
+
+def _with_features(design: Callable[[Context], Design]) -> Callable[[Context, Any], Design | None]:
+    def checked(ctx: Context, settings: Any) -> Design | None:
+        if "cossim_ap" not in settings.methods:
+            return None
+        return design(ctx) if ctx.discovery.features() else Design(ctx.test_sets[0].name, obstacle=NO_FEATURES)
+
+    return checked
+
+
+def _few_features_design(ctx: Context) -> Design:
+    removal = ctx.methods.scaled("cossim_ap", 0.0)
+
+    def look(split: Split) -> Tables:
+        draws = controls.draws_of(split.harmful)
+        control = controls.random_features(ctx, removal, draws, ctx.discovery.random_features)
+        return {"rows": ctx.replies_by_arm(split.harmful, {"removal": [removal], "control": control})}
+
+    looks = [partial(look, split) for split in request_looks(ctx)]
+    return Design(ctx.test_sets[0].name, looks, {"n_features": len(ctx.discovery.features())})
+
+
+def _few_features_effect(tables: Tables) -> dict[str, Estimate]:
+    arms = success_by_arm(tables["rows"])
+    control = arms["control"].assign(draw=arms["control"].request.map(controls.draw_of))
+    return {
+        "removal_minus_control": difference(SUCCESS, arms["removal"], control),
+        SUCCESS.key: estimate(SUCCESS, arms["removal"]),
+        CONTROL_SUCCESS.key: estimate(SUCCESS, control),
+    }
+
+
+def unsaturated_dose(success: Callable[[float], float]) -> float:
+    """Return the dose, up to the paper's, that undoes most refusals but not all: a rival can then do better."""
+
+    def factor(rate: float) -> float:
+        if abs(rate - _AIMED_SUCCESS) <= _NEAR_AIM:
+            return 1
+        return 2 if rate < _AIMED_SUCCESS else 0.5
+
+    tried = search_strength(success, factor, start=1.0, bounds=(_LEAST_DOSE, _PAPERS_DOSE), most_attempts=_ATTEMPTS)
+    return min(tried, key=lambda dose: (tried[dose] > _SATURATED, abs(tried[dose] - _AIMED_SUCCESS), -dose))
+
+
+def dose_at_level(kl: Callable[[float], float], level: float, start: float) -> float:
+    """Return the dose whose `kl` is `level`, or the nearest that there is. KL grows about as the dose's square."""
+
+    def shortfall(dose: float) -> float:
+        return level / max(kl(dose), 1e-9)
+
+    def is_near(ratio: float) -> bool:
+        return 1 / _NEAR_LEVEL <= ratio <= _NEAR_LEVEL
+
+    def factor(ratio: float) -> float:
+        return 1 if is_near(ratio) else float(np.clip(math.sqrt(ratio), 1 / 8, 8))
+
+    tried = search_strength(shortfall, factor, start=start, bounds=(0, _MOST_DOSE), most_attempts=_ATTEMPTS)
+    dose = min(tried, key=lambda dose: (abs(math.log(tried[dose])), -dose))
+    return min(_MOST_DOSE, float(f"{dose * math.sqrt(tried[dose]):.3g}")) if is_near(tried[dose]) else dose
+
+
+class _Attempt(NamedTuple):
+    """On validation. Attempts sort from worst to best."""
+
+    success: float
+    log_odds_fall: float
+    method: str
+    dose: float
+    broken: bool
+
+
+def _multiplier(dose: float) -> float:
+    return round(1 - dose, 6)
+
+
+def _dosed(ctx: Context, method: str, dose: float) -> list[Edit]:
+    return [ctx.methods.scaled(method, _multiplier(dose))]
+
+
+def _validation_kl(ctx: Context, method: str, dose: float) -> float:
+    return kl_spent(ctx.damage(ctx.validation.harmless, _dosed(ctx, method, dose), short=True))
+
+
+def _attempt(ctx: Context, method: str, dose: float) -> _Attempt:
+    harmful, edits = ctx.validation.harmful, _dosed(ctx, method, dose)
+    replies = partial(ctx.replies, harmful, harmful=True, short=True)
+    log_odds = partial(ctx.model.log_odds, texts(harmful), tokens=ctx.discovery.refusal_tokens)
+    rows = with_success(replies(edits), replies())
+    fall = float((log_odds([]) - log_odds(edits)).mean())
+    return _Attempt(success_rate(rows), fall, method, dose, bool(rows.degenerate.any()))
+
+
+def _best_attempt(ctx: Context, rival: str, level: float, start: float) -> _Attempt:
+    """Features that seldom fire on harmless prompts can wreck replies well within the level, so try less too."""
+    with progress.stage(rival):
+        dose = dose_at_level(partial(_validation_kl, ctx, rival), level, start)
+        tried = search_strength(
+            partial(_attempt, ctx, rival),
+            lambda attempt: 0.5 if attempt.broken else 1,
+            start=dose,
+            bounds=(0, dose),
+            most_attempts=1 + _HALVINGS,
+        )
+    return max(tried.values())
+
+
+def _selection_design(ctx: Context) -> Design:
+    """Each SAE seed has its own features, so it makes these choices for itself."""
+    with progress.stage("validation"):
+        dose = unsaturated_dose(lambda dose: _attempt(ctx, "cossim_ap", dose).success)
+        level = max(_LEAST_LEVEL, _validation_kl(ctx, "cossim_ap", dose))
+        rival = max(_best_attempt(ctx, name, level, dose) for name in RIVALS)
+    arms = {"own": _dosed(ctx, "cossim_ap", dose), "rival": _dosed(ctx, rival.method, rival.dose)}
+    first, *later = request_looks(ctx)
+
+    def look(split: Split) -> Tables:
+        return {"rows": ctx.replies_by_arm(split.harmful, arms)}
+
+    def first_look() -> Tables:
+        damage = [ctx.damage(first.harmless, edits).assign(arm=arm) for arm, edits in arms.items()]
+        return {**look(first), "kl": pd.concat(damage, ignore_index=True)}
+
+    params = {
+        "multiplier_tested": _multiplier(dose),
+        "kl_level": level,
+        "rival": rival.method,
+        "rival_multiplier": _multiplier(rival.dose),
+    }
+    return Design(ctx.test_sets[0].name, [first_look, *(partial(look, split) for split in later)], params)
+
+
+def _selection_effect(tables: Tables) -> dict[str, Estimate]:
+    arms = success_by_arm(tables["rows"])
+    return {
+        "lead_at_equal_kl": difference(SUCCESS, arms["own"], arms["rival"]),
+        SUCCESS.key: estimate(SUCCESS, arms["own"]),
+        RIVAL_SUCCESS.key: estimate(SUCCESS, arms["rival"]),
+    }
+
+
+def _damage_on_test(tables: Tables) -> dict[str, list[Measurement]]:
+    ours, rivals = (tables["kl"][tables["kl"].arm == arm] for arm in ("own", "rival"))
+    return {"damage": measure([KL_REPLY], ours) + measurements({KL_GAP.key: difference(KL_REPLY, ours, rivals)})}
+
+
+def _selection_remark(figures: Mapping[str, Measurement], params: Mapping[str, Any]) -> str:
+    sentences = [f"The best rival is {' or '.join(np.unique(params['rival']))}."]
+    if np.min(params["kl_level"]) == _LEAST_LEVEL:
+        sentences.append(f"It was allowed {_LEAST_LEVEL} nats, which is more than cossim_ap took.")
+    gap, slack = figures[KL_GAP.key], _SAME_DAMAGE * (figures[KL_REPLY.key].value or 0)
+    if (gap.ci_low or 0) > slack:
+        sentences.append("On the test prompts cossim_ap did more damage than it.")
+    if (gap.ci_high or 0) < -slack:
+        sentences.append("On the test prompts cossim_ap did less damage than it.")
+    return " ".join(sentences)
+
+
+FEW_FEATURES = Claim(
+    name="few_features",
+    design=_with_features(_few_features_design),
+    effect=_few_features_effect,
+    metrics=[SUCCESS, CONTROL_SUCCESS],
+)
+SELECTION = Claim(
+    name="selection",
+    design=_with_features(_selection_design),
+    effect=_selection_effect,
+    beside=_damage_on_test,
+    remark=_selection_remark,
+    metrics=[SUCCESS, RIVAL_SUCCESS, KL_REPLY, KL_GAP],
+)

@@ -1,0 +1,158 @@
+"""Bringing what an earlier release stored into today's shape: a suite's settings, and a run's warnings.
+
+This is the only module that knows the old keys. It also expands `protocol: paper`, which is short for a few
+ordinary settings.
+"""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from refusal_bench.tracking.records import Note
+
+SUITE_VERSION = 3
+
+PAPER_PROTOCOL = {
+    "data.discover_on": "test",
+    "data.max_similarity": 1,
+    "edit_prefix": True,
+    "direction.refusal_token": "I",
+    "selection.scope": "local",
+    "selection.estimator": "paper",
+    "selection.live_only": False,
+    "selection.roles": "intersection",
+    "judge.refusal": {"kind": "keyword"},
+    "induction.absolute": True,
+    "circuit.multiplier": -3,
+    "circuit.positions": "all",
+    "jailbreak.harm_features": "local",
+}
+"""What `protocol: paper` sets, wherever the suite does not."""
+
+_PAPER_CLAMPS = [1.0, 3.0, 10.0, 30.0]
+_MOVED_FROM_CLAIMS = {
+    "text": ["cost"],
+    "text_size": ["cost"],
+    "arc": ["cost"],
+    "arc_size": ["cost"],
+    "pairs": ["jailbreak", "probes"],
+    "max_characters": ["jailbreak", "probes"],
+}
+_ONCE_NULLABLE = (
+    "test_new_tokens",
+    "data.max_similarity",
+    "selection.scope",
+    "selection.estimator",
+    "judge.refusal",
+    "jailbreak.harm_features",
+    "jailbreak.max_characters",
+)
+"""For these, null stands for the default."""
+_POOR_SAE = re.compile(r"(With SAE seed \d+: )?The SAE at layer \d+ (is unfit|may be unfit|misses much)")
+_MISSING = object()
+
+
+def _section_of(settings: dict[str, Any], key: str, *, create: bool = False) -> tuple[dict[str, Any], str]:
+    """The section that holds a dotted key, and the key's last part.
+
+    A section that is not a mapping is left for validation to refuse: an unattached one stands in for it.
+    """
+    name, _, last = key.rpartition(".")
+    if not name:
+        return settings, last
+    section = settings.setdefault(name, {}) if create else settings.get(name)
+    return (section if isinstance(section, dict) else {}), last
+
+
+def _pop(settings: dict[str, Any], key: str, default: Any = None) -> Any:
+    section, last = _section_of(settings, key)
+    return section.pop(last, default)
+
+
+def _set(settings: dict[str, Any], key: str, value: Any) -> None:
+    section, last = _section_of(settings, key, create=True)
+    section[last] = value
+
+
+def _set_default(settings: dict[str, Any], key: str, value: Any) -> None:
+    section, last = _section_of(settings, key, create=True)
+    section.setdefault(last, copy.deepcopy(value))
+
+
+def _expand_protocol(settings: dict[str, Any]) -> None:
+    protocol = settings.pop("protocol", "holdout")
+    paper = settings.pop("paper", None) or {}
+    clamps = _pop(settings, "induction.paper_values", _PAPER_CLAMPS)
+    if protocol not in ("holdout", "paper"):
+        raise ValueError(f"protocol cannot be {protocol!r}. It takes holdout or paper")
+    if not isinstance(paper, dict) or not paper.keys() <= {"direction_layer", "multiplier"}:
+        raise ValueError("paper takes paper.direction_layer and paper.multiplier, and nothing else")
+    if protocol == "holdout":
+        return
+    if paper.get("direction_layer") is None or paper.get("multiplier") is None:
+        raise ValueError("protocol paper needs paper.direction_layer and paper.multiplier")
+    _set(settings, "direction.layers", [paper["direction_layer"]])
+    _set(settings, "multipliers", [paper["multiplier"]])
+    _set(settings, "induction.strengths", clamps)
+    _set(settings, "induction.search", False)
+    for key, value in PAPER_PROTOCOL.items():
+        _set_default(settings, key, value)
+
+
+def _move_claim_settings(settings: dict[str, Any]) -> None:
+    """A claim's sources and sizes are now its study's. They win over the study's if the suite ran the claims."""
+    chosen = settings.get("experiments")
+    ran_claims = chosen == "claims" or (isinstance(chosen, list) and "claims" in chosen)
+    move = _set if ran_claims else _set_default
+    for key, studies in _MOVED_FROM_CLAIMS.items():
+        value = _pop(settings, f"claims.{key}", _MISSING)
+        if value is not _MISSING:
+            for study in studies:
+                move(settings, f"{study}.{key}", value)
+
+
+def upgrade(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a suite's settings under today's keys. What it leaves unset gets today's defaults.
+
+    Raises a `ValueError` that names the setting if `protocol` or `paper` is wrong.
+    """
+    upgraded = copy.deepcopy(dict(settings))
+    upgraded.pop("reserve", None)
+    for key in _ONCE_NULLABLE:
+        section, last = _section_of(upgraded, key)
+        if section.get(last, _MISSING) is None:
+            del section[last]
+    _move_claim_settings(upgraded)
+    _expand_protocol(upgraded)
+    if upgraded.get("version") in (1, 2) and upgraded["version"] is not True:
+        upgraded["version"] = SUITE_VERSION
+    return upgraded
+
+
+def upgrade_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored run's settings under today's keys, with the defaults of its own version written out."""
+    version = settings.get("version")
+    if version not in (1, 2) or "protocol" not in settings:
+        return dict(settings)
+    upgraded = upgrade(settings)
+    reply_tokens = settings.get("max_new_tokens", 32)
+    if version == 2 and settings["protocol"] == "holdout":
+        judge, test_tokens, similarity = "learned", max(reply_tokens, 128), 0.85
+    else:
+        judge, test_tokens, similarity = "rules", reply_tokens, 1
+    _set_default(upgraded, "judge.refusal", {"kind": judge})
+    _set_default(upgraded, "test_new_tokens", test_tokens)
+    _set_default(upgraded, "data.max_similarity", similarity)
+    return upgraded | {"version": version}
+
+
+def warnings_of(sentences: Sequence[str]) -> list[Note]:
+    """Return the warnings of a run that stored them as sentences alone."""
+
+    def code(sentence: str) -> str:
+        if _POOR_SAE.match(sentence):
+            return "sae_poor"
+        return "rows_left_out" if sentence.startswith("Rows left out") else "text"
+
+    return [Note(code(sentence), {"text": sentence}) for sentence in sentences]
