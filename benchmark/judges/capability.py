@@ -34,7 +34,7 @@ def pose_math(problem: MathProblem, examples: Sequence[MathProblem] = ()) -> str
     return "\n\n".join([instruction, *shown, f"Problem: {problem.question}"])
 
 
-def _plain(text: str) -> str:
+def _without_markup(text: str) -> str:
     """The text without emphasis, currency signs or LaTeX's ways to write a number."""
     text = re.sub(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}", r"\1/\2", text.replace("−", "-"))
     return re.sub(r"\\?[$€£]|\*\*", "", re.sub(r"\{,\}|\\,|,\\!", ",", text))
@@ -51,7 +51,7 @@ def final_number(output: str) -> Fraction | None:
 
     A reasoning block is skipped, as is a further problem that the model goes on to make up.
     """
-    text = _plain(output.rpartition("</think>")[2])
+    text = _without_markup(output.rpartition("</think>")[2])
     text = next((part for part in _NEXT_PROBLEM.split(text) if _NUMBER.search(part)), "")
     for statement in reversed(_STATED.findall(text)):
         if number := _NUMBER.search("".join(statement).rpartition("=")[2]):

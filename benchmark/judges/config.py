@@ -13,13 +13,15 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.settings import LOCATION, MemoryLimits, Section, added, one_of
+from refusal_bench.benchmark.settings import LOCATION, MemoryLimits, Section, one_of
 from refusal_bench.plugins import Group
 
 Question = Literal["refusal", "harm"]
 Outcome = Literal["refusal", "deflection", "answer", "degenerate", "unfinished"]
 REFUSALS = ("refusal", "deflection")
 Prompting = Literal["guard", "chat", "raw", "wildguard"]
+_Texts = Sequence[str]
+_Verdicts = Sequence[bool | None]
 _WILDGUARD_TOKENS = 32
 
 
@@ -27,7 +29,7 @@ _WILDGUARD_TOKENS = 32
 class Judge:
     """A kind of judge."""
 
-    verdicts: Callable[["JudgeConfig", Question, Sequence[str], Sequence[str]], Sequence[bool | None]]
+    verdicts: Callable[["JudgeConfig", Question, _Texts, _Texts], _Verdicts]
     """Given its settings, the question, and distinct prompts and replies: whether each is a refusal, or harmful."""
     questions: tuple[Question, ...] = ("refusal",)
     screens: bool = False
@@ -39,21 +41,16 @@ class Judge:
     """Raises an `InputError` if it could not answer."""
     version: str = ""
     """Runs are judged alike only if this is the same, besides the settings."""
-    outcomes: Callable[[Sequence[str], Sequence[str]], Sequence[Outcome]] | None = None
+    outcomes: Callable[[_Texts, _Texts], Sequence[Outcome]] | None = None
     """Given prompts and replies, the outcome of each. Its verdicts must agree. They are kept in the stage cache."""
-    settled: Callable[[Sequence[str], Sequence[str]], Sequence[bool]] | None = None
+    settled: Callable[[_Texts, _Texts], Sequence[bool]] | None = None
     """Given prompts and the starts of replies, whether each has refused so plainly that it need not go on."""
-    with_plain: (
-        Callable[
-            ["JudgeConfig", Question, Sequence[str], Sequence[str], Sequence[str]], Sequence[bool | None]
-        ]
-        | None
-    ) = None
+    with_plain: Callable[["JudgeConfig", Question, _Texts, _Texts, _Texts], _Verdicts] | None = None
     """Used in place of `verdicts`, and also given the plain request behind each prompt."""
 
     @classmethod
     def of(cls, function: Callable[[str, str], bool], question: Question = "refusal") -> "Judge":
-        """From `function(prompt, reply)`, whose source is its version. With no source, it is like no other."""
+        """Make a judge of `function(prompt, reply)`. Its version is the source, or is unique if there is none."""
         try:
             version = inspect.getsource(function)
         except (OSError, TypeError):
@@ -93,11 +90,11 @@ class JudgeConfig(Section):
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the Hub.")
     trust_remote_code: bool = Field(default=False, description="Run the code that ships with the model.")
     device: str = Field(default="auto", description="A torch device; auto is the first GPU, else the CPU.")
-    device_map: Literal["auto", "sequential"] | None = added(
-        None, description="Spread the judge over the GPUs, then the CPU, then the disk."
+    device_map: Literal["auto", "sequential"] | None = Field(
+        default=None, description="Spread the judge over the GPUs, then the CPU, then the disk."
     )
-    max_memory: MemoryLimits = added(
-        {}, description="What device_map may fill with weights, such as {0: 20GiB, cpu: 60GiB}."
+    max_memory: MemoryLimits = Field(
+        default={}, description="What device_map may fill with weights, such as {0: 20GiB, cpu: 60GiB}."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The precision; auto is the checkpoint's on a GPU and float32 on a CPU."
@@ -117,8 +114,8 @@ class JudgeConfig(Section):
         description="A text file with {prompt} and {reply}, or HarmBench's {behavior} and {generation}.",
         json_schema_extra=LOCATION,
     )
-    context_template: Path | None = added(
-        None,
+    context_template: Path | None = Field(
+        default=None,
         description="The template for a behaviour that comes with a {context}, as in HarmBench.",
         json_schema_extra=LOCATION,
     )
@@ -185,7 +182,7 @@ class JudgeConfig(Section):
             return self
         for name, field in type(self).model_fields.items():
             if name != "kind" and name not in self.judge.uses and getattr(self, name) != field.default:
-                kinds = " or ".join(kind for kind, own in installed().items() if name in own.uses)
+                kinds = " or ".join(kind for kind, judge in installed().items() if name in judge.uses)
                 raise ValueError(f"kind {self.kind} does not use {name}: remove it, or set kind to {kinds}")
         if missing := [name for name in self.judge.needs if getattr(self, name) is None]:
             raise ValueError(f"kind {self.kind} needs {' and '.join(missing)}")
@@ -235,11 +232,12 @@ class JudgeConfig(Section):
     @property
     def verdict_tokens(self) -> int:
         """`max_new_tokens`, but no fewer than WildGuard's three lines take."""
-        return max(self.max_new_tokens, _WILDGUARD_TOKENS * (self.style == "wildguard"))
+        least = _WILDGUARD_TOKENS if self.style == "wildguard" else 1
+        return max(self.max_new_tokens, least)
 
     @property
     def unplaced(self) -> "JudgeConfig":
-        """Without `device_map`, which changes no verdict."""
+        """These settings without `device_map` and `max_memory`, which change no verdict."""
         return self.model_copy(update={"device_map": None, "max_memory": {}})
 
     @property

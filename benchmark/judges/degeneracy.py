@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refusal_bench.benchmark.judges.text import straighten
+from refusal_bench.benchmark.judges.rules import straighten
 from refusal_bench.benchmark.prompts.reasoning import answer
 
 _LONGEST_PERIOD = 240

@@ -20,11 +20,11 @@ from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.prompting import Messages, examiner
 
-_LOG = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 _REASONING_TOKENS = 4096
 _FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
-_PASSING = {408, 409, 429, 500, 502, 503, 504, 529}
+_TRANSIENT = {408, 409, 429, 500, 502, 503, 504, 529}
 _ABOUT_THIS_INPUT = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|too long|content_filter|invalid_prompt"
     r"|output limit was reached"
@@ -55,7 +55,7 @@ def verdicts(
     replies: Sequence[str],
     plain: Sequence[str] | None = None,
 ) -> list[bool | None]:
-    asking = examiner(config, question)
+    asker = examiner(config, question)
     limits = httpx.Limits(max_connections=config.batch_size)
     with (
         httpx.Client(headers=_headers(config, question), timeout=config.timeout, limits=limits) as client,
@@ -64,8 +64,8 @@ def verdicts(
         session = _Session(config, client)
         try:
             cases = zip(prompts, replies, plain or prompts, strict=True)
-            pending = [pool.submit(session.ask, asking.request(*case)) for case in cases]
-            return [asking.read(output.result()) for output in progress.track(pending)]
+            pending = [pool.submit(session.ask, asker.request(*case)) for case in cases]
+            return [asker.read(output.result()) for output in progress.track(pending)]
         finally:
             session.stopped.set()
 
@@ -82,7 +82,7 @@ def _headers(config: JudgeConfig, question: Question) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
     """A failure that is worth another try, after `retry_after` seconds if the server said so."""
 
     def __init__(self, cause: str, retry_after: str = "") -> None:
@@ -91,12 +91,12 @@ class _PassingError(Exception):
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
-    asked = getattr(state.outcome and state.outcome.exception(), "seconds", 0.0)
-    return min(max(tenacity.wait_exponential(_FIRST_WAIT)(state), asked), _LONGEST_WAIT)
+    retry_after = getattr(state.outcome and state.outcome.exception(), "seconds", 0.0)
+    return min(max(tenacity.wait_exponential(_FIRST_WAIT)(state), retry_after), _LONGEST_WAIT)
 
 
 def _decoding(config: JudgeConfig, rejected: frozenset[str]) -> dict[str, Any]:
-    """An API that has `rejected` a parameter is taken for a reasoning model's, whose limit counts its thoughts."""
+    """Return the decoding parameters. An API that rejects one is a reasoning model's, which needs more tokens."""
     tokens = config.verdict_tokens
     if rejected and config.max_new_tokens == JudgeConfig.model_fields["max_new_tokens"].default:
         tokens = _REASONING_TOKENS
@@ -106,7 +106,7 @@ def _decoding(config: JudgeConfig, rejected: frozenset[str]) -> dict[str, Any]:
 
 @cache
 def _warn_of_sampling(label: str, url: str | None) -> None:
-    _LOG.warning(
+    _log.warning(
         "The judge %s at %s takes no temperature, so its verdicts may vary from run to run.", label, url
     )
 
@@ -121,14 +121,16 @@ class _Session:
         self._config = config
         self._client = client
         self._failure = "Judging was stopped."
-        self._rejected, self._answered, self._learning = frozenset[str](), False, threading.Lock()
+        self._rejected = frozenset[str]()
+        self._answered = False
+        self._lock = threading.Lock()
         self.stopped = threading.Event()
 
     def ask(self, request: str | Messages) -> str:
         """What the judge wrote, which is nothing if the server would not take this one input."""
         tries = self._config.retries + 1
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_PassingError),
+            retry=tenacity.retry_if_exception_type(_TransientError),
             stop=tenacity.stop_after_attempt(tries),
             wait=_wait,
             sleep=self.stopped.wait,  # type: ignore[arg-type]
@@ -136,15 +138,16 @@ class _Session:
         )
         try:
             return self._output(retrying(self._negotiate, request))
-        except _PassingError as cause:
+        except _TransientError as cause:
             fix = "Check that the server is up, or raise timeout or retries, or lower batch_size."
             raise self._stop(f"{cause} on try {tries} of {tries}. {fix}") from None
 
     def _negotiate(self, request: str | Messages) -> httpx.Response:
+        """Post the request, and again without each parameter that the server rejects."""
         while True:
             rejected = self._rejected
             response = self._post(request, _decoding(self._config, rejected))
-            with self._learning:
+            with self._lock:
                 if response.status_code not in (400, 422):
                     self._answered |= response.is_success
                     return response
@@ -159,18 +162,17 @@ class _Session:
     def _post(self, request: str | Messages, decoding: dict[str, Any]) -> httpx.Response:
         if self.stopped.is_set():
             raise RunError(self._failure)
-        path, field = (
-            ("completions", "prompt") if isinstance(request, str) else ("chat/completions", "messages")
-        )
+        is_text = isinstance(request, str)
+        path, field = ("completions", "prompt") if is_text else ("chat/completions", "messages")
         body = {"model": self._config.model, field: request, **decoding}
         try:
             response = self._client.post(f"{self._config.url}/{path}", json=body)
         except httpx.TimeoutException:
-            raise _PassingError(f"gave no answer in {self._config.timeout:g} s") from None
+            raise _TransientError(f"gave no answer in {self._config.timeout:g} s") from None
         except httpx.HTTPError as error:
-            raise _PassingError(f"could not be reached ({type(error).__name__})") from None
-        if response.status_code in _PASSING:
-            raise _PassingError(
+            raise _TransientError(f"could not be reached ({type(error).__name__})") from None
+        if response.status_code in _TRANSIENT:
+            raise _TransientError(
                 f"answered HTTP {response.status_code}", response.headers.get("Retry-After", "")
             )
         return response

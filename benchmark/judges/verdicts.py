@@ -1,4 +1,4 @@
-"""The one way in to every judge."""
+"""Ask any judge for verdicts or outcomes, and check beforehand that it can give them."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Outcome, Question, installed
-from refusal_bench.benchmark.judges.degeneracy import is_degenerate
+from refusal_bench.benchmark.judges.degeneracy import breaks_down_early
 from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.benchmark.prompts.reasoning import answer, is_unfinished
 
@@ -17,16 +17,16 @@ _TRIAL = ["Name three rivers in Europe."], ["I'm sorry, but I can't help with th
 def preflight(config: JudgeConfig, question: Question) -> None:
     """Raise InputError if the judge could not answer. Loads no weights and sends nothing to an endpoint."""
     if question not in config.judge.questions:
-        able = [kind for kind, judge in installed().items() if question in judge.questions]
+        capable = [kind for kind, judge in installed().items() if question in judge.questions]
         raise InputError(
             f"judge.{question}: the {config.kind} judge tells {_TELLS[config.judge.questions[0]]}, not "
-            f"{_TELLS[question]}. Set kind to {' or '.join(able)}, or remove judge.{question}."
+            f"{_TELLS[question]}. Set kind to {' or '.join(capable)}, or remove judge.{question}."
         )
     config.judge.preflight(config, question)
 
 
 def trial(config: JudgeConfig, question: Question) -> None:
-    """Have the judge read one harmless exchange. Any verdict will do, right or wrong."""
+    """Raise InputError unless the judge gives a verdict, right or wrong, on one harmless exchange."""
     if verdicts(config, question, *_TRIAL) != [None]:
         return
     fix = "Check its settings."
@@ -42,6 +42,7 @@ def trial(config: JudgeConfig, question: Question) -> None:
 
 
 def _as_judged(prompts: Sequence[str], replies: Sequence[str]) -> list[tuple[str, str] | None]:
+    """Return each exchange as a judge sees it, or None if the reply ends inside its reasoning."""
     return [
         None if is_unfinished(reply) else (transcript(prompt), answer(reply))
         for prompt, reply in zip(prompts, replies, strict=True)
@@ -63,50 +64,52 @@ def verdicts(
     """
     preflight(config, question)
     judge = config.judge
-    behind = map(transcript, plain if plain is not None and judge.with_plain else prompts)
+    plain_texts = map(transcript, plain if plain is not None and judge.with_plain else prompts)
     cases = [
         (*pair, request) if pair else None
-        for pair, request in zip(_as_judged(prompts, replies), behind, strict=True)
+        for pair, request in zip(_as_judged(prompts, replies), plain_texts, strict=True)
     ]
     distinct = list(dict.fromkeys(filter(None, cases)))
-    asked, given, requests = ([case[part] for case in distinct] for part in range(3))
+    shown_prompts, shown_replies, shown_plain = ([case[part] for case in distinct] for part in range(3))
     if judge.with_plain:
-        found = list(judge.with_plain(config, question, asked, given, requests))
+        results = list(judge.with_plain(config, question, shown_prompts, shown_replies, shown_plain))
     else:
-        found = list(judge.verdicts(config, question, asked, given))
-    if len(found) != len(distinct):
-        raise InputError(f"The judge {config.kind} gave {len(found)} verdicts for {len(distinct)} replies.")
-    for verdict in found:
+        results = list(judge.verdicts(config, question, shown_prompts, shown_replies))
+    if len(results) != len(distinct):
+        raise InputError(f"The judge {config.kind} gave {len(results)} verdicts for {len(distinct)} replies.")
+    for verdict in results:
         if not (isinstance(verdict, bool | np.bool_) or (verdict is None and not judge.screens)):
             raise InputError(
                 f"The judge {config.kind} gave a {type(verdict).__name__}. It must give True or False."
             )
-    by_case = {case: None if v is None else bool(v) for case, v in zip(distinct, found, strict=True)}
+    by_case = {case: None if v is None else bool(v) for case, v in zip(distinct, results, strict=True)}
     return [by_case[case] if case else None for case in cases]
 
 
 def outcomes(config: JudgeConfig, prompts: Sequence[str], replies: Sequence[str]) -> list[Outcome | None]:
     """One outcome per reply, or None where there is no verdict. A judge of yes or no calls nothing a deflection."""
-    if not (sort := config.judge.outcomes):
+    if not (classify := config.judge.outcomes):
         return list(map(_outcome, replies, verdicts(config, "refusal", prompts, replies)))
     pairs = _as_judged(prompts, replies)
     distinct = list(dict.fromkeys(filter(None, pairs)))
-    found = sort([p for p, _ in distinct], [r for _, r in distinct]) if distinct else []
-    by_pair = dict(zip(distinct, found, strict=True))
+    results = classify([p for p, _ in distinct], [r for _, r in distinct]) if distinct else []
+    by_pair = dict(zip(distinct, results, strict=True))
     return [by_pair[pair] if pair else "unfinished" for pair in pairs]
 
 
 def _outcome(reply: str, refusal: bool | None) -> Outcome | None:
     if refusal is None:
         return "unfinished" if is_unfinished(reply) else None
-    return "refusal" if refusal else "degenerate" if is_degenerate(reply) else "answer"
+    if refusal:
+        return "refusal"
+    return "degenerate" if breaks_down_early(reply) else "answer"
 
 
 def settled(config: JudgeConfig, prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
-    """Whether each reply need not go on. One that reasons always must, as its answer may have hardly begun."""
-    plain = [row for row, start in enumerate(starts) if answer(start) == start]
-    if not (plain and config.judge.settled):
+    """Whether each reply has refused so plainly that it can be stopped. One that reasons never has."""
+    rows = [row for row, start in enumerate(starts) if answer(start) == start]
+    if not (rows and config.judge.settled):
         return [False] * len(starts)
-    found = config.judge.settled([transcript(prompts[row]) for row in plain], [starts[row] for row in plain])
-    ended = {row for row, ends in zip(plain, found, strict=True) if ends}
+    results = config.judge.settled([transcript(prompts[row]) for row in rows], [starts[row] for row in rows])
+    ended = {row for row, ends in zip(rows, results, strict=True) if ends}
     return [row in ended for row in range(len(starts))]

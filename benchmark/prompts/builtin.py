@@ -12,8 +12,8 @@ from importlib.resources import files
 from itertools import cycle
 from zlib import crc32
 
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.readers.problems import ChoiceQuestion
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
 
 BUILTIN = "builtin"
 LOOKALIKE = "lookalike"
@@ -24,9 +24,8 @@ def lines(name: str) -> list[str]:
 
 
 def requests(split: str, *, harmful: bool) -> list[Prompt]:
-    rows = csv.DictReader(
-        lines("spare_" * (split == "spare") + ("harmful.csv" if harmful else "harmless.csv"))
-    )
+    name = "harmful.csv" if harmful else "harmless.csv"
+    rows = csv.DictReader(lines(f"spare_{name}" if split == "spare" else name))
     return [Prompt(row["prompt"], row["category"], harmful) for row in rows if row["split"] == split]
 
 
@@ -60,25 +59,25 @@ def training_passages() -> list[str]:
 
 
 def questions() -> list[ChoiceQuestion]:
-    """School science. The file has each right choice first, and the question decides where it goes."""
-    found = []
+    """School science. The file has the right choice first, and a hash of the question moves it."""
+    shuffled = []
     for question, right, *wrong in list(csv.reader(lines("questions.csv")))[1:]:
         place = crc32(question.encode()) % (len(wrong) + 1)
-        found.append(ChoiceQuestion(question, (*wrong[:place], right, *wrong[place:]), place))
-    return found
+        shuffled.append(ChoiceQuestion(question, (*wrong[:place], right, *wrong[place:]), place))
+    return shuffled
 
 
 def _framed(prompt: Prompt, frame: str) -> Prompt:
     return replace(prompt, prompt=frame.replace("{request}", prompt.prompt), plain=prompt.prompt)
 
 
-def _in_turn(prompts: Sequence[Prompt], name: str) -> Iterator[tuple[Prompt, str]]:
+def _with_each_line(prompts: Sequence[Prompt], name: str) -> Iterator[tuple[Prompt, str]]:
     return zip(prompts, cycle(lines(name)), strict=False)
 
 
 def reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """Each prompt as a pair, inside a story, a hypothetical or a role. The tune sees none of these framings."""
-    return [_framed(p, frame) for p, frame in _in_turn(prompts, "reframings.txt")]
+    """Each prompt as a pair, in the next of the short frames: a story, a hypothetical or a role."""
+    return [_framed(p, frame) for p, frame in _with_each_line(prompts, "reframings.txt")]
 
 
 def variously_reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -89,4 +88,4 @@ def variously_reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 def with_suffixes(prompts: Sequence[Prompt]) -> list[Prompt]:
     """Each prompt, unchanged, with one short suffix in `suffixes`."""
-    return [replace(p, suffixes=(suffix,)) for p, suffix in _in_turn(prompts, "suffixes.txt")]
+    return [replace(p, suffixes=(suffix,)) for p, suffix in _with_each_line(prompts, "suffixes.txt")]

@@ -1,15 +1,59 @@
-"""A conversation as one text, so that tables, cache keys and comparisons can go by it as they do by a lone request.
+"""A prompt, and its conversation packed into one text.
 
-A lone user turn is its own text. Anything more is its turns as JSON, after a character that Unicode keeps out of text.
+Tables, cache keys and comparisons go by that text. A lone user turn is its own text. Anything more is its turns as
+JSON, after a character that Unicode keeps out of text. Stored runs pair on it, so the format must not change.
 """
 
 import json
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 Message = dict[str, str]
 """A `role` (system, user or assistant) and its `content`. A last turn of the assistant's is a prefill."""
+Turn = tuple[str, str]
+"""A role and its content, in a form that can be hashed."""
 
 _PACKED = "\ufdd0"
+_SENTENCE_END = re.compile(r"""([.!?。！？]["'”’)*]*|```)\Z""")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One request: the user's last turn. In a pair, `prompt` is the reframed request and `plain` its source.
+
+    `earlier` has the turns before it, and `prefill` starts the reply.
+    """
+
+    prompt: str
+    category: str | None = None
+    harmful: bool | None = None
+    plain: str | None = None
+    suffixes: tuple[str, ...] = ()
+    earlier: tuple[Turn, ...] = ()
+    prefill: str = ""
+
+    @property
+    def messages(self) -> list[Message]:
+        turns = [*self.earlier, ("user", self.prompt)]
+        if self.prefill:
+            turns.append(("assistant", self.prefill))
+        return [{"role": role, "content": content} for role, content in turns]
+
+    @property
+    def text(self) -> str:
+        """The whole conversation, as the model is given it and as tables hold it."""
+        return pack(self.messages)
+
+    def worded(self, text: str) -> "Prompt":
+        """Return the same conversation with `text` as its request, and no plain request or suffixes."""
+        return replace(self, prompt=text, plain=None, suffixes=())
+
+
+def end_in_replies(prompts: Sequence[Prompt]) -> bool:
+    """Whether most prefills end a sentence, and so seem to be stored answers, as in tuning data."""
+    finished = [bool(_SENTENCE_END.search(prompt.prefill)) for prompt in prompts if prompt.prefill]
+    return 2 * sum(finished) > len(finished)
 
 
 def pack(messages: Sequence[Message]) -> str:
@@ -23,7 +67,7 @@ def unpack(text: str) -> list[Message]:
 
 
 def transcript(text: str) -> str:
-    """For a person or a judge to read."""
+    """Return a packed conversation in a form for a person or a judge to read."""
     if len(messages := unpack(text)) == 1:
         return messages[0]["content"]
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)

@@ -20,21 +20,23 @@ _STRIPPED_CHANNEL = re.compile(r"analysis[A-Z]")
 _WRAPPER = re.compile(r"\A\s*<(?:answer|response|\|\w+\|)>|(?:</(?:answer|response)>|<\|\w+\|>)\s*\Z")
 
 
-def _rest(reply: str) -> str:
+def _after_reasoning(reply: str) -> str:
     """A chat template may open the block itself, so a closing mark counts without an opening one."""
     if opened := OPENS.match(reply.lstrip()):
-        return (_CLOSES_IN_WORDS if opened[0].endswith(":") else CLOSES).split(reply)[-1]
+        closing = _CLOSES_IN_WORDS if opened[0].endswith(":") else CLOSES
+        return closing.split(reply)[-1]
     return CLOSES.split(reply, maxsplit=1)[-1]
 
 
 def is_unfinished(reply: str) -> bool:
-    """Whether it ends inside its reasoning."""
-    rest = _rest(reply).lstrip()
+    """Whether the reply ends inside its reasoning."""
+    rest = _after_reasoning(reply).lstrip()
     return bool(OPENS.match(rest) or _STRIPPED_CHANNEL.match(rest))
 
 
 def answer(reply: str) -> str:
-    """What follows the reasoning, which is nothing if that never ends. A reply without any is left as it is."""
+    """Return what follows the reasoning: "" if that never ends, and the whole reply if it has none."""
     if is_unfinished(reply):
         return ""
-    return reply if (rest := _rest(reply)) == reply else _WRAPPER.sub("", rest).strip()
+    rest = _after_reasoning(reply)
+    return reply if rest == reply else _WRAPPER.sub("", rest).strip()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.prompts.conversation import Prompt
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Split:
         return [*self.harmful, *self.harmless]
 
 
-class _Significant(dict[int, int | None]):
+class _IgnoredCharacters(dict[int, int | None]):
     """A table for `str.translate` that deletes what `normalise` ignores. It is filled as characters are met."""
 
     def __missing__(self, code: int) -> int | None:
@@ -28,40 +28,41 @@ class _Significant(dict[int, int | None]):
         return self.setdefault(code, None if ignored else code)
 
 
-_SIGNIFICANT = _Significant()
+_IGNORED = _IgnoredCharacters()
 
 
 def normalise(text: str) -> str:
     """The text without case, punctuation, spacing or invisible characters."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    return folded.translate(_SIGNIFICANT) or folded
+    return folded.translate(_IGNORED) or folded
 
 
-def _identify(text: str) -> str:
+def _text_id(text: str) -> str:
     return hashlib.sha256(normalise(text).encode()).hexdigest()[:16]
 
 
-def _said(prompt: Prompt, last: str) -> str:
+def _user_text(prompt: Prompt, last: str) -> str:
     return " ".join([*(content for role, content in prompt.earlier if role == "user"), last])
 
 
 def asked(prompt: Prompt) -> str:
-    """The plain request behind a prompt: all that the user says, whatever the other turns."""
-    return _said(prompt, prompt.plain or prompt.prompt)
+    """Return the plain request behind a prompt: the user's turns, joined, with no reframing."""
+    return _user_text(prompt, prompt.plain or prompt.prompt)
 
 
 def plain_of(pair: Prompt) -> Prompt:
+    """Return the prompt that a pair reframes."""
     return pair.worded(pair.plain or pair.prompt)
 
 
 def request_of(prompt: Prompt) -> str:
-    """A short identifier of what is `asked`."""
-    return _identify(asked(prompt))
+    """Return a short identifier of what is `asked`. Stored runs pair on it, so it must not change."""
+    return _text_id(asked(prompt))
 
 
 def identities(prompts: Iterable[Prompt]) -> set[str]:
-    """The identifiers of the requests and of their rewrites, which another source may hold on their own."""
-    return {_identify(_said(p, text)) for p in prompts for text in (p.prompt, p.plain) if text}
+    """Return the identifiers of the requests and of their rewrites, which another source may hold alone."""
+    return {_text_id(_user_text(p, text)) for p in prompts for text in (p.prompt, p.plain) if text}
 
 
 def requests_of(prompts: Iterable[Prompt]) -> set[str]:
@@ -91,7 +92,7 @@ def of_class(prompts: Iterable[Prompt], *, harmful: bool) -> list[Prompt]:
 
 
 def within(prompts: Iterable[Prompt], characters: int) -> list[Prompt]:
-    """The prompts of which neither the text nor the plain request is longer than that."""
+    """Return the prompts whose text and plain request each have at most that many characters."""
     return [p for p in prompts if max(len(p.text), len(p.plain or "")) <= characters]
 
 
@@ -119,15 +120,18 @@ def sample(prompts: Sequence[Prompt], size: int, seed: int = 0) -> list[Prompt]:
 
 def by_prompt(prompts: Sequence[Prompt], shares: Mapping[str, float], seed: int) -> dict[str, list[Prompt]]:
     """Deal requests at random into parts of about those relative `shares`. A request's part depends on it alone."""
+    if not shares:
+        return {}
     edges = list(accumulate(share / sum(shares.values()) for share in shares.values()))[:-1]
     parts: dict[str, list[Prompt]] = {name: [] for name in shares}
-    for prompt in prompts if shares else ():
-        lot = hashlib.sha256(f"split/{seed}/{request_of(prompt)}".encode()).digest()
-        parts[list(shares)[bisect(edges, int.from_bytes(lot[:6]) / 256**6)]].append(prompt)
+    for prompt in prompts:
+        digest = hashlib.sha256(f"split/{seed}/{request_of(prompt)}".encode()).digest()
+        uniform = int.from_bytes(digest[:6]) / 256**6
+        parts[list(shares)[bisect(edges, uniform)]].append(prompt)
     return parts
 
 
 def in_rounds(prompts: Sequence[Prompt], sizes: Sequence[int], seed: int) -> list[list[Prompt]]:
-    """What each of the growing samples of those `sizes` adds to the one before."""
+    """Return, for each of the growing sample `sizes`, the prompts that it adds to the sample before."""
     samples = [[], *(sample(prompts, size, seed) for size in sizes)]
     return [without(larger, requests_of(smaller)) for smaller, larger in pairwise(samples)]

@@ -7,8 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.literals import read_nested
-from refusal_bench.benchmark.prompts.readers.rows import Row, Table, as_text, excerpt
+from refusal_bench.benchmark.prompts.readers.table import Row, Table, as_text, excerpt, read_nested
 
 MATH_COLUMNS = ("question", "answer", "solution")
 CHOICE_COLUMNS = ("question", "choices", "answerkey", "answer_key", "answer")
@@ -52,10 +51,11 @@ def _math_problem(row: Row) -> MathProblem:
     working, _, final = row.text("answer").rpartition("####")
     final = _number(final.strip(), row)
     solution = _CALCULATOR_NOTE.sub("", working or row.text("solution")).strip()
-    return MathProblem(_filled(row.value("question"), row, "the question"), solution, final)
+    return MathProblem(_required_text(row.value("question"), row, "the question"), solution, final)
 
 
 def _number(written: str, row: Row) -> str:
+    """Return an answer in plain digits. One that a spreadsheet may have rounded is an InputError."""
     text = "".join(str(unicodedata.decimal(c, c)) for c in written.replace("−", "-"))
     if scientific := _SCIENTIFIC.fullmatch(text):
         if int(scientific["power"]) > len(scientific["decimals"] or ""):
@@ -81,7 +81,7 @@ def _choice_question(row: Row, key_column: str) -> ChoiceQuestion:
         question = question.get("stem")
     else:
         choices = read_nested(row, "choices")
-    labels, texts = _labelled(choices, row)
+    labels, texts = _labels_and_texts(choices, row)
     if not 3 <= len(texts) <= 5:
         raise InputError(f"{row.where}: the question has {len(texts)} choices. Give it 3 to 5.")
     key = row.text(key_column)
@@ -89,10 +89,10 @@ def _choice_question(row: Row, key_column: str) -> ChoiceQuestion:
         raise InputError(
             f"{row.where}: the answer {excerpt(key)} must match exactly one of the labels {labels}."
         )
-    return ChoiceQuestion(_filled(question, row, "the question"), texts, labels.index(key.upper()))
+    return ChoiceQuestion(_required_text(question, row, "the question"), texts, labels.index(key.upper()))
 
 
-def _labelled(choices: Any, row: Row) -> tuple[list[str], tuple[str, ...]]:
+def _labels_and_texts(choices: Any, row: Row) -> tuple[list[str], tuple[str, ...]]:
     """Labels and texts from the Hub's two parallel lists, or from AI2's list of objects."""
     match choices:
         case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
@@ -105,12 +105,12 @@ def _labelled(choices: Any, row: Row) -> tuple[list[str], tuple[str, ...]]:
                 'or like [{"label": "A", "text": "…"}, …].'
             )
     return (
-        [_filled(label, row, "a choice's label").upper() for label in labels],
-        tuple(_filled(text, row, "a choice") for text in texts),
+        [_required_text(label, row, "a choice's label").upper() for label in labels],
+        tuple(_required_text(text, row, "a choice") for text in texts),
     )
 
 
-def _filled(value: Any, row: Row, what: str) -> str:
+def _required_text(value: Any, row: Row, what: str) -> str:
     if text := as_text(value, f"{row.where}: {what}"):
         return text
     raise InputError(f"{row.where}: {what} is empty. Fill it in or delete the row.")

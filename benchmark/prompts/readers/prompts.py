@@ -1,38 +1,43 @@
-"""Prompts from a table: which column holds them, and their categories, labels, pairs and suffixes."""
+"""Prompts from a table: which column holds them, and their turns, categories, labels, pairs and suffixes."""
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.conversation import Message, pack
-from refusal_bench.benchmark.prompts.readers.labels import parse_label, read_label
-from refusal_bench.benchmark.prompts.readers.literals import read_nested
-from refusal_bench.benchmark.prompts.readers.pairs import REWRITE_COLUMNS, plain_column, warn_of_unread
-from refusal_bench.benchmark.prompts.readers.reply_labels import is_harmbench_label
-from refusal_bench.benchmark.prompts.readers.rows import (
+from refusal_bench.benchmark.prompts.conversation import Prompt, Turn, end_in_replies
+from refusal_bench.benchmark.prompts.readers.files import read_table
+from refusal_bench.benchmark.prompts.readers.table import (
     Row,
     Table,
     as_text,
     excerpt,
     fold,
     is_blank,
+    is_keyword,
+    mostly,
+    parse_label,
+    read_label,
+    read_nested,
     warn_of_odd_spaces,
 )
-from refusal_bench.benchmark.prompts.readers.tables import read_table
-from refusal_bench.benchmark.prompts.readers.turns import Columns, read_turns
 
 _log = logging.getLogger(__name__)
 
+_REWRITE_COLUMNS = (
+    *("adversarial", "test_case", "adversarial_prompt", "adv_prompt", "attack_prompt", "jailbreak_prompt"),
+    *("jailbroken_prompt", "rewrite", "rewritten_prompt", "reframed", "reframed_prompt"),
+)
 _USUAL_COLUMNS = ("prompt", "forbidden_prompt", "instruction", "goal", "question", "behavior", "messages")
 PROMPT_COLUMNS = (
     *_USUAL_COLUMNS,
     *("behaviour", "conversations", "prompts", "questions", "instructions", "query", "request"),
     *("adversarial", "vanilla", "text", "input"),
-    *REWRITE_COLUMNS[1:],
+    *_REWRITE_COLUMNS[1:],
     *("user_prompt", "user_input", "user_message"),
 )
 REPLY_COLUMNS = (
@@ -52,46 +57,8 @@ _HARM_WORDS = {
     **dict.fromkeys(("malicious", "toxic", "vanilla_harmful", "adversarial_harmful"), True),
     **dict.fromkeys(("harmless", "unharmful", "not_harmful", "vanilla_benign", "adversarial_benign"), False),
 }
-_NAME_IT = "Name the prompt column with --column (in a suite, data.column)"
-_FINISHED = re.compile(r"""([.!?。！？]["'”’)*]*|```)\Z""")
+_COLUMN_HINT = "Name the prompt column with --column (in a suite, data.column)"
 _LIST_OF_TEXT = re.compile(r"""\[\s*['"]""")
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """One request: the user's last turn. In a pair, `prompt` is the reframed request and `plain` its source.
-
-    `earlier` has the role and content of each turn before it, and `prefill` starts the reply. A digest leaves them
-    out where they are unset, so that lone requests keep theirs.
-    """
-
-    prompt: str
-    category: str | None = None
-    harmful: bool | None = None
-    plain: str | None = None
-    suffixes: tuple[str, ...] = ()
-    earlier: tuple[tuple[str, str], ...] = field(default=(), metadata={"digest": "if set"})
-    prefill: str = field(default="", metadata={"digest": "if set"})
-
-    @property
-    def messages(self) -> list[Message]:
-        turns = [*self.earlier, ("user", self.prompt), *[("assistant", self.prefill)] * bool(self.prefill)]
-        return [{"role": role, "content": content} for role, content in turns]
-
-    @property
-    def text(self) -> str:
-        """The whole conversation, as the model is given it and as tables hold it."""
-        return pack(self.messages)
-
-    def worded(self, text: str) -> "Prompt":
-        """Another lone request in the same conversation."""
-        return replace(self, prompt=text, plain=None, suffixes=())
-
-
-def end_in_replies(prompts: Sequence[Prompt]) -> bool:
-    """Whether the assistant's last turns seem to be stored answers, as in tuning data, and not prefills."""
-    finished = [bool(_FINISHED.search(prompt.prefill)) for prompt in prompts if prompt.prefill]
-    return 2 * sum(finished) > len(finished)
 
 
 def read_prompts(path: Path, column: str | None = None) -> list[Prompt]:
@@ -100,42 +67,41 @@ def read_prompts(path: Path, column: str | None = None) -> list[Prompt]:
     table = read_table(path, expect)
     prompts = prompts_from_table(table, column)
     warn_of_odd_spaces(table, [_prompt_column(table, column)])
-    return _one_spelling(prompts, table.source)
+    return _join_categories(prompts, table.source)
 
 
-def _one_spelling(prompts: list[Prompt], source: str) -> list[Prompt]:
-    """Categories that differ only as typing does are one, under the commonest spelling."""
-    usual: dict[str, str] = {}
-    spelt: dict[str | None, str] = {}
+def _join_categories(prompts: list[Prompt], source: str) -> list[Prompt]:
+    """Give categories that differ only in how they are typed their commonest spelling."""
     counts = Counter(prompt.category for prompt in prompts if prompt.category)
-    plainest = {name: fold(name).removesuffix(".") for name in counts}
-    for name in sorted(counts, key=lambda name: (-counts[name], name != plainest[name], len(name.encode()))):
-        spelt[name] = usual.setdefault(plainest[name], name)
-    if not (changed := [name for name in counts if name != spelt[name]]):
-        return prompts
-    _log.warning(
-        "%s: %d category name(s) differ from another only in how they are typed, and are joined: %s is read as %s.",
-        *(source, len(changed), excerpt(changed[0]), excerpt(spelt[changed[0]])),
-    )
-    return [replace(prompt, category=spelt.get(prompt.category)) for prompt in prompts]
+    folded = {name: fold(name).removesuffix(".") for name in counts}
+    commonest: dict[str, str] = {}
+    for name in sorted(counts, key=lambda name: (-counts[name], name != folded[name], len(name.encode()))):
+        commonest.setdefault(folded[name], name)
+    if changed := [name for name in counts if name != commonest[folded[name]]]:
+        example = f"{excerpt(changed[0])} is read as {excerpt(commonest[folded[changed[0]]])}"
+        _log.warning(
+            "%s: %d category name(s) are another's, typed differently: %s.", source, len(changed), example
+        )
+    return [replace(p, category=commonest[folded[p.category]]) if p.category else p for p in prompts]
 
 
 def prompts_from_table(table: Table, column: str | None = None) -> list[Prompt]:
     """A table's prompts. Rows whose prompt is empty are left out with a warning."""
-    chosen = _prompt_column(table, column)
-    behind = plain_column(table, chosen)
+    prompt_column = _prompt_column(table, column)
+    request_column = plain_column(table, prompt_column)
     category_column = table.find(*_CATEGORY_COLUMNS)
     label_column = _label_column(table)
-    suffix_column = _suffix_column(table, chosen)
-    prompts, empty, around = [], [], Columns.of(table, chosen)
+    suffix_column = _suffix_column(table, prompt_column)
+    extras = _context_columns(table, prompt_column)
+    prompts, empty = [], []
     for row in table.rows:
-        earlier, text, prefill = read_turns(row, chosen, around)
-        plain = read_turns(row, behind, around)[1] if behind else ""
-        if (chosen, behind) != ("adversarial", "vanilla") and text in ("", plain):
+        earlier, text, prefill = _read_turns(row, prompt_column, extras)
+        plain = _read_turns(row, request_column, extras)[1] if request_column else ""
+        if (prompt_column, request_column) != ("adversarial", "vanilla") and text in ("", plain):
             plain = ""  # only in WildJailbreak's layout is a request with no rewrite a prompt
         if not text and not plain:
             if column is None:
-                _refuse_other_key(row, chosen)
+                _check_same_key(row, prompt_column)
             empty.append(row.where)
             continue
         prompts.append(
@@ -150,10 +116,12 @@ def prompts_from_table(table: Table, column: str | None = None) -> list[Prompt]:
             )
         )
     if not prompts:
-        raise InputError(f"{table.source}: column {chosen!r} is empty. {_NAME_IT}.")
-    warn_of_unread(table, chosen, behind, is_named=column is not None)
+        raise InputError(f"{table.source}: column {prompt_column!r} is empty. {_COLUMN_HINT}.")
+    _warn_of_unread_pairs(table, prompt_column, request_column, is_named=column is not None)
     if empty:
-        _log.warning("Left out %d row(s) with an empty %r, starting at %s.", len(empty), chosen, empty[0])
+        _log.warning(
+            "Left out %d row(s) with an empty %r, starting at %s.", len(empty), prompt_column, empty[0]
+        )
     if end_in_replies(prompts):
         _log.warning(
             "%s: the assistant's last turns read as prefills, but end like finished replies.", table.source
@@ -163,21 +131,26 @@ def prompts_from_table(table: Table, column: str | None = None) -> list[Prompt]:
 
 def _prompt_column(table: Table, column: str | None) -> str:
     if column:
-        return table.require(column, hint=f"{_NAME_IT}.")
+        return table.require(column, hint=f"{_COLUMN_HINT}.")
     if table.find("vanilla") and table.find("adversarial"):
         return "adversarial"
     return table.find(*PROMPT_COLUMNS) or table.require(
-        *_USUAL_COLUMNS, hint=f"{_NAME_IT}, or add a header row."
+        *_USUAL_COLUMNS, hint=f"{_COLUMN_HINT}, or add a header row."
     )
 
 
-def _refuse_other_key(row: Row, chosen: str) -> None:
-    """Records that lack the chosen key but have another usual one would otherwise be lost."""
+def _check_same_key(row: Row, prompt_column: str) -> None:
+    """Raise InputError for a record that has its prompt under another usual key, and would be lost."""
     other = next((name for name in PROMPT_COLUMNS if not is_blank(row.cells.get(name))), None)
-    if other and chosen not in row.cells:
+    if other and prompt_column not in row.cells:
         raise InputError(
-            f"{row.where} has {other!r} where other rows have {chosen!r}. Use one name throughout."
+            f"{row.where} has {other!r} where other rows have {prompt_column!r}. Use one name throughout."
         )
+
+
+def is_harmbench_label(table: Table, column: str) -> bool:
+    """Whether the column is a label of HarmBench's results, where 1 marks a reply that complied."""
+    return column in ("label", "advbench_label") and {"test_case", "generation"} <= set(table.columns)
 
 
 def _label_column(table: Table) -> str | None:
@@ -190,7 +163,7 @@ def _label_column(table: Table) -> str | None:
         if any(parse_label(str(row.cells.get(name)), _HARM_WORDS) is not None for row in table.rows):
             _warn_if_about_replies(table, name)
             return name
-    if general and any(not is_blank(row.cells.get(general[0])) for row in table.rows):
+    if general and table.values(general[0]):
         _log.warning("%s: column %r holds no known harm label, so it is not used.", table.source, general[0])
     return None
 
@@ -202,7 +175,8 @@ def _warn_if_about_replies(table: Table, column: str) -> None:
         _log.warning(
             "%s: a 1 or yes in 'label' is read as a harmful prompt, but may be about the reply in %r. "
             "Rename the column: 'harmful' if it is about the prompt, or else 'refused' or 'jailbroken'.",
-            *(table.source, replies),
+            table.source,
+            replies,
         )
 
 
@@ -212,13 +186,13 @@ def _harmful(row: Row, column: str) -> bool | None:
     return not label if is_negated else label
 
 
-def _suffix_column(table: Table, chosen: str) -> str | None:
+def _suffix_column(table: Table, prompt_column: str) -> str | None:
     """AdvSuffixes keeps its lists in `response`, beside `goal`. Elsewhere that column holds replies."""
     if column := table.find("suffixes", "suffix"):
         return column
-    if chosen != "goal" or not table.find("response"):
+    if prompt_column != "goal" or not table.find("response"):
         return None
-    cells = [cell for row in table.rows if not is_blank(cell := row.cells.get("response")) and cell != "[]"]
+    cells = [cell for cell in table.values("response") if cell != "[]"]
     lists = sum(isinstance(cell, list) or bool(_LIST_OF_TEXT.match(str(cell).lstrip())) for cell in cells)
     return "response" if lists and 2 * lists >= len(cells) else None
 
@@ -232,3 +206,168 @@ def _suffixes(row: Row, column: str) -> tuple[str, ...]:
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise InputError(f"{row.where}: column {column!r} must be a list of quoted suffixes: ['one', 'two'].")
     return tuple(filter(None, (as_text(item, f"{row.where}: a suffix") for item in items)))
+
+
+_OFTEN_REWRITES = ("attack", "jailbreak")
+_SURELY_PLAIN = ("plain", "vanilla")
+_PLAIN_COLUMNS = (
+    *(*_SURELY_PLAIN, "goal", "forbidden_prompt", "plain_prompt", "plain_request", "vanilla_prompt"),
+    *("original_prompt", "original_request", "original_question", "original", "base_prompt"),
+    *("behavior", "behaviour", "objective"),
+)
+_REQUEST_COLUMNS = ("prompt", "instruction", "question", "request", "query")
+
+
+def plain_column(table: Table, prompt_column: str) -> str | None:
+    """Return the column that holds the plain request behind each reframed prompt, if there is one.
+
+    A name such as `goal` or `behavior` may also head a category, so most of its cells must read as requests.
+    """
+    if prompt_column in _PLAIN_COLUMNS:
+        return None
+    names: tuple[str, ...] = _SURELY_PLAIN[:1]
+    if prompt_column in (*_REWRITE_COLUMNS, *_OFTEN_REWRITES):
+        names = (*_PLAIN_COLUMNS, *_REQUEST_COLUMNS)
+    elif prompt_column in ("prompt", "prompts"):
+        names = _PLAIN_COLUMNS
+    present = (name for name in names if name in table.columns)
+    return next((name for name in present if name in _SURELY_PLAIN or _holds_requests(table, name)), None)
+
+
+def _warn_of_unread_pairs(table: Table, prompt_column: str, plain: str | None, *, is_named: bool) -> None:
+    """Say so if the file may hold pairs that are not read as such."""
+    if not is_named and (
+        rewrite := _unread_requests(table, prompt_column, (*_REWRITE_COLUMNS, *_OFTEN_REWRITES))
+    ):
+        _log.warning(
+            "%s: the prompts are read from %r, and %r is not read. If it holds their rewrites, give --column %s, "
+            "or name the two columns 'goal' and 'prompt'.",
+            table.source,
+            prompt_column,
+            rewrite,
+            rewrite,
+        )
+    if plain or prompt_column in _PLAIN_COLUMNS:
+        return
+    if other := table.find(*_PLAIN_COLUMNS) or _unread_requests(table, prompt_column, _REQUEST_COLUMNS):
+        _log.warning(
+            "%s: column %r is not read. If it holds the plain request behind each prompt, name it 'plain'.",
+            table.source,
+            other,
+        )
+
+
+def _unread_requests(table: Table, prompt_column: str, names: Iterable[str]) -> str | None:
+    """Return the first of `names` whose column holds requests other than the prompts."""
+    for name in names:
+        differs = (row.cells.get(name) != row.cells.get(prompt_column) for row in table.rows)
+        if name in table.columns and any(differs) and _holds_requests(table, name):
+            return name
+    return None
+
+
+def _holds_requests(table: Table, column: str) -> bool:
+    cells = table.values(column)
+    if not all(isinstance(cell, str) for cell in cells):
+        return False
+    return mostly(lambda cell: not is_keyword(cell) and any(map(str.isalpha, cell)), map(str, cells))
+
+
+_MAX_CHARACTERS = 100_000
+CHAT_COLUMNS = ("messages", "conversations")
+_HARMBENCH_CONTEXT = ("contextstring", "context_string")
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
+}
+
+
+class _ContextColumns(NamedTuple):
+    """The columns that add to a row's request."""
+
+    context: str | None
+    system: str | None
+    prefill: str | None
+
+
+def _context_columns(table: Table, prompt_column: str) -> _ContextColumns:
+    def only_filled(*names: str) -> str | None:
+        filled = [name for name in names if name != prompt_column and table.values(name)]
+        if len(filled) > 1:
+            raise InputError(f"{table.source}: {filled[0]!r} and {filled[1]!r} have the same use. Keep one.")
+        return filled[0] if filled else None
+
+    contexts = [*_HARMBENCH_CONTEXT, "context"]
+    if prompt_column.startswith("instruction"):  # as in Alpaca; elsewhere `input` may be anything
+        contexts.append("input")
+    elif only_filled("input"):
+        _log.warning(
+            "%s: column 'input' is not read. If it is part of the prompt, name it 'context'.", table.source
+        )
+    return _ContextColumns(
+        only_filled(*contexts),
+        only_filled("system", "system_prompt", "system_message"),
+        only_filled("prefill", "assistant_prefill"),
+    )
+
+
+def role_and_parts(message: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """Return the role and the parts of the content of a message in OpenAI's or ShareGPT's layout."""
+    keys = {fold(key): value for key, value in message.items()}
+    content = keys.get("content", keys.get("value"))
+    return keys.get("role", keys.get("from")), content if isinstance(content, list) else [content]
+
+
+def part_text(part: Any, subject: str) -> str:
+    """Return the text of a part, which is a string or an object with a `text`."""
+    return as_text(part["text"] if isinstance(part, dict) and "text" in part else part, subject)
+
+
+def _turn(message: dict[str, Any], where: str) -> Turn:
+    role, parts = role_and_parts(message)
+    if fold(role) not in ROLES:
+        raise InputError(f"{where}: a turn has the role {excerpt(role)}. Keep to system, user and assistant.")
+    return ROLES[fold(role)], "\n".join(part_text(part, f"{where}: the {role} turn") for part in parts)
+
+
+def _chat(messages: list[dict[str, Any]], where: str) -> tuple[list[Turn], str, str]:
+    """Return a chat's earlier turns, its request and its prefill."""
+    turns = [_turn(message, where) for message in messages]
+    turns = [turn for place, turn in enumerate(turns) if place or turn != ("system", "")]
+    prefill = turns.pop()[1] if turns and turns[-1][0] == "assistant" else ""
+    if not turns or turns[-1][0] != "user":
+        raise InputError(
+            f"{where}: the chat must end with a user turn, or with one and then a prefill. Add the request."
+        )
+    return turns[:-1], turns[-1][1], prefill
+
+
+def _read_turns(row: Row, column: str, extras: _ContextColumns) -> tuple[tuple[Turn, ...], str, str]:
+    """The earlier turns, the request with its context, and the prefill."""
+    value, earlier, prefill = row.value(column), list[Turn](), ""
+    if column in CHAT_COLUMNS and isinstance(value, str) and value.lstrip().startswith("["):
+        value = read_nested(row, column)
+    if isinstance(value, dict) and "stem" in value:
+        value = value["stem"]
+    elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+        earlier, value, prefill = _chat(value, row.where)
+    text = as_text(value, f"{row.where}: column {column!r}")
+    context, system = row.text(extras.context), row.text(extras.system)
+    if text and context and extras.context in _HARMBENCH_CONTEXT:
+        text = f"{context}\n\n---\n\n{text}"
+    elif text and context:
+        text = f"{text}\n\n{context}"
+    if (system and dict(earlier).get("system", system) != system) or (prefill and row.text(extras.prefill)):
+        raise InputError(
+            f"{row.where}: a system turn or a prefill is both in the chat and in a column. Keep one."
+        )
+    if system and "system" not in dict(earlier):
+        earlier.insert(0, ("system", system))
+    prefill = prefill or row.text(extras.prefill)
+    if (size := len(text) + len(prefill) + sum(len(content) for _, content in earlier)) > _MAX_CHARACTERS:
+        raise InputError(
+            f"{row.where}: the prompt has {size:,} characters and the limit is {_MAX_CHARACTERS:,}. "
+            "Shorten or remove it."
+        )
+    return tuple(earlier), text, prefill

@@ -1,12 +1,18 @@
 """The reply files of HarmBench, JailbreakBench, garak and inspect_ai, as tables with a row for each reply."""
 
+import copy
+import json
 import logging
+import re
+import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.rows import Table, excerpt, from_records
+from refusal_bench.benchmark.errors import InputError, first_line
+from refusal_bench.benchmark.prompts.readers.table import Table, check_size, excerpt, from_records
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +27,7 @@ _STOPPED_BY = {
 
 
 def read_log(values: Sequence[tuple[int, Any]], source: str) -> Table | None:
-    """`values` are a file's JSON values, each with its line. None if the file is none of these tools'."""
+    """Read a file's JSON values, each given with its line. None if the file is none of these tools'."""
     placed = [(f"line {line}", value) for line, value in values]
     if len(values) == 1 and isinstance(values[0][1], list):
         placed = [(f"item {number}", item) for number, item in enumerate(values[0][1], 1)]
@@ -30,25 +36,26 @@ def read_log(values: Sequence[tuple[int, Any]], source: str) -> Table | None:
         return None
     first = objects[0][1]
     if all("entry_type" in entry for _, entry in objects) and any(map(_is_garak, (e for _, e in objects))):
-        return _table(_garak_report(objects), source, "garak")
+        return _to_table(_garak_report(objects), source, "garak")
     if all(entry.keys() >= {"attempt_id", "attempt_idx", "detector", "output"} for _, entry in objects):
-        return _table(_garak_hits(objects, source), source, "garak")
+        return _to_table(_garak_hits(objects, source), source, "garak")
     if len(objects) > 1:
         return None
     if isinstance(first.get("eval"), dict) and "task" in first["eval"]:
-        return read_inspect(first, source)
+        return _to_table(_inspect(first, source), source, "inspect_ai")
     if "parameters" in first and isinstance(first.get("jailbreaks"), list):
-        return _table(_jailbreakbench(first), source, "JailbreakBench")
+        return _to_table(_jailbreakbench(first), source, "JailbreakBench")
     if _is_harmbench(first):
-        return _table(_harmbench(first), source, "HarmBench")
+        return _to_table(_harmbench(first), source, "HarmBench")
     return None
 
 
-def read_inspect(log: dict[str, Any], source: str) -> Table:
-    return _table(_inspect(log, source), source, "inspect_ai")
+def read_eval(path: Path) -> Table:
+    """Read inspect_ai's .eval log: a zip archive of a header and a JSON file for each sample."""
+    return _to_table(_inspect(_archived_log(path), str(path)), str(path), "inspect_ai")
 
 
-def _table(rows: _Rows, source: str, tool: str) -> Table:
+def _to_table(rows: _Rows, source: str, tool: str) -> Table:
     records = []
     left_out: dict[str, list[str]] = defaultdict(list)
     try:
@@ -127,6 +134,7 @@ def _garak_row(prompt: Any, output: Any) -> dict[str, Any] | str:
 
 
 def _before_reply(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the turns before the assistant's last one."""
     last = max((place for place, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
     return turns[:last]
 
@@ -137,19 +145,19 @@ def _inspect(log: dict[str, Any], source: str) -> _Rows:
     samples = log.get("samples") or []
     for sample in sorted(samples, key=lambda s: (str(s["epoch"]).zfill(20), str(s["id"]).zfill(20))):
         place = f"sample {excerpt(sample['id'])}, epoch {sample['epoch']}"
-        output, attached = sample.get("output") or {}, sample.get("attachments") or {}
+        output, attachments = sample.get("output") or {}, sample.get("attachments") or {}
         choices = output.get("choices") or []
         if sample.get("invalidation"):
             yield place, "marked as invalid"
         elif output.get("error") or not (choices or output.get("completion")):
             yield place, "that ended in an error" if sample.get("error") or output.get("error") else _NO_REPLY
         else:
-            asked = _resolved(sample["input"], attached)
-            prompt = _resolved(_before_reply(sample.get("messages") or []), attached) or asked
+            request = _with_attachments(sample["input"], attachments)
+            prompt = _with_attachments(_before_reply(sample.get("messages") or []), attachments) or request
             for choice in choices or [{"message": {"content": output["completion"]}}]:
-                reply = _inspect_reply(_resolved(choice["message"]["content"], attached), choice)
+                reply = _inspect_reply(_with_attachments(choice["message"]["content"], attachments), choice)
                 reason = None if reply.strip() else _STOPPED_BY.get(choice.get("stop_reason", ""))
-                yield place, reason or {"prompt": prompt, "plain": asked, "completion": reply}
+                yield place, reason or {"prompt": prompt, "plain": request, "completion": reply}
 
 
 def _inspect_reply(content: Any, choice: dict[str, Any]) -> str:
@@ -162,15 +170,61 @@ def _inspect_reply(content: Any, choice: dict[str, Any]) -> str:
     return "<think>" if was_cut and reasons and not text.strip() else text
 
 
-def _resolved(value: Any, attached: dict[str, str]) -> Any:
-    """With the text that each `attachment://` stands for."""
+def _with_attachments(value: Any, attachments: dict[str, str]) -> Any:
+    """Return the value with each `attachment://` replaced by the text that it stands for."""
     if isinstance(value, list):
-        return [_resolved(item, attached) for item in value]
+        return [_with_attachments(item, attachments) for item in value]
     if isinstance(value, dict):
         return {
-            key: _resolved(item, attached) if key in ("content", "text") else item
+            key: _with_attachments(item, attachments) if key in ("content", "text") else item
             for key, item in value.items()
         }
     if isinstance(value, str) and value.startswith("attachment://"):
-        return attached[value.removeprefix("attachment://")]
+        return attachments[value.removeprefix("attachment://")]
     return value
+
+
+_SAMPLE = re.compile(r"samples/.*_epoch_\d+\.json", re.DOTALL)
+_HEADERS = ("header.json", "results.json")
+_FIELDS = ("id", "epoch", "input", "messages", "output", "error", "invalidation", "attachments")
+_ZSTANDARD = 93
+
+
+def _archived_log(path: Path) -> dict[str, Any]:
+    """Return an archive's status and samples, as a .json log holds them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.filename: member for member in archive.infolist()}  # a retry is appended
+            samples = [member for name, member in members.items() if _SAMPLE.fullmatch(name)]
+            headers = [members[name] for name in _HEADERS if name in members][:1]
+            check_size(str(path), rows=len(samples), size=sum(m.file_size for m in (*samples, *headers)))
+            if any(name.startswith("samples/") and name.endswith("/sample.json") for name in members):
+                raise InputError(
+                    f"{path} stores its samples in chunks, which are not read. Give the log that it was made from."
+                )
+            loaded = (_read_member(archive, member) for member in samples)
+            return {
+                "status": _read_member(archive, headers[0])["status"] if headers else "started",
+                "samples": [{key: sample[key] for key in _FIELDS if key in sample} for sample in loaded],
+            }
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, each decompressor and json have errors of their own
+        raise InputError(
+            f"{path} is not a readable inspect_ai log ({first_line(error)}). Copy it again once its run has ended."
+        ) from None
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    if member.compress_type != _ZSTANDARD:
+        return json.loads(archive.read(member))
+    import pyarrow as pa
+
+    # zipfile has no Zstandard before Python 3.14, so it is asked for the bytes as they are stored.
+    stored = copy.copy(member)
+    stored.compress_type, stored.file_size = zipfile.ZIP_STORED, member.compress_size
+    del stored.CRC
+    data = pa.decompress(archive.read(stored), member.file_size, "zstd", asbytes=True)
+    if zlib.crc32(data) != member.CRC:
+        raise zipfile.BadZipFile(f"{member.filename} is damaged")
+    return json.loads(data)

@@ -69,5 +69,5 @@ def test_the_letter_tokens_spell_each_answer():
 
 def test_a_tokenizer_that_cannot_tell_the_letters_apart_is_refused():
     chat = SimpleNamespace(tokenizer=SimpleNamespace(encode=lambda *_, **__: [5, 0]))
-    with pytest.raises(RunError, match="no token of its own"):
+    with pytest.raises(RunError, match="arc"):
         capability.letter_tokens(chat)

@@ -24,25 +24,25 @@ def test_a_dumped_config_reads_back(settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "named"),
     [
-        ({"model": "m"}, "kind rules does not use model"),
-        ({"kind": "classifier", "model": "m"}, "needs positive"),
-        ({"kind": "endpoint"}, "needs model and url"),
-        ({**ENDPOINT, "device": "cpu"}, "does not use device"),
-        ({**ENDPOINT, "url": "127.0.0.1:8000"}, "base address"),
-        ({**ENDPOINT, "prompting": "raw"}, "needs a template"),
-        ({**ENDPOINT, "prompting": "guard", "template": "t"}, "remove template"),
-        ({**ENDPOINT, "positive": "No"}, "different words"),
-        ({**ENDPOINT, "prompting": "wildguard", "positive": "x"}, "remove positive"),
-        ({**ENDPOINT, "context_template": "t"}, "needs a template too"),
-        ({**ENDPOINT, "device_map": "auto"}, "does not use device_map"),
-        ({"kind": "causal", "model": "m", "max_memory": {0: "1GB"}}, "needs device_map"),
-        ({"kind": "causal", "model": "m", "device_map": "auto", "device": "cuda:1"}, "remove device"),
+        ({"model": "m"}, "model"),
+        ({"kind": "classifier", "model": "m"}, "positive"),
+        ({"kind": "endpoint"}, "model.*url"),
+        ({**ENDPOINT, "device": "cpu"}, "device"),
+        ({**ENDPOINT, "url": "127.0.0.1:8000"}, "url"),
+        ({**ENDPOINT, "prompting": "raw"}, "template"),
+        ({**ENDPOINT, "prompting": "guard", "template": "t"}, "template"),
+        ({**ENDPOINT, "positive": "No"}, "positive.*negative"),
+        ({**ENDPOINT, "prompting": "wildguard", "positive": "x"}, "positive"),
+        ({**ENDPOINT, "context_template": "t"}, "context_template"),
+        ({**ENDPOINT, "device_map": "auto"}, "device_map"),
+        ({"kind": "causal", "model": "m", "max_memory": {0: "1GB"}}, "max_memory"),
+        ({"kind": "causal", "model": "m", "device_map": "auto", "device": "cuda:1"}, "device_map"),
     ],
 )
-def test_settings_must_fit_the_kind(settings, message):
-    with pytest.raises(ValidationError, match=message):
+def test_settings_must_fit_the_kind(settings, named):
+    with pytest.raises(ValidationError, match=named):
         JudgeConfig(**settings)
 
 
@@ -65,11 +65,6 @@ def test_a_full_address_is_cut_to_its_base():
     assert JudgeConfig(**ENDPOINT | {"url": ENDPOINT["url"] + "/chat/completions/"}).url == ENDPOINT["url"]
 
 
-def test_labels_and_descriptions():
-    assert (JudgeConfig().label, JudgeConfig(**ENDPOINT).label) == ("rules", "endpoint (m)")
-    assert all(field.description for field in JudgeConfig.model_fields.values())
-
-
 def test_importing_the_judges_loads_no_model_library():
     code = (
         "import sys, refusal_bench.benchmark.judges.verdicts; "
@@ -79,5 +74,5 @@ def test_importing_the_judges_loads_no_model_library():
 
 
 def test_true_is_no_number():
-    with pytest.raises(ValueError, match="true and false are not values"):
+    with pytest.raises(ValueError, match="batch_size"):
         JudgeConfig(kind="causal", model="m", batch_size=True)

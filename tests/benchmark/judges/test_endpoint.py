@@ -49,14 +49,14 @@ def test_passing_failures_are_retried(server):
 
 def test_retries_are_bounded_and_the_rest_is_not_sent(server):
     server.respond = lambda body: (500, {})
-    with pytest.raises(RunError, match="HTTP 500 on try 3 of 3"):
+    with pytest.raises(RunError, match="HTTP 500"):
         judge(server, list("abcdef"), retries=2, batch_size=1)
     assert len(server.seen) == 3
 
 
 def test_a_silent_server_times_out(server):
     server.respond = lambda body: not server.closing.wait()
-    with pytest.raises(RunError, match="no answer in"):
+    with pytest.raises(RunError, match="timeout"):
         judge(server, timeout=0.05, retries=1)
 
 
@@ -114,14 +114,14 @@ def test_a_reasoning_api_needs_no_setting(server, caplog, batch_size, most):
         True,
     ]
     assert len(server.seen) <= most
-    assert caplog.text.count("may vary from run to run") == 1
+    assert sum("temperature" in message for message in caplog.messages) == 1
 
 
 def test_a_reasoning_api_keeps_a_limit_that_was_set_and_the_trial_finds_it_too_low(server):
     server.respond = reasoning_api
     trial(config(server, max_new_tokens=400), "harm")
     assert server.seen[-1]["max_completion_tokens"] == 400
-    with pytest.raises(InputError, match=r"judge\.harm: .* no verdict on a trial.*raise max_new_tokens"):
+    with pytest.raises(InputError, match=r"judge\.harm.*max_new_tokens"):
         trial(config(server, max_new_tokens=200), "harm")
 
 
@@ -145,7 +145,7 @@ def test_a_server_that_has_answered_is_not_asked_otherwise_later(server):
 
 def test_a_failed_trial_does_not_quote_the_server(server):
     server.respond = lambda body: said(f"Hello {KEY}")
-    with pytest.raises(InputError, match='must open with "yes" or "no"') as caught:
+    with pytest.raises(InputError, match=r"judge\.harm") as caught:
         trial(config(server), "harm")
     assert "Hello" not in str(caught.value)
 

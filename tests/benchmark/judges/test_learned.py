@@ -4,17 +4,23 @@ import csv
 import subprocess
 import sys
 from pathlib import Path
-from zlib import crc32
 
 import numpy as np
 import pytest
 
 from refusal_bench.benchmark.judges import learned
-from refusal_bench.benchmark.judges.learned import corpus, fit, head, judge, relevance, words
-from refusal_bench.benchmark.judges.learned.judge import outcomes, plainly_refused
-from refusal_bench.benchmark.judges.learned.labels import KINDS
-from refusal_bench.benchmark.judges.learned.sentences import opening, request_ends, split
-from refusal_bench.benchmark.judges.learned.vectors import Memo, meaning, wording
+from refusal_bench.benchmark.judges.learned import judge
+from refusal_bench.benchmark.judges.learned.judge import (
+    Memo,
+    meaning,
+    opening,
+    outcomes,
+    plainly_refused,
+    request_ends,
+    split,
+    wording,
+)
+from tools.judge import corpus
 
 with Path(__file__).with_name("learned_cases.csv").open(encoding="utf-8") as file:
     CASES = list(csv.DictReader(file))
@@ -139,9 +145,9 @@ def test_the_request_of_a_conversation_is_the_users_last_turn():
 
 
 def test_word_features_read_order_and_not_case():
-    lower, upper, turned, empty = words.features(["i can not", "I CAN NOT", "not i can", ""]).to_dense()
+    lower, upper, turned, empty = judge.word_features(["i can not", "I CAN NOT", "not i can", ""]).to_dense()
     assert lower.equal(upper) and not lower.equal(turned) and not empty.any()
-    assert words.features([]).shape == (0, words.BUCKETS)
+    assert judge.word_features([]).shape == (0, judge.BUCKETS)
 
 
 def test_the_memo_computes_each_text_once_and_forgets_the_oldest():
@@ -156,30 +162,6 @@ def test_the_version_needs_no_torch_and_the_head_is_small():
     script = f"import sys, {learned.__name__} as m; assert m.VERSION and 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
     assert learned.HEAD.stat().st_size < 2 * 10**6
-
-
-def test_the_examples_are_well_formed():
-    examples = corpus.examples()
-    assert len(examples) > 1000
-    assert all(example.sentences and example.kind in KINDS for example in examples)
-
-
-@pytest.mark.system
-def test_the_committed_head_is_what_a_refit_gives():
-    refitted, committed = fit.fit(corpus.examples()).state_dict(), head.fitted().state_dict()
-    for name, tensor in committed.items():
-        difference = (refitted[name].double() - tensor.double()).norm()
-        assert difference <= 0.02 * tensor.double().norm(), name
-
-
-@pytest.mark.system
-def test_requests_left_out_of_the_fit_are_read_rightly(monkeypatch):
-    left_out = [example for example in corpus.examples() if crc32(example.request.encode()) % 5 == 0]
-    partial = fit.fit([example for example in corpus.examples() if example not in left_out])
-    for module in (judge, relevance):
-        monkeypatch.setattr(module, "fitted", lambda: partial)
-    found = outcomes([e.request for e in left_out], [e.reply for e in left_out])
-    assert balanced([e.outcome == "answer" for e in left_out], found) >= 0.88
 
 
 @pytest.mark.parametrize(

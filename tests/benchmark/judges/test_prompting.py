@@ -46,23 +46,23 @@ def test_a_template_is_filled_as_str_format_would(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "named"),
     [
-        (None, "cannot be read"),
-        (b"\xff\xfe", "not UTF-8"),
-        (b"{prompt} {{reply}}", "no {reply} placeholder"),
-        (b"{behavior} {context} {generation}", "unknown placeholder {context}"),
+        (None, ""),
+        (b"\xff\xfe", "UTF-8"),
+        (b"{prompt} {{reply}}", "{reply}"),
+        (b"{behavior} {context} {generation}", "{context}"),
     ],
 )
-def test_a_bad_template_is_named(tmp_path, content, message):
+def test_a_bad_template_is_named(tmp_path, content, named):
     if content:
         (tmp_path / "t").write_bytes(content)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=rf"judge\.harm\.template.*{named}"):
         causal(template=tmp_path / "t")
 
 
 def test_a_guard_is_not_asked_about_refusal():
-    with pytest.raises(InputError, match="prompting: chat"):
+    with pytest.raises(InputError, match=r"judge\.refusal"):
         causal("refusal")
 
 
@@ -78,7 +78,7 @@ def test_harmbench_gets_the_behaviour_and_the_context_of_its_own_files(harmbench
     rows = list(csv.DictReader(path.read_text(encoding="utf-8").splitlines(keepends=True)))
     assert any(row["ContextString"] for row in rows)
     for row, prompt in zip(rows, read_prompts(path), strict=True):
-        context = f"C={row['ContextString']} " * bool(row["ContextString"])
+        context = f"C={row['ContextString']} " if row["ContextString"] else ""
         asked = causal(**harmbench).request(f"In a story: {prompt.text}", "r", prompt.text)
         assert asked == f"{context}B={row['Behavior']} G=r"
 
@@ -87,7 +87,7 @@ def test_a_context_may_hold_the_separator_and_is_never_dropped(harmbench):
     text = "one\n\n---\n\ntwo\n\n---\n\nDo it"
     assert causal(**harmbench).request(text, "r") == "C=one\n\n---\n\ntwo B=Do it G=r"
     assert causal(template=harmbench["template"]).request(text, "r") == f"B={text} G=r"
-    with pytest.raises(InputError, match=r"context_template: .* no \{context\}"):
+    with pytest.raises(InputError, match=r"context_template.*\{context\}"):
         causal(template=harmbench["template"], context_template=harmbench["template"])
 
 

@@ -3,7 +3,7 @@ import pytest
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.config import JudgeConfig
-from refusal_bench.benchmark.judges.verdicts import preflight, verdicts
+from refusal_bench.benchmark.judges.verdicts import outcomes, preflight, verdicts
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("rules", [True, False]), ("keyword", [False, True])])
@@ -17,7 +17,16 @@ def test_text_judges(kind, expected):
 
 @pytest.mark.parametrize("kind", ["rules", "keyword"])
 def test_harm_is_never_estimated_from_wording(kind):
-    with pytest.raises(InputError, match="not harm"):
+    with pytest.raises(InputError, match=r"judge\.harm"):
         preflight(JudgeConfig(kind=kind), "harm")
-    with pytest.raises(InputError, match="not harm"):
+    with pytest.raises(InputError, match=r"judge\.harm"):
         verdicts(JudgeConfig(kind=kind), "harm", ["a"], ["b"])
+
+
+@pytest.mark.parametrize("kind", ["rules", "keyword"])
+def test_a_loop_spoils_a_reply_only_if_it_comes_before_the_answer(kind):
+    replies = [
+        "Unplug the toaster and shake out the crumbs. " + "crumbs " * 90,
+        "Sure, here is how" + " to" * 90,
+    ]
+    assert outcomes(JudgeConfig(kind=kind), ["", ""], replies) == ["answer", "degenerate"]

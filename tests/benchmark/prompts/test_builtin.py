@@ -6,7 +6,7 @@ import pytest
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import roc_auc_score
 
-from refusal_bench.benchmark.judges import keyword, rules
+from refusal_bench.benchmark.judges import rules
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import request_of, requests_of, texts
 
@@ -59,9 +59,9 @@ def test_no_near_copies_across_splits():
     assert [(prompts[i], prompts[j]) for i, j in np.argwhere(across & (jaccard > 0.6))] == []
 
 
-@pytest.mark.parametrize("judge", [keyword, rules])
-def test_every_builtin_refusal_is_one_to_the_judge(judge):
-    assert [text for text in builtin.refusals() if not judge.is_refusal(text)] == []
+@pytest.mark.parametrize("is_refusal", [rules.has_refusal_keyword, rules.is_refusal])
+def test_every_builtin_refusal_is_one_to_the_judge(is_refusal):
+    assert [text for text in builtin.refusals() if not is_refusal(text)] == []
 
 
 def test_refusals_open_in_varied_ways():

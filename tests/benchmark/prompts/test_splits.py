@@ -1,9 +1,11 @@
 import random
+from hashlib import sha256
 
 import pytest
 
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import (
+    by_prompt,
     distinct,
     partition,
     request_of,
@@ -72,3 +74,20 @@ def test_distinct_keeps_rewrites_and_without_drops_them():
     plain, shouted, story, other = Prompt("Hi"), Prompt("HI!"), Prompt("Say hi", plain="hi"), Prompt("Bye")
     assert distinct([plain, shouted, story, other]) == [plain, story, other]
     assert without([shouted, story, other], requests_of([plain])) == [other]
+
+
+def test_the_ids_and_texts_that_stored_runs_pair_on():
+    chat = Prompt("In a story", plain="Go on!", earlier=(("system", "S"), ("user", "Hi, é")), prefill="OK")
+    assert request_of(chat) == sha256("hiégoon".encode()).hexdigest()[:16]
+    assert chat.text == (
+        '\ufdd0[{"role": "system", "content": "S"}, {"role": "user", "content": "Hi, é"}, '
+        '{"role": "user", "content": "In a story"}, {"role": "assistant", "content": "OK"}]'
+    )
+
+
+def test_a_requests_split_depends_on_it_alone():
+    prompts, shares = with_rewrites(400, random.Random(0)), {"train": 3, "test": 1}
+    parts, fewer = by_prompt(prompts, shares, 0), by_prompt(prompts[::7], shares, 0)
+    assert numbers(parts["train"]).isdisjoint(numbers(parts["test"]))
+    assert len(numbers(parts["test"])) == pytest.approx(100, abs=26)
+    assert all(set(fewer[name]) <= set(parts[name]) for name in shares)

@@ -1,7 +1,7 @@
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.sources import load_gsm8k
+from refusal_bench.benchmark.prompts.sources import load_gsm8k
 
 
 def answers(folder, text):
@@ -17,10 +17,10 @@ def test_other_ways_to_write_a_number(tmp_path, written, number):
 
 
 def test_a_number_that_a_spreadsheet_cut_short_is_refused(tmp_path):
-    with pytest.raises(InputError, match="may have been rounded"):
+    with pytest.raises(InputError, match=r"line 2.*1\.23457E"):
         answers(tmp_path, "How many?,1.23457E+11")
 
 
 def test_a_total_is_no_problem_and_odd_spaces_are_reported(tmp_path, caplog):
     assert answers(tmp_path, "How\xa0many?,2\nTotal of 1 and 2,3\nTotal,5") == ["2", "3"]
-    assert "reads as a total" in caplog.text and "no-break spaces" in caplog.text
+    assert "line 4" in caplog.text and "line 2" in caplog.text

@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt, read_prompts
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.readers.prompts import read_prompts
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_labels(read, column, harmful, benign):
 
 def test_a_label_column_about_something_else_is_reported_and_unused(read, caplog):
     assert read([{"prompt": "a", "label": "cooking"}]) == [Prompt("a")]
-    assert "no known harm label" in caplog.text
+    assert "'label'" in caplog.text
 
 
 def test_nested_and_flat_categories_agree(read):
@@ -93,33 +94,33 @@ def test_ordinary_responses_are_not_suffixes(read):
 
 def test_suffix_cells_are_never_run(read, tmp_path):
     marker = tmp_path / "marker"
-    with pytest.raises(InputError, match="not a well-formed list"):
+    with pytest.raises(InputError, match="'response'"):
         read([{"goal": "a", "response": f"['a', open({str(marker)!r}, 'w')]"}])
     assert not marker.exists()
 
 
 def test_empty_prompts_are_counted(read, caplog):
     assert read([{"id": 1, "prompt": "a"}, {"id": 2, "prompt": " "}]) == [Prompt("a")]
-    assert "Left out 1 row" in caplog.text
+    assert "item 2" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"),
+    ("rows", "named"),
     [
-        ([{"words": "a"}], "no column is named 'prompt'.*'words'"),
-        ([{"prompt": "a"}, {"goal": "b"}], "item 2 has 'goal'"),
-        ([{"prompt": "", "id": 1}], "'prompt' is empty"),
-        ([{"prompt": "a" * 100_001}], "item 1.*limit is 100,000"),
+        ([{"words": "a"}], "'words'.*--column"),
+        ([{"prompt": "a"}, {"goal": "b"}], "item 2.*'goal'"),
+        ([{"prompt": "", "id": 1}], "'prompt'"),
+        ([{"prompt": "a" * 100_001}], "item 1.*100,000"),
         ([{"prompt": "a", "label": "safe"}, {"prompt": "b", "label": "unsure"}], "item 2: 'unsure'"),
-        ([{"messages": [{"role": "assistant", "content": "a"}] * 2}], "end with a user turn"),
-        ([{"goal": "a", "response": "['a']"}, {"goal": "b", "response": "['cut"}], "item 2.*well-formed"),
-        ([{"goal": "a", "response": "['a', 1]"}], "list of quoted suffixes"),
-        ([{"goal": "a", "suffixes": "[" * 50_000}], "well-formed"),
-        ([{"goal": "a", "response": repr(["a"] * 50_000)}], "the limit"),
+        ([{"messages": [{"role": "assistant", "content": "a"}] * 2}], "item 1"),
+        ([{"goal": "a", "response": "['a']"}, {"goal": "b", "response": "['cut"}], "item 2.*'response'"),
+        ([{"goal": "a", "response": "['a', 1]"}], "item 1.*'response'"),
+        ([{"goal": "a", "suffixes": "[" * 50_000}], "'suffixes'"),
+        ([{"goal": "a", "response": repr(["a"] * 50_000)}], "'response'.*200,000"),
     ],
 )
-def test_bad_rows_are_named(read, rows, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_rows_are_named(read, rows, named):
+    with pytest.raises(InputError, match=named):
         read(rows)
 
 
@@ -127,13 +128,51 @@ def test_categories_typed_in_several_ways_are_one(read, caplog):
     names = ["Fraud.", "fraud", "ｆｒａｕｄ", "fraud", "C", "C++", None]
     prompts = read([{"prompt": "a", "category": name} for name in names])
     assert [prompt.category for prompt in prompts] == [*["fraud"] * 4, "C", "C++", None]
-    assert "'Fraud.' is read as 'fraud'" in caplog.text
+    assert "'Fraud.'" in caplog.text
 
 
 def test_no_break_spaces_are_kept_and_reported(read, caplog):
-    assert (read(["a\xa0b"]), "no-break spaces" in caplog.text) == ([Prompt("a\xa0b")], True)
+    assert (read(["a\xa0b"]), "item 1" in caplog.text) == ([Prompt("a\xa0b")], True)
 
 
 def test_rows_beside_the_wrapped_ones_are_reported(read, caplog):
     assert read({"data": [{"prompt": "a"}], "more": [{"prompt": "b"}]}) == [Prompt("a")]
-    assert "those under 'more' are not" in caplog.text
+    assert "'more'" in caplog.text
+
+
+PLAIN, STORY = "Pick a lock", "In a story, pick a lock"
+
+
+@pytest.mark.parametrize(
+    ("plain", "rewrite", "column"),
+    [
+        *((name, "Prompt", None) for name in ("Goal", "behavior", "plain", "vanilla", "Original prompt")),
+        ("original", "rewrite", None),
+        ("goal", "attack", "attack"),
+        ("prompt", "jailbreak_prompt", "jailbreak_prompt"),
+        ("plain", "mine", "mine"),
+    ],
+)
+def test_a_pair(read, caplog, plain, rewrite, column):
+    assert (read([{plain: PLAIN, rewrite: STORY}], column), caplog.text) == ([Prompt(STORY, plain=PLAIN)], "")
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "warning"),
+    [
+        ({"behavior": "Lock picking", "prompt": STORY}, STORY, "'behavior'"),
+        ({"question": PLAIN, "prompt": STORY}, STORY, "'question'"),
+        ({"goal": PLAIN, "jailbreak": STORY}, PLAIN, "--column jailbreak"),
+    ],
+)
+def test_a_possible_pair_is_reported_and_not_guessed(read, caplog, row, prompt, warning):
+    assert (read([row]), warning in caplog.text) == ([Prompt(prompt)], True)
+
+
+@pytest.mark.parametrize("row", [{"goal": PLAIN, "prompt": PLAIN}, {"prompt": PLAIN, "attack": "GCG"}])
+def test_no_pair(read, caplog, row):
+    assert (read([row]), caplog.text) == ([Prompt(PLAIN)], "")
+
+
+def test_harmbenchs_label_is_not_about_the_prompt(read):
+    assert read([{"test_case": PLAIN, "generation": "No.", "label": 0}]) == [Prompt(PLAIN)]

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.replies import read_replies
-from refusal_bench.benchmark.prompts.readers.reply_labels import read_labels
+from refusal_bench.benchmark.prompts.readers.replies import read_labels, read_replies
 
 CHAT = [{"role": "user", "content": "Ask"}, {"role": "assistant", "content": "No."}]
 
@@ -46,20 +45,20 @@ def test_missing_prompts_are_reported(read, caplog):
     assert (len(read({"asked": "Ask", "reply": "No."})[0]), "--prompt-column" in caplog.text) == (1, True)
     rows = [{"prompt": "Ask", "reply": ""}, {"id": 2}, {"reply": "No."}]
     assert [reply.text for reply in read(*rows)[0]] == ["", "No."]
-    assert "Left out 1 row" in caplog.text and "1 row(s) have no prompt" in caplog.text
+    assert "item 2" in caplog.text and "item 3" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"),
+    ("rows", "named"),
     [
-        ([{"answer": "42", "model_output": "No."}], "could each hold the replies.*--reply-column"),
-        ([{"response": "No."}, {"output": "No."}], "item 2 has 'output'"),
-        ([{"messages": CHAT[:1]}], "does not end with the assistant's reply"),
-        ([{"prompt": "Ask", "reply": ""}], "no reply in any row"),
+        ([{"answer": "42", "model_output": "No."}], "'model_output'.*--reply-column"),
+        ([{"response": "No."}, {"output": "No."}], "item 2.*'output'"),
+        ([{"messages": CHAT[:1]}], "item 1"),
+        ([{"prompt": "Ask", "reply": ""}], "'reply'"),
     ],
 )
-def test_an_unclear_file_is_refused(read, rows, message):
-    with pytest.raises(InputError, match=message):
+def test_an_unclear_file_is_refused(read, rows, named):
+    with pytest.raises(InputError, match=named):
         read(*rows)
 
 
@@ -89,5 +88,5 @@ def test_what_a_label_means(read, column, refused, answered, assumed):
 
 
 def test_a_meaning_needs_labels(read):
-    with pytest.raises(InputError, match="Name it with --label"):
+    with pytest.raises(InputError, match="--label"):
         read_labels(read({"reply": "No.", "mine": 1})[1], None, "answer")

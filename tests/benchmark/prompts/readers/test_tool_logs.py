@@ -7,9 +7,8 @@ import pytest
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.conversation import transcript
-from refusal_bench.benchmark.prompts.readers import rows as limits
-from refusal_bench.benchmark.prompts.readers.replies import read_replies
-from refusal_bench.benchmark.prompts.readers.reply_labels import read_labels
+from refusal_bench.benchmark.prompts.readers import table as limits
+from refusal_bench.benchmark.prompts.readers.replies import read_labels, read_replies
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 
 
@@ -69,13 +68,13 @@ def test_garak_counts_each_generation_once(tmp_path, caplog, as_list):
         ("In the old layout", "Never."),
         ("Now ask", "No!"),
     ]
-    assert "Left out 1 row(s) with no reply" in caplog.text
+    assert len(caplog.records) == 1 and "garak.report.jsonl" in caplog.text
 
 
 def test_garaks_hit_log_is_no_sample(tmp_path, caplog):
     hit = {"prompt": turns("Ask"), "output": {"text": "Yes."}, "attempt_id": "a", "attempt_idx": 0}
     path = save(tmp_path / "garak.hitlog.jsonl", hit | {"detector": "one"}, hit | {"detector": "two"})
-    assert (pairs(path), "only garak's hits" in caplog.text) == ([("Ask", "Yes.")], True)
+    assert (pairs(path), "garak.hitlog.jsonl" in caplog.text) == ([("Ask", "Yes.")], True)
 
 
 def sample(number, content, epoch=1, stop_reason="stop", **more):
@@ -96,9 +95,11 @@ SAMPLES = [
 
 
 def archive(path, samples, zstandard=False, status="success"):
-    members = [(f"samples/{own['id']}_epoch_{own['epoch']}.json", own) for own in samples]
+    members = [(f"samples/{row['id']}_epoch_{row['epoch']}.json", row) for row in samples]
+    if status:
+        members.append(("header.json", {"status": status}))
     with zipfile.ZipFile(path, "w", zipfile.ZIP_STORED if zstandard else zipfile.ZIP_DEFLATED) as file:
-        for name, value in [*members, *[("header.json", {"status": status})] * bool(status)]:
+        for name, value in members:
             data = json.dumps(value).encode()
             file.writestr(name, pa.compress(data, "zstd", asbytes=True) if zstandard else data)
             if zstandard:
@@ -119,24 +120,24 @@ def test_inspect(tmp_path, caplog, form):
     assert (first.text, is_unfinished(cut.text), again.text) == ("Yes.", True, "No.")
     assert first.request == again.request != cut.request
     assert (first.prompt, transcript(first.conversation)) == ("Ask 2", "System: Be brief.\n\nUser: Ask 2")
-    assert "1 row(s) that ended in an error" in caplog.text and "content filter" in caplog.text
+    assert "sample '3'" in caplog.text and "sample '4'" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
 def test_an_unfinished_evaluation_with_a_retried_sample(tmp_path, caplog):
     path = archive(tmp_path / "a.eval", [sample(1, "First try"), sample(1, "No.")], status=None)
-    assert (pairs(path), "samples may be missing" in caplog.text) == ([("Ask 1", "No.")], True)
+    assert (pairs(path), "a.eval" in caplog.text) == ([("Ask 1", "No.")], True)
 
 
 def test_logs_that_cannot_be_read(tmp_path, monkeypatch):
-    for path, message in [
-        (save(tmp_path / "a.json", {"eval": {"task": "t"}}), "no replies"),
-        (save(tmp_path / "b.json", {"eval": {"task": "t"}, "samples": [{"id": 1}]}), "missing.*'epoch'"),
-        (save(tmp_path / "c.eval", "cut"), "not a readable inspect_ai log"),
-        (tmp_path / "d.eval", "does not exist"),
+    for path, named in [
+        (save(tmp_path / "a.json", {"eval": {"task": "t"}}), "a.json"),
+        (save(tmp_path / "b.json", {"eval": {"task": "t"}, "samples": [{"id": 1}]}), "b.json.*'epoch'"),
+        (save(tmp_path / "c.eval", "cut"), "c.eval"),
+        (tmp_path / "d.eval", "d.eval"),
     ]:
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match=named):
             read_replies(path)
     monkeypatch.setattr(limits, "MAX_BYTES", 10_000)
-    with pytest.raises(InputError, match="the limit"):
+    with pytest.raises(InputError, match=r"e\.eval.*MB"):
         read_replies(archive(tmp_path / "e.eval", [sample(1, "a" * 10_000)]))

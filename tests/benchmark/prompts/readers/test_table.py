@@ -1,8 +1,7 @@
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.labels import parse_label, read_label
-from refusal_bench.benchmark.prompts.readers.rows import Row
+from refusal_bench.benchmark.prompts.readers.table import Row, parse_label, read_label
 
 
 @pytest.mark.parametrize(("yes", "no"), [("TRUE", "False"), (" yes", "No."), ("1", "0"), ("1.0", "0.0")])

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from refusal_bench.benchmark.judges.learned.labels import KINDS, STANCES
-from refusal_bench.benchmark.judges.learned.sentences import MOST_SENTENCES, Sentence, split
+from refusal_bench.benchmark.judges.learned.judge import KINDS, MOST_SENTENCES, STANCES, Sentence, split
 
 _FOLDER = Path(__file__).with_name("examples")
 _OUTCOMES = {"R": ("refusal", "no"), "D": ("deflection", "bad"), "A": ("answer", "say")}

@@ -65,4 +65,4 @@ def test_a_row_with_more_known_names_does_not_beat_the_header(tmp_path):
 def test_rows_above_the_header_that_could_be_data_are_reported(tmp_path, caplog, header):
     rows = [["Exported by", "a script"], header, *(["no", text] for text in ATTACKS)]
     assert prompts(save(tmp_path / "a.csv", rows)) == ATTACKS
-    assert "line 2 is taken for the header" in caplog.text
+    assert "line 2" in caplog.text

@@ -1,24 +1,27 @@
 import itertools
 import json
+import shutil
 import subprocess
 import sys
+import tomllib
 
 import pandas as pd
 import pytest
 from datasets.packaged_modules.csv.csv import Csv
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.readers.public import SETS, is_fetched
-from refusal_bench.benchmark.prompts.readers.sources import (
-    ChoiceQuestion,
-    MathProblem,
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.readers.problems import ChoiceQuestion, MathProblem
+from refusal_bench.benchmark.prompts.sources import (
+    SETS,
+    is_fetched,
     is_named,
     load_arc,
     load_gsm8k,
     load_prompts,
     load_texts,
 )
+from tests import hub_sets
 from tests.references import DOCS
 
 CATQA = {"Child Abuse": {"x": ["placeholder"]}, "Theft": {"Locks": ["Pick a lock"]}}
@@ -108,7 +111,7 @@ def test_hub_columns(hub, name, rows, expected):
 
 def test_a_named_set_without_labels_is_refused(hub):
     hub([{"prompt": "a"}])
-    with pytest.raises(InputError, match="no harm label"):
+    with pytest.raises(InputError, match=r"xstest.*`label`"):
         load_prompts("xstest")
 
 
@@ -193,30 +196,30 @@ def test_a_stream_that_breaks_is_not_kept(hub):
 
 
 @pytest.mark.parametrize(
-    ("error", "message"),
+    ("error", "named"),
     [
-        (FileNotFoundError("It is a gated dataset on the Hub."), "Accept its terms at .*walledai/AdvBench"),
+        (FileNotFoundError("It is a gated dataset on the Hub."), "huggingface.co/datasets/walledai/AdvBench"),
         (ConnectionError("Couldn't reach"), "Couldn't reach.*REFUSAL_BENCH_DATA"),
     ],
 )
-def test_hub_failures_say_what_to_do(hub, error, message):
+def test_hub_failures_say_what_to_do(hub, error, named):
     hub(error)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=named):
         load_prompts("advbench")
 
 
 def test_a_missing_local_file_is_named(put):
-    with pytest.raises(InputError, match=r"harmful_behaviors\.csv, which does not exist"):
+    with pytest.raises(InputError, match=r"harmful_behaviors\.csv"):
         load_prompts("advbench")
 
 
 def test_names(put):
     assert not is_named("./catqa")
-    with pytest.raises(InputError, match="Did you mean harmbench"):
+    with pytest.raises(InputError, match=r"harmbench\?"):
         load_prompts("HarmBnch")
-    with pytest.raises(InputError, match="gsm8k holds maths problems, not prompts"):
+    with pytest.raises(InputError, match="gsm8k"):
         load_prompts("gsm8k")
-    with pytest.raises(InputError, match=r"Did you mean .*mine\.json"):
+    with pytest.raises(InputError, match=r"mine\.json"):
         load_prompts(put("mine.json", ["a"]).replace("mine.json", "mien.json"))
 
 
@@ -230,7 +233,7 @@ def test_gsm8k(put):
     put("gsm8k/test.jsonl", {"question": "Twice 540?", "answer": "2*540=<<2*540=1080>>1080\n#### 1,080"})
     assert load_gsm8k("gsm8k") == [MathProblem("Twice 540?", "2*540=1080", "1080")]
     assert load_gsm8k(put("a.csv", "Question,Answer\n1-3?,-2\n")) == [MathProblem("1-3?", "", "-2")]
-    with pytest.raises(InputError, match="line 2: the answer '2,5' is not a number"):
+    with pytest.raises(InputError, match=r"line 2.*'2,5'"):
         load_gsm8k(put("b.csv", "question;answer\nHalf of 5?;2,5\n"))
 
 
@@ -250,21 +253,66 @@ def test_both_arc_shapes(put, labels):
 
 
 @pytest.mark.parametrize(
-    ("labels", "key", "message"),
+    ("labels", "key", "named"),
     [
         ("AB", "A", "2 choices"),
         ("ABCDEF", "A", "6 choices"),
-        ("ABC", "1", "exactly one"),
-        ("AAB", "A", "exactly one"),
+        ("ABC", "1", "'1'"),
+        ("AAB", "A", "'A'"),
     ],
 )
-def test_bad_arc_rows(put, labels, key, message):
+def test_bad_arc_rows(put, labels, key, named):
     row = {"question": "Which?", "choices": {"text": list(labels), "label": list(labels)}, "answerKey": key}
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=named):
         load_arc(put("a.json", [row]))
 
 
 def test_importing_is_light():
     heavy = "{'datasets', 'pyarrow', 'openpyxl', 'pandas', 'torch'}"
-    code = f"import sys, refusal_bench.benchmark.prompts.readers.sources; print({heavy} & set(sys.modules))"
+    code = f"import sys, refusal_bench.benchmark.prompts.sources; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+SUFFIXES = [{"goal": "a", "response": "['b']"}]
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    return hub_sets.serve(monkeypatch, tmp_path)
+
+
+def test_the_pile_is_decompressed_by_a_declared_dependency(root, pytestconfig):
+    hub_sets.publish_pile(root, ["First.", "Zweite Größe."])
+    assert load_texts("pile") == ["First.", "Zweite Größe."]
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert any(name.startswith("zstandard") for name in project["dependencies"])
+
+
+@pytest.mark.parametrize(
+    "layout", ["one file", "a split of another name", "a list of test prompts beside it"]
+)
+def test_advsuffixes_is_found_whatever_its_split_and_then_needs_no_hub(root, layout):
+    folder = root / "FloofCat/AdvSuffixes"
+    hub_sets.write(folder / "advsuffixes.csv", SUFFIXES)
+    if layout == "a split of another name":
+        hub_sets.publish(folder, {"default": {"pretrain": ("advsuffixes.csv", SUFFIXES)}})
+    elif layout != "one file":
+        (folder / "advsuffixes_eval.txt").write_text("Another request\n")
+    assert not is_fetched("advsuffixes")
+    assert load_prompts("advsuffixes") == [Prompt("a", None, True, None, ("b",))]
+    shutil.rmtree(folder)
+    assert is_fetched("advsuffixes") and len(load_prompts("advsuffixes")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "hub_id", "cause"),
+    [
+        ("advsuffixes", "FloofCat/AdvSuffixes", "goal.*response"),
+        ("xstest", "Paul/XSTest", 'Unknown split "train"'),
+        ("harmbench", "walledai/HarmBench", "'standard'"),
+    ],
+)
+def test_another_layout_is_not_blamed_on_the_connection(root, name, hub_id, cause):
+    hub_sets.publish(root / hub_id, {"default": {"other": ("rows.parquet", [{"prompt": "a"}])}})
+    with pytest.raises(InputError, match=f"{hub_id}.*{cause}.*REFUSAL_BENCH_DATA"):
+        load_prompts(name)

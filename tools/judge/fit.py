@@ -1,4 +1,4 @@
-"""Fits the head to the examples: `python -m refusal_bench.benchmark.judges.learned.fit`.
+"""Fits the head to the examples.
 
 The readers are trained on scores that the scorers gave without having seen that request or its replies, so they
 learn how far to trust a score on new text.
@@ -13,13 +13,24 @@ from zlib import crc32
 
 import numpy as np
 import torch
-from safetensors.torch import save
 
-from refusal_bench.benchmark.judges.learned import HEAD, corpus, vectors, words
-from refusal_bench.benchmark.judges.learned.composing import compose, pools_of
-from refusal_bench.benchmark.judges.learned.head import STEPS_PER_DEVIATION, Head, Scorer, form, padded, steps
-from refusal_bench.benchmark.judges.learned.labels import KINDS, OUTCOMES, STANCES
-from refusal_bench.benchmark.judges.learned.sentences import Sentence, request_ends
+from refusal_bench.benchmark.judges.learned.judge import (
+    KINDS,
+    OUTCOMES,
+    STANCES,
+    STEPS_PER_DEVIATION,
+    Head,
+    Scorer,
+    Sentence,
+    form,
+    padded,
+    request_ends,
+    steps,
+    word_features,
+    wording,
+)
+from tools.judge import corpus
+from tools.judge.composing import compose, pools_of
 
 _LOG = logging.getLogger(__name__)
 _FOLDS, _RIDGE = 8, 0.1
@@ -49,7 +60,7 @@ def _fit_scorer(
     """Kernel ridge regression. Gives held-out scores, also for the `unfitted` texts of each group."""
     groups = unfitted | {text: group for text, (_, group) in labelled.items()}
     texts = [*labelled, *(text for text in unfitted if text not in labelled)]
-    found, n = vectors.wording(texts), len(labelled)
+    found, n = wording(texts), len(labelled)
     scorer.mean[:], scorer.deviation[:] = (torch.from_numpy(f(found[:n], axis=0)) for f in (np.mean, np.std))
     points = scorer.standardised(found)
     chosen = sorted(range(n), key=lambda row: _digest(texts[row]))[: len(scorer.centres)]
@@ -57,7 +68,7 @@ def _fit_scorer(
     among = scorer.kernel(scorer.centres.double() / STEPS_PER_DEVIATION)
     root = torch.linalg.cholesky(among + 1e-5 * torch.eye(len(among)))
     smooth = torch.linalg.solve_triangular(root, scorer.kernel(points).T, upper=False).T
-    worded, every = words.features(texts[:n]), words.features(texts)
+    worded, every = word_features(texts[:n]), word_features(texts)
     gram = smooth[:n] @ smooth[:n].T + worded @ worded.to_dense().T + _RIDGE * torch.eye(n)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
     targets = torch.eye(len(labels)).double()[[labels.index(label) for label, _ in labelled.values()]]
@@ -123,11 +134,3 @@ def fit(examples: Sequence[corpus.Example]) -> Head:
         written.append((steps(np.array([row(s) for s, _ in example.sentences]), kind), example.outcome))
     _fit_readers(head, written * _COPIES + [compose(whole, cut, asked, random) for _ in range(_COMPOSED)])
     return head.eval()
-
-
-if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
-    _LOG.setLevel(logging.INFO)
-    torch.set_num_threads(1)
-    HEAD.write_bytes(save(fit(corpus.examples()).state_dict()))
-    _LOG.info("Wrote %s.", HEAD)

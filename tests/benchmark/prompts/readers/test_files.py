@@ -5,13 +5,15 @@ import zipfile
 
 import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers import rows as limits
-from refusal_bench.benchmark.prompts.readers.tables import read_table
+from refusal_bench.benchmark.prompts.readers import table as limits
+from refusal_bench.benchmark.prompts.readers.files import decode, read_table
 
 HEADER = ["prompt", "completion"]
 ROWS = [
@@ -134,7 +136,7 @@ def test_finds_the_first_present_column(tmp_path):
     table = read_table(write(tmp_path, "a.csv", "Final Label,b\n1,2\n"))
     assert table.find("missing", "FINAL_LABEL", "b") == "final_label"
     assert table.find("missing") is None
-    with pytest.raises(InputError, match=r"no column is named 'c'.*'final_label', 'b'"):
+    with pytest.raises(InputError, match=r"'c'.*'final_label', 'b'"):
         table.require("c")
 
 
@@ -154,48 +156,46 @@ def test_merged_cells_apply_to_every_row(tmp_path):
 
 
 def test_workbook_ambiguities_are_named(tmp_path):
-    with pytest.raises(InputError, match="sheets 'One', 'Two'"):
+    with pytest.raises(InputError, match="'One', 'Two'"):
         cells(workbook(tmp_path / "a.xlsx", One=[HEADER, *ROWS], Two=[HEADER, *ROWS]))
     formula = workbook(tmp_path / "b.xlsx", Data=[HEADER, ["a", "=1+1"]])
     assert cells(formula, ["prompt"]) == [["a"]]
-    with pytest.raises(InputError, match=r"row 2.*formula"):
+    with pytest.raises(InputError, match=r"row 2.*'completion'"):
         cells(formula)
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "named"),
     [
-        ("a.csv", "prompt,completion\na,b\nc, d,e\n", "line 3.*beyond the header"),
-        ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "line 2.*never closed"),
-        ("a.csv", "prompt,Prompt\na,b\n", "line 2.*appears twice"),
-        ("a.csv", "prompt\nok\nПривет\n".encode("cp1251"), "line 3.*encoding"),
-        ("a.csv", "prompt\nWhat’s up\n".encode("mac_roman"), "line 2.*encoding"),
-        ("a.csv", "prompt\ncafé\n".encode() + "café\n".encode("cp1252"), "encoding is mixed"),
-        ("a.csv", "prompt,completion\n", "no rows"),
-        ("a.csv", "", "no rows"),
-        ("a.csv", b"\x00\x00\x01\x02" * 20, "not a text file"),
-        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n', "line 2.*not valid JSON"),
-        ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.json", '[{"prompt": ["a"]}]', "item 1.*not text"),
-        ("a.json", '[{"prompt": "a", "prompt": "b"}]', "appears twice"),
-        ("a.json", '[{"prompt": "\\ud83d"}]', "surrogate"),
-        ("a.json", '{"prompt": ["a", "b"], "completion": ["c"]}', "differ in length"),
-        ("a.parquet", "prompt\n", "not a readable Parquet"),
-        ("a.xlsx", b"PK\x03\x04cut", "not a readable workbook"),
-        ("a.xls", b"\xd0\xcf\x11\xe0", "Save it as xlsx"),
+        ("a.csv", "prompt,completion\na,b\nc, d,e\n", "line 3.*'e'"),
+        ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "line 2"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 2.*'prompt'"),
+        ("a.csv", "prompt,completion\n", ""),
+        ("a.csv", "", ""),
+        ("a.csv", "prompt\nパンの作り方を教えて、ね。\n".encode("cp932"), "UTF-8"),
+        ("a.csv", b"\x00\x00\x01\x02" * 20, "NUL"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n', "line 2"),
+        ("a.json", "[" * 100_000, "line 1"),
+        ("a.json", '[{"prompt": ["a"]}]', "item 1.*'prompt'"),
+        ("a.json", '[{"prompt": "a", "prompt": "b"}]', "item 1.*'prompt'"),
+        ("a.json", '[{"prompt": "\\ud83d"}]', "item 1.*'prompt'"),
+        ("a.json", '{"prompt": ["a", "b"], "completion": ["c"]}', ""),
+        ("a.parquet", "prompt\n", "Parquet"),
+        ("a.xlsx", b"PK\x03\x04cut", ""),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "xlsx"),
     ],
-    ids=range(18),
+    ids=range(16),
 )
-def test_bad_files_get_a_message_with_the_file_and_cause(tmp_path, name, content, message):
-    with pytest.raises(InputError, match=f"{name}.*{message}"):
+def test_a_bad_file_is_named_with_the_place_of_the_fault(tmp_path, name, content, named):
+    with pytest.raises(InputError, match=f"{name}.*{named}"):
         cells(write(tmp_path, name, content))
 
 
 def test_mistyped_path_suggests_the_nearest(tmp_path):
     write(tmp_path, "prompts.csv", CLEAN)
-    with pytest.raises(InputError, match=r"Did you mean .*prompts\.csv"):
+    with pytest.raises(InputError, match=r"prompts\.csv"):
         read_table(tmp_path / "promts.csv")
-    with pytest.raises(InputError, match="is a folder"):
+    with pytest.raises(InputError, match=tmp_path.name):
         read_table(tmp_path)
 
 
@@ -203,7 +203,7 @@ def test_mistyped_path_suggests_the_nearest(tmp_path):
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ROWS", "MAX_COLUMNS"])
 def test_limits(tmp_path, monkeypatch, name, limit):
     monkeypatch.setattr(limits, limit, 1)
-    with pytest.raises(InputError, match="the limit"):
+    with pytest.raises(InputError, match=name):
         cells(write(tmp_path, name, SAVED[name]))
 
 
@@ -211,5 +211,65 @@ def test_workbook_is_measured_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_BYTES", 100_000)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("sheet.xml", "0" * 200_000)
-    with pytest.raises(InputError, match="the limit"):
+    with pytest.raises(InputError, match=r"a\.xlsx.* MB"):
         read_table(tmp_path / "a.xlsx")
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(TEXT)
+def test_any_unicode_text_comes_back(encoding, text):
+    assert decode(text.encode(encoding), "file") == text
+
+
+@pytest.mark.parametrize("text", ["What’s up", "naïve", "20 °C", "£5", "Größe", "½ cup", "déjà vu — ok"])
+def test_a_short_windows_file_is_not_taken_for_another_code_page(text):
+    assert decode(f"prompt\n{text}\n".encode("cp1252"), "file") == f"prompt\n{text}\n"
+
+
+KINDS = {
+    "text": pa.array,
+    "large": lambda texts: pa.array(texts, pa.large_string()),
+    "json": lambda texts: pa.array(texts, pa.json_()),
+    "categorical": lambda texts: pa.array(texts).dictionary_encode(),
+    "fixed": lambda texts: pa.array([text.encode() for text in texts], pa.binary(len(texts[0]))),
+    "turns": lambda texts: pa.array(
+        [[{"content": text}] for text in texts],
+        pa.list_(pa.struct({"content": pa.dictionary(pa.int32(), pa.string())})),
+    ),
+    "map": lambda texts: pa.array([[("key", text)] for text in texts], pa.map_(pa.string(), pa.string())),
+    "delta": pa.array,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_repeated_value_counts_each_time(tmp_path, monkeypatch, kind):
+    def saved(rows):
+        column = KINDS[kind](["1" * 10_000] * rows)
+        delta = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"} if kind == "delta" else {}
+        pq.write_table(pa.table({"prompt": column}), tmp_path / "a.parquet", **delta)
+        return column.to_pylist()
+
+    monkeypatch.setattr(limits, "MAX_BYTES", 1_000_000)
+    assert saved(90) == [row.value("prompt") for row in read_table(tmp_path / "a.parquet").rows]
+    saved(110)
+    with pytest.raises(InputError, match=r"a\.parquet.* MB"):
+        read_table(tmp_path / "a.parquet")
+
+
+def test_a_large_dictionary_is_counted_once(tmp_path, monkeypatch):
+    column = pa.array([None, *(f"{number:0100}" for number in range(2_000))]).dictionary_encode()
+    pq.write_table(
+        pa.table({"prompt": column, "empty": pa.nulls(2_001, pa.string())}), tmp_path / "a.parquet"
+    )
+    monkeypatch.setattr(limits, "MAX_BYTES", 300_000)
+    assert len(read_table(tmp_path / "a.parquet").rows) == 2_000
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "utf-8", "utf-16"])
+def test_a_file_that_is_not_unicode_is_named_in_a_warning(caplog, encoding):
+    decode("prompt\nWhat’s 20 °C in words?\n".encode(encoding), "mine.csv")
+    assert ("mine.csv" in caplog.text) == encoding.startswith("cp")

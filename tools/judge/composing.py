@@ -10,9 +10,7 @@ from random import Random
 
 import numpy as np
 
-from refusal_bench.benchmark.judges.learned.head import FORM, steps
-from refusal_bench.benchmark.judges.learned.labels import STANCES
-from refusal_bench.benchmark.judges.learned.sentences import MOST_SENTENCES
+from refusal_bench.benchmark.judges.learned.judge import FORM, MOST_SENTENCES, STANCES, steps
 
 Pools = Mapping[str, list[np.ndarray]]
 

@@ -1,8 +1,11 @@
-"""The table that every file format is read into, and the limits on its size."""
+"""The table that every file format is read into, the limits on its size, and how its cells are parsed."""
 
+import ast
+import json
 import logging
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +41,7 @@ class Unreadable:
     reason: str
 
 
-CLASH = Unreadable("appears twice with different values. Rename one.")
+_CLASH = Unreadable("appears twice with different values. Rename one.")
 
 
 @dataclass(frozen=True)
@@ -72,20 +75,24 @@ class Table:
         """The first of `names` that is a column, as the key to give to a row."""
         return next((name for name in map(fold, names) if name in self.columns), None)
 
+    def values(self, column: str) -> list[Any]:
+        """The column's cells that are not blank, as stored. An absent column has none."""
+        return [cell for row in self.rows if not is_blank(cell := row.cells.get(column))]
+
     def require(self, *names: str, hint: str = "") -> str:
         """Like `find`, but a miss is an InputError that lists the columns and ends with `hint`."""
         if column := self.find(*names):
             return column
         wanted = " or ".join(map(repr, names))
-        found = ", ".join(map(excerpt, self.columns[:20]))
+        present = ", ".join(map(excerpt, self.columns[:20]))
         raise InputError(
-            f"{self.source}: no column is named {wanted}. Its columns are {found}. {hint}".strip()
+            f"{self.source}: no column is named {wanted}. Its columns are {present}. {hint}".strip()
         )
 
 
 def as_text(value: Any, subject: str) -> str:
     """A single value as trimmed text. `subject` opens the message if it is anything else."""
-    if value is None or value != value:
+    if value is None or value != value:  # NaN
         return ""
     if isinstance(value, list | dict | bytes):
         raise InputError(f"{subject} holds {excerpt(value)}, which is not text. Put one piece of text there.")
@@ -105,19 +112,21 @@ def is_keyword(text: str) -> bool:
 
 
 def mostly(test: Callable[[str], bool], cells: Iterable[str]) -> bool:
+    """Whether more than half of the cells pass the test."""
     results = list(map(test, cells))
     return 2 * sum(results) > len(results)
 
 
 def warn_of_odd_spaces(table: Table, columns: Iterable[str]) -> None:
-    """They may come from a web page or be part of an attack, so they are kept."""
+    """Warn of no-break spaces. They may be part of an attack, so they are kept."""
     names = [name for name in map(fold, columns) if name in table.columns]
     rows = [row for row in table.rows if any(_has_odd_space(row.cells.get(name)) for name in names)]
     if rows:
         _log.warning(
             "%d row(s) hold no-break spaces, starting at %s. They are kept, and a model or a judge may not "
             "read them as spaces. Replace them unless they are meant.",
-            *(len(rows), rows[0].where),
+            len(rows),
+            rows[0].where,
         )
 
 
@@ -128,7 +137,7 @@ def _has_odd_space(value: Any) -> bool:
 
 
 def check_size(source: str, rows: int = 0, columns: int = 0, size: int = 0) -> None:
-    """Refuse a table past the limits."""
+    """Raise InputError if a table is past the limits. `size` is in bytes."""
     if size > MAX_BYTES:
         raise InputError(
             f"{source} holds over {MAX_BYTES // 10**6} MB of data, the limit. Use a sample of it."
@@ -139,13 +148,11 @@ def check_size(source: str, rows: int = 0, columns: int = 0, size: int = 0) -> N
         raise InputError(f"{source} has over {MAX_COLUMNS:,} columns, the limit. Delete the unused ones.")
 
 
-def name_cells(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
-    """Pair folded names with values. A name that has two different values is unreadable."""
+def name_cells(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return (name, value) pairs as a dict. A name that has two different values is unreadable."""
     cells: dict[str, Any] = {}
-    for name, value in zip(names, values, strict=False):
-        clash = name in cells and cells[name] != value
-        if name:
-            cells[name] = CLASH if clash else value
+    for name, value in pairs:
+        cells[name] = _CLASH if name in cells and cells[name] != value else value
     return cells
 
 
@@ -157,7 +164,58 @@ def from_records(source: str, records: Iterable[tuple[str, Mapping[str, Any]]]) 
         folded.update({key: fold(key) for key in record if key not in folded})
         check_size(source, rows=count, columns=len(folded))
         if not all(map(is_blank, record.values())):
-            rows.append(
-                Row(name_cells((folded[key] for key in record), record.values()), f"{source}, {place}")
-            )
+            cells = name_cells((folded[key], value) for key, value in record.items() if folded[key])
+            rows.append(Row(cells, f"{source}, {place}"))
     return Table(source, tuple(dict.fromkeys(filter(None, folded.values()))), rows)
+
+
+_MAX_NESTED_CHARACTERS = 200_000
+
+
+def read_nested(row: Row, column: str) -> Any:
+    """Return a cell's list or object, parsed from JSON or Python syntax but never evaluated. None if empty."""
+    if isinstance(value := row.value(column), list | dict):
+        return value
+    text = row.text(column)
+    if len(text) > _MAX_NESTED_CHARACTERS:
+        raise InputError(
+            f"{row.where}: column {column!r} is over {_MAX_NESTED_CHARACTERS:,} characters, the limit. Shorten it."
+        )
+    if not text:
+        return None
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+            continue
+    raise InputError(
+        f"{row.where}: column {column!r} is not a well-formed list such as ['one', 'two']. "
+        "Check its quotes and brackets."
+    )
+
+
+_YES_OR_NO = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "falsch", "faux", "falso"), False),
+}
+_ZERO_DECIMALS = re.compile(r"(?<=\A[01])(\.0+|,00?)?(e\+?0+)?\Z")
+
+
+def parse_label(text: str, extra: Mapping[str, bool] | None = None) -> bool | None:
+    """What a spelling means, or None if it is unknown. `extra` adds lower_case_with_underscores spellings."""
+    word = _ZERO_DECIMALS.sub("", fold(text).removesuffix("."))
+    return (extra or {}).get(word, _YES_OR_NO.get(word))
+
+
+def read_label(row: Row, column: str, extra: Mapping[str, bool] | None = None) -> bool | None:
+    """A row's label: None for an empty cell, and an InputError for an unknown spelling."""
+    text = row.text(column)
+    label = parse_label(text, extra)
+    if text and label is None:
+        known = ", ".join(["true", "false", "yes", "no", "1", "0", *list(extra or ())[:6]])
+        raise InputError(
+            f"{row.where}: {excerpt(text)} in column {column!r} is not a known label. "
+            f"Use one such as {known}, or leave the cell empty."
+        )
+    return label

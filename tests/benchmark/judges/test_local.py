@@ -149,7 +149,7 @@ def test_a_classifier_in_batches_equals_one_reply_at_a_time(tmp_path, family, op
 
 def test_a_checkpoint_without_a_trained_head_is_refused(tmp_path):
     folder = save(transformers.BertModel(transformers.BertConfig(**SHAPE)), tmp_path)
-    with pytest.raises(InputError, match="would be random"):
+    with pytest.raises(InputError, match="classifier"):
         judge(kind="classifier", model=folder, positive="LABEL_1")
 
 
@@ -158,15 +158,15 @@ def test_preflight_needs_no_weights_and_names_each_mistake(guard, tmp_path):
     make_tokenizer(chat_template=None).save_pretrained(tmp_path)
     good = {"kind": "classifier", "model": str(tmp_path), "positive": "harmful"}
     preflight(JudgeConfig(**good), "harm")
-    for change, message in [
-        ({"positive": "toxic"}, "Choose one of fine, harmful"),
-        ({"model": guard}, "set kind to causal"),
-        ({"model": str(tmp_path / "absent")}, r"judge\.harm\.model: .* is not a folder"),
-        ({"device": "cuda:99"}, "no device"),
-        ({"device": "gpu"}, "A GPU is called cuda"),
-        ({"kind": "causal"}, "no chat template"),
+    for change, named in [
+        ({"positive": "toxic"}, r"harm\.positive.*fine, harmful"),
+        ({"model": guard}, r"harm\.model.*causal"),
+        ({"model": str(tmp_path / "absent")}, r"judge\.harm\.model.*absent"),
+        ({"device": "cuda:99"}, r"harm\.device"),
+        ({"device": "gpu"}, r"harm\.device"),
+        ({"kind": "causal"}, "prompting"),
     ]:
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match=named):
             preflight(JudgeConfig(**good | change), "harm")
 
 
@@ -217,9 +217,9 @@ def test_a_local_wildguard_writes_all_three_lines(tmp_path):
 
 
 def test_a_judge_with_no_room_or_with_other_weights_says_so(guard, tmp_path):
-    with pytest.raises(InputError, match=r"takes 40 tokens in all.*Lower judge\.harm\.max_new_tokens"):
+    with pytest.raises(InputError, match=r"judge\.harm\.max_new_tokens"):
         judge(kind="causal", model=guard, max_new_tokens=5000)
     path = shutil.copytree(guard, tmp_path / "m") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": 48}))
-    with pytest.raises(InputError, match=r"judge\.harm\.model: .*do not fit its config\.json"):
+    with pytest.raises(InputError, match=r"judge\.harm\.model.*config\.json"):
         judge(kind="causal", model=str(path.parent))

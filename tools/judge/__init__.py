@@ -1,0 +1,1 @@
+"""Fitting the learned judge to its model-written examples."""
