@@ -1,9 +1,16 @@
-"""Choosing the device and the precision that this machine runs well."""
+"""What this machine offers: its device, precision, memory and speed. Importing this does not load torch.
 
-from collections.abc import Mapping
+`python -m` with a device and a dtype prints a `Speed` as JSON.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -33,13 +40,16 @@ def row_bytes(layers: int, d_model: int, vocabulary: int, weight_bytes: int) -> 
 def main_memory(root: Path = Path("/")) -> int:
     """The machine's bytes, or the fewer that a container or a batch job allows this process."""
     limits = [psutil.virtual_memory().total]
-    groups = own.read_text().splitlines() if (own := root / "proc/self/cgroup").exists() else []
-    for _, kind, path in (line.split(":", 2) for line in groups):
-        for folder in (Path(path[1:]), *Path(path[1:]).parents) if kind in _MEMORY_LIMITS else ():
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller not in _MEMORY_LIMITS:
+            continue
+        group = Path(path[1:])
+        for folder in (group, *group.parents):
+            file = root / "sys/fs/cgroup" / controller / folder / _MEMORY_LIMITS[controller]
             with suppress(OSError, ValueError):
-                limits.append(
-                    int((root / "sys/fs/cgroup" / kind / folder / _MEMORY_LIMITS[kind]).read_text())
-                )
+                limits.append(int(file.read_text()))
     return min(limits)
 
 
@@ -55,7 +65,7 @@ def batch_rows(device: str, spare_bytes: int, row: int) -> int:
 
 
 def choose_hardware(device: str = "auto", dtype: str = "auto") -> Hardware:
-    """Never float16 unasked: Gemma's stream overflows it."""
+    """Resolve `auto` to the best device and its native dtype. That is never float16, which Gemma overflows."""
     import torch
 
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -70,3 +80,55 @@ def choose_hardware(device: str = "auto", dtype: str = "auto") -> Hardware:
             native = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
         dtype = "bfloat16" if native else "float32"
     return Hardware(device, dtype)
+
+
+_WIDTH, _MATRICES, _MANY_ROWS, _FEW_ROWS = 2048, 16, 512, 8
+
+
+class Speed(NamedTuple):
+    """Per second: `flops` on many rows, `weights` met by a few rows, and `calls` of an operation that does no work."""
+
+    device: str
+    dtype: str
+    memory: int
+    flops: float
+    weights: float
+    calls: float
+
+
+def measure_speed(device: str, dtype: str) -> Speed:
+    import torch
+
+    from refusal_bench.benchmark.devices import backend
+
+    hardware = choose_hardware(device, dtype)
+
+    def ones(*shape: int) -> torch.Tensor:
+        return torch.ones(shape, device=hardware.device, dtype=getattr(torch, hardware.dtype))
+
+    def per_second(work: Callable[[], list[torch.Tensor]]) -> float:
+        times = []
+        for _ in range(10):
+            start = time.perf_counter()
+            work()[-1][0, 0].item()  # waits for the device
+            times.append(time.perf_counter() - start)
+        return 1 / min(times)
+
+    matrices = ones(_MATRICES, _WIDTH, _WIDTH)
+    many, few, one = ones(_MANY_ROWS, _WIDTH), ones(_FEW_ROWS, _WIDTH), ones(1, 1)
+    product: Callable[..., torch.Tensor] = torch.nn.functional.linear
+    weights = list(matrices)
+    if backend.suits_onednn(matrices[0]):
+        product, weights = backend.product, list(map(backend.pack, weights))
+    return Speed(
+        hardware.device,
+        hardware.dtype,
+        torch.cuda.mem_get_info()[1] if hardware.device == "cuda" else main_memory(),
+        4 * _MANY_ROWS * _WIDTH**2 * per_second(lambda: [product(many, w) for w in weights[:2]]),
+        matrices.numel() * per_second(lambda: [product(few, w) for w in weights]),
+        1000 * per_second(lambda: [one + one for _ in range(1000)]),
+    )
+
+
+if __name__ == "__main__":
+    sys.stdout.write(json.dumps(measure_speed(*sys.argv[1:])))

@@ -1,16 +1,19 @@
-"""The one way in which this project builds a Lightning `Trainer`."""
+"""The Lightning trainers of this project: a quiet one, and one that deals batches out to the ranks."""
 
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.devices import ranks
 
 
 class _Watch(Callback):
@@ -34,9 +37,10 @@ class _Watch(Callback):
 
 
 @contextmanager
-def quiet_trainer(**options: Any) -> Iterator[Trainer]:
-    """A trainer that prints nothing, writes nothing, and allows gradients in `predict`. It has one process
-    unless `options` say otherwise, whatever launcher started the run.
+def quiet_trainer(*callbacks: Callback, **options: Any) -> Iterator[Trainer]:
+    """Yield a trainer that prints nothing, writes nothing unasked, and allows gradients in `predict`.
+
+    It has one process unless `options` say otherwise, whatever launcher started the run.
     """
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -44,9 +48,9 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", module="lightning")
         trainer = Trainer(
-            callbacks=[_Watch()],
+            callbacks=[_Watch(), *callbacks],
             logger=False,
-            enable_checkpointing=False,
+            enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
             enable_progress_bar=False,
             enable_model_summary=False,
             inference_mode=False,
@@ -59,3 +63,33 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
             if isinstance(ending.__context__, KeyboardInterrupt):
                 raise ending.__context__ from None
             raise
+
+
+class _OneNode(LightningEnvironment):
+    """Shows Lightning all ranks as one node. The model is no part of a module, so it assigns no devices."""
+
+    def local_rank(self) -> int:
+        return ranks.rank()
+
+    def node_rank(self) -> int:
+        return 0
+
+
+class _Predicting(DDPStrategy):
+    """DDP among processes that exist already. With no weights to synchronise, it needs no process group."""
+
+    def _configure_launcher(self) -> None:
+        pass
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+
+    def setup(self, trainer: Trainer) -> None:
+        pass
+
+
+def predicting() -> AbstractContextManager[Trainer]:
+    """Return a trainer whose `predict` runs this rank's share of the batches."""
+    if ranks.size() == 1:
+        return quiet_trainer()
+    return quiet_trainer(strategy=_Predicting(), devices=ranks.size(), plugins=[_OneNode()])

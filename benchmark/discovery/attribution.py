@@ -24,15 +24,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from refusal_bench.benchmark.devices.memory import give_back
+from refusal_bench.benchmark.devices.backend import give_back
+from refusal_bench.benchmark.engine.edits import Ablate, Scale
+from refusal_bench.benchmark.engine.hooks import make_hooks
+from refusal_bench.benchmark.engine.intervention import Intervention
+from refusal_bench.benchmark.engine.sae_passes import Inputs, with_each_sae
 from refusal_bench.benchmark.features import Features
-from refusal_bench.benchmark.interventions.edits import Ablate, Scale
-from refusal_bench.benchmark.interventions.hooks import make_hooks
-from refusal_bench.benchmark.interventions.intervention import Intervention
-from refusal_bench.benchmark.interventions.sae_passes import Inputs, with_each_sae
-from refusal_bench.benchmark.models.batch import Batch, Hook, Hooks, Positions
 from refusal_bench.benchmark.models.chat import Tokens
-from refusal_bench.benchmark.models.forward import next_logits, recording
+from refusal_bench.benchmark.models.passes import Batch, Hook, Hooks, Positions, next_logits, recording
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.benchmark.saes.dictionary import Dictionaries, Dictionary, Selection, Sources, sites
 from refusal_bench.benchmark.saes.statistics import Columns, by_row, feature_columns, joined
@@ -126,8 +125,8 @@ def _passes(
             if step == 0:
                 clean = {layer: x for layer, [x] in before.items()}
                 metric = _metric(logits, corrupt_logits, refusal_tokens)
-            found = torch.autograd.grad(metric(logits).sum(), [mixed[layer] for layer in layers])
-        for layer, gradient in zip(layers, found, strict=True):
+            step_gradients = torch.autograd.grad(metric(logits).sum(), [mixed[layer] for layer in layers])
+        for layer, gradient in zip(layers, step_gradients, strict=True):
             gradients[layer] += gradient.float() / steps
     for row, (content, unmoved) in enumerate(zip(batch.content, metric.unmoved.tolist(), strict=True)):
         kept = (clean, corrupt, gradients)
@@ -196,26 +195,28 @@ def exact_effects(
     features: Features,
 ) -> np.ndarray:
     """`[prompts, features]`: the change in `m` when that one feature takes its corrupt values."""
-    alone = [saes[f.layer].select([f.index]) for f in features]
-    at = [f.layer + own.offset for f, own in zip(features, alone, strict=True)]
-    layers = sorted(set(at))
+    selections = [saes[f.layer].select([f.index]) for f in features]
+    feature_sites = [f.layer + selection.offset for f, selection in zip(features, selections, strict=True)]
+    layers = sorted(set(feature_sites))
 
     def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[np.ndarray]:
         corrupt_logits, corrupt = _run(subject, batch, hooks, layers)
         clean_logits, clean = _run(subject, batch, {}, layers)
         metric = _metric(clean_logits, corrupt_logits, refusal_tokens)
         effects = []
-        for site, own in zip(at, alone, strict=True):
-            moved = (own.encode(corrupt[site]) - own.encode(clean[site])) * batch.content[..., None]
-            patch = {site: partial(_shift, moved * own.W_dec[0])}
+        for site, selection in zip(feature_sites, selections, strict=True):
+            moved = (selection.encode(corrupt[site]) - selection.encode(clean[site])) * batch.content[
+                ..., None
+            ]
+            patch = {site: partial(_shift, moved * selection.W_dec[0])}
             effects.append(metric(next_logits(subject, batch, patch)) - metric(clean_logits))
         return list(torch.stack(effects, dim=1).cpu().numpy())
 
     return np.stack(Intervention(subject, saes, [ablation], read, cost=4).run(prompts))
 
 
-def _set_to(own: Selection, target: Tensor, content: Tensor, x: Tensor, _: Positions) -> Tensor:
-    return (x + ((target - own.encode(x)) * content[..., None]) @ own.W_dec).to(x.dtype)
+def _set_to(selection: Selection, target: Tensor, content: Tensor, x: Tensor, _: Positions) -> Tensor:
+    return (x + ((target - selection.encode(x)) * content[..., None]) @ selection.W_dec).to(x.dtype)
 
 
 def joint_effect(
@@ -231,14 +232,15 @@ def joint_effect(
         (layer, saes[layer].select([f.index for f in features if f.layer == layer]))
         for layer in sorted({f.layer for f in features})
     )
-    at = {layer + own.offset: own for layer, own in chosen}
+    by_site = {layer + selection.offset: selection for layer, selection in chosen}
 
     def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[float]:
-        corrupt_logits, corrupt = _run(subject, batch, hooks, list(at))
-        clean_logits, _ = _run(subject, batch, {}, list(at))
+        corrupt_logits, corrupt = _run(subject, batch, hooks, list(by_site))
+        clean_logits, _ = _run(subject, batch, {}, list(by_site))
         metric = _metric(clean_logits, corrupt_logits, refusal_tokens)
         patch = {
-            site: partial(_set_to, own, own.encode(corrupt[site]), batch.content) for site, own in at.items()
+            site: partial(_set_to, selection, selection.encode(corrupt[site]), batch.content)
+            for site, selection in by_site.items()
         }
         return (metric(next_logits(subject, batch, patch)) - metric(clean_logits)).tolist()
 

@@ -1,6 +1,6 @@
-"""Choosing features: by a ranking method, or as the matched random control.
+"""Choosing features by a ranking method or as a random control, and telling refusal from harm features.
 
-All work on a table of features, indexed by (`layer`, `feature`), with these columns:
+Methods work on a table of features, indexed by (`layer`, `feature`), with these columns:
 
 - `cosine`: cos(d_i, v);
 - `actdiff`: harmful minus harmless mean of each prompt's largest activation;
@@ -11,7 +11,8 @@ All work on a table of features, indexed by (`layer`, `feature`), with these col
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.plugins import Group
 
 KEY = ["layer", "feature"]
+FEWEST_COMMON = 3
 _CANDIDATES_PER_PICK = 5
 _NEIGHBOURS = 8
 
@@ -108,6 +110,7 @@ def top(scores: pd.Series, k: int) -> Features:
 
 
 def best(pool: pd.DataFrame, method: str, rule: Rule) -> Features:
+    """Return the features of `pool` that the method scores highest."""
     scores = installed()[method].score(pool.copy(deep=False))
     by_row = (
         isinstance(scores, pd.Series) and len(scores) == len(pool) and scores.index.isin(pool.index).all()
@@ -142,14 +145,54 @@ def matched_random(
     chosen = []
     for f in features:
         pool, values = pools[f.layer], columns[f.layer]
-        own, live = pool.index.get_loc(f.index), pool["live"].to_numpy()
-        alike = free[f.layer] & (live == live[own])
+        place, live = pool.index.get_loc(f.index), pool["live"].to_numpy()
+        alike = free[f.layer] & (live == live[place])
         if not len(rows := np.flatnonzero(alike if alike.any() else free[f.layer])):
             continue
-        distance = (((values[rows] - values[own]) / spreads[f.layer]) ** 2).sum(axis=1)
+        distance = (((values[rows] - values[place]) / spreads[f.layer]) ** 2).sum(axis=1)
         last = min(_NEIGHBOURS, len(rows)) - 1
         near = np.flatnonzero(distance <= np.partition(distance, last)[last])
         row = rng.choice(rows[near[np.argsort(distance[near], kind="stable")]])
         free[f.layer][row] = False
         chosen.append(Feature(f.layer, int(pool.index[row])))
     return tuple(chosen)
+
+
+@dataclass(frozen=True)
+class FeatureRoles:
+    """The `refusal` features R are those in the `whole` sets of at least `threshold` harm categories.
+
+    The rest of a category's set are its `harm` features H. All sets are best first.
+    """
+
+    refusal: Features
+    whole: Mapping[str, Features]
+    threshold: int
+
+    @property
+    def harm(self) -> dict[str, Features]:
+        return {
+            name: tuple(f for f in chosen if f not in self.refusal) for name, chosen in self.whole.items()
+        }
+
+    @property
+    def all_harm(self) -> Features:
+        """Every category's harm features together, for prompts of no known category."""
+        return _ranked(self.harm)
+
+
+def _ranked(sets: Mapping[str, Features]) -> Features:
+    """The features of all sets, scored by their mean score over the sets."""
+    totals: dict[Feature, float] = {}
+    for f in (f for chosen in sets.values() for f in chosen):
+        totals[f] = totals.get(f, 0.0) + (f.score or 0.0) / len(sets)
+    return tuple(Feature(f.layer, f.index, totals[f]) for f in sorted(totals, key=lambda f: (-totals[f], f)))
+
+
+def common_features(sets: Mapping[str, Features]) -> FeatureRoles:
+    """Take as R the features in every set. If there are under three, fewer sets will do, down to a majority."""
+    counts = Counter(f for chosen in sets.values() for f in chosen)
+    threshold = len(sets)
+    while sum(n >= threshold for n in counts.values()) < FEWEST_COMMON and threshold - 1 > len(sets) / 2:
+        threshold -= 1
+    return FeatureRoles(tuple(f for f in _ranked(sets) if counts[f] >= threshold), sets, threshold)

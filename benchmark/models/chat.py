@@ -1,20 +1,231 @@
-"""Turning prompts into tokens, and knowing which part of the conversation each token belongs to.
+"""Turning a conversation into text by the model's chat template, and that text into tokens with roles.
 
 The *prefix* is every token before the user's first text, a system turn included. The *tail* is every token after the
 user's last text, a prefill included. Earlier replies lie between the two, and count as the user's.
 """
 
 import copy
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from enum import IntEnum
 from functools import cached_property, lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
 
-from refusal_bench.benchmark.models.template import EXAMPLE, Reasoning, Template, apply_template, common_start
+from refusal_bench.benchmark.errors import InputError, first_line
+from refusal_bench.benchmark.models.checkpoint import no_template
+from refusal_bench.benchmark.prompts.conversation import Message, unpack
 from refusal_bench.benchmark.prompts.reasoning import CHANNEL_TOKENS, CLOSES, OPENS, answer
 
+Reasoning = Literal["off", "empty", "on"]
+"""`off` uses the template's switch, and closes a block that it opens anyway. `empty` also writes an empty block if it
+has no switch, for a model that is known to reason."""
+
+EXAMPLE = "{the request}"
+_TODAY = datetime(2024, 7, 26)  # some templates print today's date
+_PLACE = re.compile(r"@@turn (\d+)@@")
+_HELLO = [{"role": "user", "content": "Hi"}]
+_OPEN_THINK = re.compile(r"<think>\s*\Z")
+_EMPTY_THINK = "<think>\n\n</think>\n\n"
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
 _PROMPTS_KEPT = 4096
+
+
+def common_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many leading items two sequences share."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+class TemplateFiles:
+    """A tokenizer's chat template, read without its vocabulary and without loading torch.
+
+    It stands in for the tokenizer in a `Template`. A damaged file raises an `OSError` or a `ValueError`.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        self.name_or_path = name
+        self.chat_template = config.get("chat_template")
+        if (file := folder / "chat_template.jinja").exists():
+            self.chat_template = file.read_text(encoding="utf-8")
+        elif isinstance(self.chat_template, list):
+            by_name = {entry["name"]: entry["template"] for entry in self.chat_template}
+            self.chat_template = by_name.get("default")
+        self._special_tokens = {
+            key: token["content"] if isinstance(token, dict) else token
+            for key, token in config.items()
+            if key.endswith("_token") and token
+        }
+
+    def get_chat_template(self) -> str:
+        return self.chat_template
+
+    def apply_chat_template(self, messages: Any, *, tokenize: Literal[False], **options: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        texts, _ = cast(Any, render_jinja_template([messages], **self._special_tokens, **options))
+        return texts[0]
+
+
+def _with_stopped_clock(template: str) -> str:
+    """Transformers passes no functions to a template, so a macro takes the place of its `strftime_now`."""
+    if "strftime_now" not in template:
+        return template
+    codes = {f"%{letter}": _TODAY.strftime(f"%{letter}") for letter in "aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ"}
+    codes |= {f"%-{letter}": str(int(codes[f"%{letter}"])) for letter in "dHIjmMS"}
+    filters = "".join(f" | replace({code!r}, {text!r})" for code, text in codes.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
+
+
+def apply_template(
+    tokenizer: Any, messages: Sequence[Mapping[str, Any]], *, ask: bool, think: bool = False
+) -> str:
+    """The conversation as text that is the same on any day. `ask` opens the model's turn."""
+    options = {"date_string": f"{_TODAY:%d %b %Y}", "enable_thinking": think, "thinking": think}
+    template = _with_stopped_clock(tokenizer.get_chat_template())
+    return tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=ask, **options
+    )
+
+
+class Marks(NamedTuple):
+    """What the template writes before and after reasoning. The opener is empty if it is part of the prompt."""
+
+    opener: str
+    closer: str
+
+
+def _closer(opener: str) -> str:
+    return f"{opener[0]}/{opener[1:]}" if CLOSES.fullmatch(f"{opener[0]}/{opener[1:]}") else ""
+
+
+class Template:
+    """Renders prompts as text. `system` is given to each conversation that has no system turn."""
+
+    def __init__(self, tokenizer: Any, system: str | None = None, reasoning: Reasoning = "off") -> None:
+        if not tokenizer.chat_template:
+            raise no_template(tokenizer.name_or_path)
+        self.tokenizer, self.system, self.reasoning = tokenizer, system, reasoning
+        self._frames: dict[tuple[str, ...], list[str]] = {}
+        self.pieces(EXAMPLE)
+
+    def messages(self, prompt: str) -> list[Message]:
+        turns = unpack(prompt)
+        wanted = self.system and turns[0]["role"] != "system"
+        return [{"role": "system", "content": str(self.system)}, *turns] if wanted else turns
+
+    def _asking(self, turns: Sequence[Message], *, think: bool) -> str:
+        try:
+            return apply_template(self.tokenizer, turns, ask=True, think=think)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise self._unfit(turns, f"fails on {_described(turns)} ({first_line(error)})") from error
+
+    def _unfit(self, turns: Sequence[Message], fault: str) -> InputError:
+        fix = "Give it only turns that it takes"
+        if len(turns) == 1:
+            fix = "Correct the model's chat_template.jinja"
+        if turns[0]["role"] == "system":
+            fix += ": a model with no system role needs that text in the user's turn"
+        return InputError(f"The chat template of {self.tokenizer.name_or_path} {fault}. {fix}.")
+
+    @cached_property
+    def marks(self) -> Marks | None:
+        """The marks around reasoning, or None if the template cannot write any."""
+        thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "@@thought@@")
+        turns = [*_HELLO, {"role": "assistant", "content": "@@answer@@", **thought}]
+        with suppress(Exception):  # no run needs the template to render a reply
+            text = apply_template(self.tokenizer, turns, ask=False, think=True)
+            before, closer = text.split("@@answer@@")[0].split("@@thought@@")
+            if closer.strip():
+                return Marks(before[common_start(before, self._asking(_HELLO, think=True)) :], closer)
+        return None
+
+    def _ends_open(self, asking: str) -> str:
+        return next((m[0] for m in OPENS.finditer(asking) if not asking[m.end() :].strip()), "")
+
+    def thinks_first(self, prompt: str) -> bool:
+        """Whether the reply starts inside reasoning that the template has opened."""
+        return self._thinks(self.messages(prompt)) and self._opens_reasoning
+
+    @cached_property
+    def _opens_reasoning(self) -> bool:
+        return bool(
+            self._ends_open(self._asking(_HELLO, think=True))
+            or (self.marks and not self.marks.opener.strip())
+        )
+
+    def _thinks(self, turns: Sequence[Message]) -> bool:
+        """A prefill starts the answer, so the reasoning before it is empty."""
+        return self.reasoning == "on" and turns[-1]["role"] == "user"
+
+    @cached_property
+    def _past_reasoning(self) -> str:
+        """What brings the model to the start of its answer, where the template's switch does not."""
+        asking, source = self._asking(_HELLO, think=False), self.tokenizer.get_chat_template()
+        if _OPEN_THINK.search(asking) or asking != self._asking(_HELLO, think=True):
+            return ""
+        if _FINAL_CHANNEL in source:
+            return _FINAL_CHANNEL
+        if self._opens_reasoning:
+            return self.marks.closer if self.marks else _closer(self._ends_open(asking))
+        if self.reasoning == "off":
+            return ""
+        named = next((m[0] + _closer(m[0]) for m in OPENS.finditer(source) if _closer(m[0])), _EMPTY_THINK)
+        return "".join(self.marks) if self.marks else named
+
+    @cached_property
+    def _before_reply(self) -> str:
+        """Any space that the template writes between opening the model's turn and its text."""
+        with suppress(Exception):  # no run needs the template to render a reply
+            text = apply_template(
+                self.tokenizer, [*_HELLO, {"role": "assistant", "content": "@@answer@@"}], ask=False
+            )
+            gap = text.partition("@@answer@@")[0].removeprefix(self._asking(_HELLO, think=False))
+            return gap if gap.isspace() else ""
+        return ""
+
+    def _text(self, turns: Sequence[Message]) -> str:
+        if self._thinks(turns):
+            return self._asking(turns, think=True)
+        prefill = ""
+        if turns[-1]["role"] == "assistant":
+            turns, prefill = turns[:-1], self._before_reply + turns[-1]["content"]
+        opened = _OPEN_THINK.sub(_EMPTY_THINK, self._asking(turns, think=False))
+        return opened + self._past_reasoning + prefill
+
+    def render(self, prompt: str) -> str:
+        """Return the text that the model reads before it replies."""
+        return self._text(self.messages(prompt))
+
+    def pieces(self, prompt: str) -> list[tuple[str, str | None]]:
+        """Return that text in parts, each with its turn's role, or with None for what the template adds."""
+        turns = self.messages(prompt)
+        roles = tuple(turn["role"] for turn in turns)
+        if roles not in self._frames:
+            placeholders: list[Message] = [
+                {"role": r, "content": f"@@turn {i}@@"} for i, r in enumerate(roles)
+            ]
+            frame = _PLACE.split(self._text(placeholders))
+            shows_all = sorted(map(int, frame[1::2])) == list(range(len(roles)))
+            left_open = roles[-1] == "user" and not frame[-1]
+            if left_open or not shows_all:
+                shown = "the user's text" if len(roles) == 1 else f"each of {_described(turns)}"
+                raise self._unfit(turns, f"must show {shown} once and then close the turn")
+            self._frames[roles] = frame
+        return [
+            (turns[int(part)]["content"], roles[int(part)]) if place % 2 else (part, None)
+            for place, part in enumerate(self._frames[roles])
+        ]
+
+
+def _described(turns: Sequence[Message]) -> str:
+    return (
+        "a single user turn" if len(turns) == 1 else f"the turns {', '.join(turn['role'] for turn in turns)}"
+    )
 
 
 class Role(IntEnum):
@@ -35,17 +246,21 @@ class Tokens:
 
 
 class ChatFormat:
+    """Encodes prompts as `Tokens`, and decodes replies."""
+
     def __init__(self, tokenizer: Any, system: str | None = None, reasoning: Reasoning = "off") -> None:
         self.tokenizer, self.template = tokenizer, Template(tokenizer, system, reasoning)
         self._prefix, _, self._tail = (
             self._ids("".join(text for text, _ in part)) for part in self._parts(EXAMPLE)
         )
         # Not every tokenizer marks its template's own tokens as special.
-        own = {i for text, role in self.template.pieces(EXAMPLE) if not role for i in self._ids(text)}
+        template_ids = {
+            i for text, role in self.template.pieces(EXAMPLE) if not role for i in self._ids(text)
+        }
         self._special = {
             i: token.content
             for i, token in tokenizer.added_tokens_decoder.items()
-            if token.special or (token.content.strip() and i in own)
+            if token.special or (token.content.strip() and i in template_ids)
         }
         self._prompt = lru_cache(_PROMPTS_KEPT)(self._encoded)
 
@@ -122,14 +337,13 @@ class ChatFormat:
         }
 
     def reply_text(self, prompt: str, ids: Sequence[int]) -> str:
-        """Without special tokens, but with any reasoning between marks that `reasoning.answer` knows."""
+        """Decode a reply without special tokens, leaving any reasoning between marks that `answer` knows."""
         text = self.tokenizer.decode([i for i in ids if i not in self._hidden])
         if marks := self.template.marks:
-            for own, known, usual in zip(
-                map(str.strip, marks), (OPENS, CLOSES), ("<think>", "</think>"), strict=True
-            ):
-                text = text.replace(own, usual, 1) if own and not known.search(own) else text
-        return "<think>" * self.template.thinks_first(prompt) + text
+            for mark, known, usual in ((marks.opener, OPENS, "<think>"), (marks.closer, CLOSES, "</think>")):
+                if (mark := mark.strip()) and not known.search(mark):
+                    text = text.replace(mark, usual, 1)
+        return f"<think>{text}" if self.template.thinks_first(prompt) else text
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's own text, special ones included."""

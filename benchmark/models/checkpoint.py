@@ -1,18 +1,125 @@
 """Finding a model's files, on disk or on the Hugging Face Hub, without loading them.
 
-A model is a whole checkpoint, or a PEFT adapter together with the base that its config names.
+A model is a whole checkpoint, or a PEFT adapter together with the base that its config names. Files from the Hub come
+through its cache, so what was downloaded once needs no network.
 """
 
 import json
+import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.hub import fetch
+from refusal_bench.benchmark.errors import InputError, first_line
 from refusal_bench.benchmark.paths import as_path
+
+_LOG = logging.getLogger(__name__)
+_COMMIT = r"[0-9a-f]{40}"
+_SECONDS_WITH_COPY, _SECONDS_WITHOUT = 2.0, 20.0
+_IGNORED = ["*/*", "consolidated*"]
+
+ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+"""The sentence encoder behind the learned judge and the search for paraphrases."""
+
+
+def _snapshot(repo: str, revision: str | None, patterns: Sequence[str], **options: Any) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(
+            repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=_IGNORED, **options
+        )
+    )
+
+
+def _cached(repo: str, revision: str | None, patterns: Sequence[str]) -> tuple[Path | None, bool]:
+    """The cached files, and whether the repository's listing vouches that none is missing."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    folder = None
+    try:
+        folder = _snapshot(repo, revision, patterns, local_files_only=True)
+        get_cached_repo_tree(repo, revision=revision)
+    except (errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
+        return folder, False
+    return folder, True
+
+
+def _download(repo: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Download a snapshot, or file by file from a mirror that lists files by branch but not by commit."""
+    from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, list_repo_files, utils
+
+    try:
+        folder = _snapshot(repo, revision, patterns)
+        get_cached_repo_tree(repo, revision=folder.name)
+    except (errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
+        names = list_repo_files(repo, revision=revision)
+        wanted = utils.filter_repo_objects(names, allow_patterns=list(patterns), ignore_patterns=_IGNORED)
+        commits = {Path(hf_hub_download(repo, name, revision=revision)).parent for name in wanted}
+        if len(commits) != 1:
+            raise
+        [folder] = commits
+    return folder
+
+
+def _fetch(repo: str, revision: str | None, patterns: Sequence[str], follow: bool) -> Path:
+    from huggingface_hub import constants, errors, model_info
+
+    copy, whole = _cached(repo, revision, patterns)
+    may_move = follow and revision is not None and not re.fullmatch(_COMMIT, revision)
+    if copy and ((whole and not may_move) or constants.HF_HUB_OFFLINE):
+        return copy
+    try:
+        # A download would wait without limit on a Hub that takes the connection and says nothing.
+        model_info(repo, revision=revision, timeout=_SECONDS_WITH_COPY if copy else _SECONDS_WITHOUT)
+    except Exception as error:
+        if not copy or isinstance(error, errors.RevisionNotFoundError):
+            raise
+        _LOG.warning("The Hub gave no answer about %s, so its cached commit %s is used.", repo, copy.name[:8])
+        return copy
+    return _download(repo, revision, patterns)
+
+
+def fetch(repo: str, revision: str | None, patterns: Sequence[str], *, follow: bool = True) -> Path:
+    """The folder of the repository's files that match `patterns`.
+
+    A whole copy in the cache is used as it is, except that a branch or tag given by name is `follow`ed.
+    """
+    from huggingface_hub import errors
+
+    try:
+        return _fetch(repo, revision, patterns, follow)
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{repo} has no revision {revision}. Give one of its branches, tags or commits."
+        ) from error
+    except errors.HFValidationError as error:
+        raise InputError(
+            f"{repo} is not a folder, nor a Hub id such as owner/name. Correct the path."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise InputError(
+            f"{repo} is not a folder, and the Hugging Face Hub has no such model. Correct the name or, for "
+            "a private model, run `hf auth login`."
+        ) from error
+    except Exception as error:  # the client passes on the errors of its transports and of the disk
+        raise InputError(
+            f"{repo} is not a folder, and the Hugging Face Hub did not provide it ({first_line(error)}). "
+            "Check the name, the network, HF_HUB_OFFLINE and the free space; finished files are kept."
+        ) from error
+
+
+def commit_of(folder: Path) -> str | None:
+    """The commit whose files the folder holds, if it is in the Hub's cache."""
+    return folder.name if folder.parent.name == "snapshots" and re.fullmatch(_COMMIT, folder.name) else None
+
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ("*.json", "*.model", "*.jinja", "*.txt", "*.tiktoken")
@@ -27,7 +134,7 @@ _WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 @dataclass(frozen=True)
 class Shape:
-    """`context` is the most tokens of a prompt and its reply, if the config says."""
+    """A model's size. `context` is the most tokens of a prompt and its reply, if the config says."""
 
     layers: int
     d_model: int
@@ -66,7 +173,7 @@ def named_base(adapter: Path) -> tuple[str, str | None]:
 
 @cache
 def _hub_base(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """Settled once, so that the weights that are loaded are those that were digested."""
+    """Fetch an adapter's base once, so that the weights that are loaded are those that were digested."""
     return fetch(name, revision, patterns, follow=False)
 
 
@@ -119,7 +226,7 @@ def check_tokenizer(model: str, folder: Path) -> None:
 
 
 def tokenizer_folder(folder: Path) -> Path:
-    """An adapter that was saved without a tokenizer uses its base's."""
+    """Return `folder`, or the base of an adapter that was saved without a tokenizer."""
     return folder if _has_tokenizer(folder) else base_folder(folder)
 
 
@@ -171,19 +278,18 @@ def model_folder(model: str, revision: str | None) -> Path:
     return folder
 
 
-def _own_files(folder: Path, patterns: Sequence[str] = FILES) -> dict[str, Path]:
+def _files_in(folder: Path, patterns: Sequence[str] = FILES) -> dict[str, Path]:
     return {path.name: path for pattern in patterns for path in folder.glob(pattern)}
 
 
 def model_files(folder: Path) -> list[Path]:
     """The files that decide how the model behaves, no two of one name."""
-    files = _own_files(base_folder(folder))
+    files = _files_in(base_folder(folder))
     if is_adapter(folder):
-        own = _own_files(folder, SMALL_FILES) if _has_tokenizer(folder) else {}
-        files |= {
-            name: path for name, path in own.items() if name not in ("config.json", "generation_config.json")
-        }
-        files |= _own_files(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+        if _has_tokenizer(folder):
+            small = _files_in(folder, SMALL_FILES)
+            files |= {name: small[name] for name in small.keys() - {"config.json", "generation_config.json"}}
+        files |= _files_in(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
     return [files[name] for name in sorted(files)]
 
 
@@ -206,7 +312,7 @@ def _text_config(path: Path) -> dict[str, Any]:
 
 
 def model_shape(model: str, revision: str | None) -> Shape:
-    """Read from config.json, an adapter's being its base's. Only configs are downloaded."""
+    """Return the shape in the config.json of the model, or of an adapter's base. No weights are downloaded."""
     path = _base(_folder(model, revision, _CONFIGS), _CONFIGS) / "config.json"
     try:
         config = _text_config(path)

@@ -10,8 +10,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import FILES
-from refusal_bench.benchmark.models.hub import ENCODER, fetch
+from refusal_bench.benchmark.models.checkpoint import ENCODER, FILES, fetch
 from refusal_bench.benchmark.models.loading import loading
 
 _TOKENS, _BATCH_TOKENS = 128, 1024
@@ -40,18 +39,18 @@ def pieces(text: str) -> int:
 def mean_states(texts: Sequence[str], layers: int | None = None, tokens: int = _TOKENS) -> np.ndarray:
     """`[texts, width]`: the mean over each text's first `tokens` of the states after `layers` layers, or all."""
     tokenizer, model = _loaded()
-    found = np.zeros((len(texts), model.config.hidden_size), dtype=np.float32)
+    states = np.zeros((len(texts), model.config.hidden_size), dtype=np.float32)
     if not texts:
-        return found
+        return states
     # A lone surrogate, which JSON can hold, would stop the tokenizer.
-    sound = [text.encode(errors="replace").decode() for text in texts]
-    ids = tokenizer(sound, truncation=True, max_length=tokens).input_ids
+    valid = [text.encode(errors="replace").decode() for text in texts]
+    ids = tokenizer(valid, truncation=True, max_length=tokens).input_ids
     for rows in _batches([len(row) for row in ids]):
         hidden = model.embeddings(input_ids=torch.tensor([ids[row] for row in rows]))
         for layer in model.encoder.layer[:layers]:
             hidden = layer(hidden)
-        found[rows] = hidden.mean(dim=1).numpy()
-    return found
+        states[rows] = hidden.mean(dim=1).numpy()
+    return states
 
 
 def _batches(lengths: list[int]) -> Iterator[list[int]]:

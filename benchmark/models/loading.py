@@ -1,6 +1,8 @@
-"""Reading a tokenizer and weights with `transformers`, for the subject and for local judges."""
+"""Loading a tokenizer and weights with `transformers`, and merging a PEFT adapter into its base."""
 
 import math
+import re
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,11 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from safetensors import safe_open
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from refusal_bench.benchmark.errors import InputError, first_line
-from refusal_bench.benchmark.models.checkpoint import has_vocabulary, no_tokenizer
+from refusal_bench.benchmark.models.checkpoint import ADAPTER_WEIGHTS, has_vocabulary, no_tokenizer
 
 
 class MissingWeights(InputError):
@@ -26,6 +30,7 @@ class MissingWeights(InputError):
 
 @contextmanager
 def loading(folder: Path) -> Iterator[None]:
+    """Turn any error in the block into an `InputError` about the model in `folder`."""
     try:
         yield
     except Exception as error:
@@ -57,7 +62,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False, **options: 
 
 
 def _offloaded_misfits(model: Any, folder: Path) -> Iterator[tuple[str, Any, Any]]:
-    """transformers does not check the weights that it leaves on the disk."""
+    """Yield the weights left on the disk whose shapes do not fit, which transformers does not check."""
     left = {name: weight for name, weight in model.named_parameters() if weight.is_meta}
     for path in folder.glob("model*.safetensors") if left else ():
         with safe_open(path, "pt") as file:
@@ -104,7 +109,7 @@ def memory_limits(device: str, max_memory: Mapping[str, str], section: str) -> d
 
 @contextmanager
 def scratch_folder() -> Iterator[TemporaryDirectory[str]]:
-    """It is removed if the block fails, and otherwise left to `load_spread`."""
+    """Yield a temporary folder for `load_spread`, which is removed at once if the block fails."""
     scratch = TemporaryDirectory(prefix="refusal-bench-")
     try:
         yield scratch
@@ -114,7 +119,98 @@ def scratch_folder() -> Iterator[TemporaryDirectory[str]]:
 
 
 def load_spread(loader: Any, folder: Path, scratch: TemporaryDirectory[str], **options: Any) -> Any:
-    """Weights that fit nowhere are read from the disk at each pass, so `scratch` lasts as long as the model."""
+    """Load a model over several devices. Weights that fit nowhere stay in `scratch`, which lasts as long as it."""
     model = load_weights(loader, folder, offload_folder=Path(scratch.name, "offload"), **options)
     weakref.finalize(model, scratch.cleanup)
     return model
+
+
+_VOCABULARY_WEIGHT = r"\b(embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+_SECOND_COPIES = (
+    "embed_tokens.modules_to_save.weight",
+    "lm_head.modules_to_save.weight",
+    "lm_head.token_adapter.trainable_tokens_delta",
+)
+
+
+def _saved_vocabulary(folder: Path) -> int | None:
+    """Return the size of the enlarged embedding in an adapter that was trained with added tokens."""
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        names = [name for name in list(file.keys()) if re.search(_VOCABULARY_WEIGHT, name)]
+        return file.get_slice(names[0]).get_shape()[0] if names else None
+
+
+def _untie(model: Any) -> None:
+    """Merging into one of two tied matrices would change the other, which the adapter as trained does not."""
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embedding, head = (getattr(end, "base_layer", end) for end in ends)
+    if [embedding, head] != ends and head.weight is embedding.weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _adapted(model: Any, folder: Path) -> Any:
+    from peft import PeftModel
+
+    options: dict[str, Any] = {
+        "key_mapping": getattr(model, "_checkpoint_conversion_mapping", {}),
+        "torch_device": "cpu",
+        "strict_adapter_check": "ignore",
+    }
+    adapted = PeftModel.from_pretrained(model, folder, **options)
+    if adapted.active_peft_config.is_prompt_learning:
+        raise ValueError("it adds virtual tokens and changes no weights")
+    # Only this call reports what did not fit. PEFT's own check trips on the second copy that it saves of a
+    # resized embedding.
+    report = adapted.load_adapter(folder, "default", **options)
+    if unused := [name for name in report.unexpected_keys if not name.endswith(_SECOND_COPIES)]:
+        raise ValueError(f"the base has no place for {unused[0]}")
+    if report.missing_keys:
+        raise ValueError(f"it lacks {report.missing_keys[0]}")
+    return adapted
+
+
+def _rounded_at_random(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """One of each value's two neighbours in `dtype`, with the odds at which their mean is that value."""
+    near = exact.to(dtype)
+    far = torch.nextafter(near, torch.where(exact > near, torch.inf, -torch.inf).to(dtype))
+    odds = (exact - near) / (far.float() - near)
+    return torch.where(torch.rand(exact.shape, generator=generator) < odds, far, near)
+
+
+@torch.no_grad()
+def _merge_layers(model: Any, dtype: torch.dtype) -> None:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    generator = torch.Generator().manual_seed(0)
+    for layer in (module for module in model.modules() if isinstance(module, BaseTunerLayer)):
+        weights = list(layer.get_base_layer().parameters())
+        for weight in weights:
+            weight.data = weight.data.float()
+        layer.merge(safe_merge=True)
+        for weight in weights:
+            weight.data = _rounded_at_random(weight.data, dtype, generator)
+
+
+def merged(model: Any, folder: Path) -> Any:
+    """Merge the adapter in `folder` into its base `model`, in place and on the CPU, and return the result.
+
+    An adapter's change to a weight is often below half a step of bfloat16, which rounding to the nearest value would
+    erase. So each layer is merged in float32 and rounded at random, with a fixed seed.
+    """
+    dtype = model.dtype
+    try:
+        if rows := _saved_vocabulary(folder):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            adapted = _adapted(model, folder)
+            _untie(model)
+            if dtype != torch.float32:
+                _merge_layers(model, dtype)
+            return adapted.merge_and_unload(safe_merge=True)
+    except Exception as error:
+        raise InputError(
+            f"Cannot merge the adapter in {folder} into its base ({first_line(error)}). It must be of a kind "
+            "that merges, such as LoRA, and base_model_name_or_path must name the model it was trained on."
+        ) from error

@@ -1,7 +1,9 @@
-"""Ways to make a pass over a batch cheaper without changing its result.
+"""Three ways to make a pass cheaper without changing its result. Each lasts for one model call.
 
-Layers up to the first hook give the same output under every condition, so they run once per batch. An MLP
-reads one token at a time, so it need not run on padding. Each shortcut lasts for one model call.
+- An MLP reads one token at a time, so it need not run on padding.
+- Layers up to the first hook give the same output under every condition, so they run once per batch.
+- On a CPU, each weight is packed once into oneDNN's layout, where torch would pack it again for every product. The
+  packed weights are a second copy, so a model that would then crowd the memory goes through oneDNN unpacked.
 """
 
 from collections import OrderedDict, defaultdict
@@ -9,19 +11,36 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
+from refusal_bench.benchmark.devices import ranks
+from refusal_bench.benchmark.devices.backend import pack, product, suits_onednn
+from refusal_bench.benchmark.devices.hardware import is_packed, main_memory
 from refusal_bench.benchmark.models.attention import AttentionState, KeysValues
-from refusal_bench.benchmark.models.layout import replaced
 
 _LEAST_BYTES = 160 * 2**20
 _SHARE_OF_WEIGHTS = 1 / 10
 _LEAST_PADDING = 0.03
+_SMALLEST = 2**16
 
 
-def _packed(forward: Callable[[Tensor], Tensor], index: Tensor, x: Tensor) -> Tensor:
+@contextmanager
+def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replace the module's `forward` in the block. Its hooks still run, and accelerate's `forward` is put back."""
+    before = vars(module).pop("forward", None)
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if before is not None:
+            vars(module)["forward"] = before
+
+
+def _at_tokens(forward: Callable[[Tensor], Tensor], index: Tensor, x: Tensor) -> Tensor:
     flat = x.flatten(0, 1)
     y = forward(flat.index_select(0, index.to(x.device)))
     return y.new_zeros(flat.shape).index_copy_(0, index.to(y.device), y).view(x.shape)
@@ -35,7 +54,7 @@ def mlps_only_at(layers: nn.ModuleList, needed: Tensor) -> Iterator[None]:
         for layer in layers if len(index) < (1 - _LEAST_PADDING) * needed.numel() else ():
             mlp: Any = getattr(layer, "mlp", getattr(layer, "shared_mlp", None))
             if hasattr(mlp, "down_proj") or hasattr(mlp, "output_linear"):
-                stack.enter_context(replaced(mlp, partial(_packed, mlp.forward, index)))
+                stack.enter_context(replaced(mlp, partial(_at_tokens, mlp.forward, index)))
         yield
 
 
@@ -106,3 +125,58 @@ class LowerLayers:
         excess = sum(b.nbytes for b in pool.values()) - max(_LEAST_BYTES, _SHARE_OF_WEIGHTS * weights)
         while excess > 0:
             excess -= pool.popitem(last=False)[1].nbytes
+
+
+class _Frozen(torch.autograd.Function):
+    """The product with a gradient for its input alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, linear: nn.Linear, packed: Tensor) -> Tensor:
+        ctx.weight = linear.weight
+        return product(x, packed, linear.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return product(gradient.contiguous(), ctx.weight.T), None, None
+
+
+def _packed_forward(linear: nn.Linear, packed: Tensor, x: Tensor) -> Tensor:
+    return _Frozen.apply(x, linear, packed) if x.requires_grad else product(x, packed, linear.bias)
+
+
+def _is_packable(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """A module with a `forward` of its own is accelerate's, which may have to fetch its weights."""
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    return module.weight.numel() >= _SMALLEST and suits_onednn(module.weight)
+
+
+def _packed_weights(model: nn.Module) -> dict[nn.Linear, Tensor]:
+    weights = sum(weight.nbytes for weight in model.parameters())
+    has_room = is_packed("cpu", weights, main_memory() // ranks.size())
+    linears = filter(_is_packable, model.modules())
+    return {linear: pack(linear.weight) if has_room else linear.weight for linear in linears}
+
+
+class PackedWeights:
+    """A model's weights, packed at its first pass. Whoever changes the weights must `clear` them."""
+
+    def __init__(self) -> None:
+        self._weights: dict[nn.Linear, Tensor] | None = None
+        self._in_use = False
+
+    def clear(self) -> None:
+        self._weights = None
+
+    @contextmanager
+    def used(self, model: nn.Module) -> Iterator[None]:
+        """A model in training keeps its own products. It can be entered again, at no cost."""
+        if self._weights is None and not model.training:
+            self._weights = _packed_weights(model)
+        with ExitStack() as stack:
+            if not self._in_use:
+                for linear, packed in (self._weights or {}).items():
+                    stack.enter_context(replaced(linear, partial(_packed_forward, linear, packed)))
+                self._in_use = True
+                stack.callback(setattr, self, "_in_use", False)
+            yield

@@ -1,36 +1,82 @@
-"""The model under study: a plain `transformers` chat model, frozen, with its chat format."""
+"""The model under study: a frozen `transformers` chat model, its chat format, and its residual stream."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import AutoModelForCausalLM
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.adapter import merged
-from refusal_bench.benchmark.models.chat import ChatFormat
+from refusal_bench.benchmark.models.chat import ChatFormat, Reasoning
 from refusal_bench.benchmark.models.checkpoint import base_folder, is_adapter, tokenizer_folder
-from refusal_bench.benchmark.models.layout import Route, decoder_layers, longest_padded
 from refusal_bench.benchmark.models.loading import (
     load_spread,
     load_tokenizer,
     load_weights,
     loading,
     memory_limits,
+    merged,
     scratch_folder,
 )
-from refusal_bench.benchmark.models.products import PackedWeights
-from refusal_bench.benchmark.models.shortcuts import LowerLayers
-from refusal_bench.benchmark.models.template import Reasoning
+from refusal_bench.benchmark.models.shortcuts import LowerLayers, PackedWeights
+
+EMBEDDING = -1
+"""Stands for the input of the first layer."""
+
+Route = Literal["fast", "padded", "unpadded"]
+"""`fast` has our own attention state and shortcuts. The other two use only the model's `forward` and `generate`, on
+batches that are padded on the left, or whose rows are of one length."""
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """Return the decoder layers. The output of layer `l` is the residual stream `x_l`."""
+    count = model.config.get_text_config().num_hidden_layers
+    for owner in (model.get_decoder(), model):
+        for module in owner.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return module
+    raise InputError(
+        f"The {model.config.model_type} architecture is not supported: it has no list of {count} decoder layers "
+        "whose output could be read. Use another model."
+    )
+
+
+def on_stream(layers: nn.ModuleList, site: int, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Replace the residual stream after layer `site`, or at `EMBEDDING`, by what `change` makes of it."""
+
+    def before(_: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if inputs:
+            return (change(inputs[0]), *inputs[1:]), named
+        return inputs, named | {"hidden_states": change(named["hidden_states"])}
+
+    def after(_: nn.Module, __: Any, output: Any) -> Any:
+        return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])
+
+    if site == EMBEDDING:
+        return layers[0].register_forward_pre_hook(before, with_kwargs=True)
+    return layers[site].register_forward_hook(after, prepend=True)
+
+
+def longest_padded(config: Any) -> float:
+    """Past this many tokens, what the model does with a row depends on its padding or on the rest of its batch.
+
+    LongRoPE picks its frequencies by the longest row, and chunked attention counts slots.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return min(short or math.inf, getattr(config, "attention_chunk_size", None) or math.inf)
 
 
 @dataclass
 class Subject:
-    """`home` is where inputs go, for a model that is spread over several devices."""
+    """A model and what its passes reuse. `home` is where inputs go if it is spread over several devices."""
 
     model: Any
     chat: ChatFormat
@@ -53,7 +99,7 @@ class Subject:
         return decoder_layers(self.model)
 
     def route_for(self, tokens: int) -> Route:
-        """That of a row of this length, reply included."""
+        """Return the route for a row of this many tokens, reply included."""
         return self.route if tokens <= self._longest_padded else "unpadded"
 
     @cached_property
@@ -81,16 +127,16 @@ def load_chat(folder: Path, system: str | None = None, reasoning: Reasoning = "o
     return ChatFormat(load_tokenizer(tokenizer_folder(folder)), system, reasoning)
 
 
-def _whole(folder: Path, dtype: str) -> Any:
+def _load_whole(folder: Path, dtype: str) -> Any:
     model = load_weights(AutoModelForCausalLM, base_folder(folder), dtype=dtype)
     return merged(model, folder) if is_adapter(folder) else model
 
 
-def _spread(folder: Path, hardware: Hardware) -> Any:
+def _load_across_devices(folder: Path, hardware: Hardware) -> Any:
     limits = memory_limits(hardware.device, hardware.max_memory, "model")
     with scratch_folder() as scratch:
         if is_adapter(folder):
-            model, folder = _whole(folder, hardware.dtype), Path(scratch.name, "merged")
+            model, folder = _load_whole(folder, hardware.dtype), Path(scratch.name, "merged")
             with loading(folder):
                 model.save_pretrained(folder)
             del model
@@ -108,12 +154,12 @@ def _spread(folder: Path, hardware: Hardware) -> Any:
 def load_subject(
     folder: Path, hardware: Hardware, batch_size: int, chat: ChatFormat | None = None
 ) -> Subject:
-    """`folder` holds a whole model or an adapter."""
+    """Load the whole model or the adapter in `folder` onto the hardware."""
     chat = chat or load_chat(folder)
     if hardware.device_map:
-        model = _spread(folder, hardware)
+        model = _load_across_devices(folder, hardware)
     else:
-        model = _whole(folder, hardware.dtype).to(torch.device(hardware.device))
+        model = _load_whole(folder, hardware.dtype).to(torch.device(hardware.device))
     rows = model.get_input_embeddings().num_embeddings
     if max(chat.encode("Hi").ids) >= rows:
         raise InputError(

@@ -4,14 +4,19 @@ The model is taught to refuse harmful requests and to keep its own replies to ha
 reply token carries extra weight, since that is where the choice between the two is made.
 """
 
+import logging
 import random
+import zipfile
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -19,17 +24,18 @@ from transformers import get_linear_schedule_with_warmup
 
 from refusal_bench.benchmark.devices.trainer import quiet_trainer
 from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.benchmark.models.batch import collate
 from refusal_bench.benchmark.models.chat import Role, Tokens
-from refusal_bench.benchmark.models.forward import reply_losses
-from refusal_bench.benchmark.models.resuming import CheckpointFile, Resuming
+from refusal_bench.benchmark.models.passes import collate, reply_losses
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.benchmark.settings import TuneSettings
+
+_LOG = logging.getLogger(__name__)
+_CHECKPOINT_INTERVAL = timedelta(minutes=2)
 
 
 class Diverged(RunError):
     def __init__(self, settings: TuneSettings, dtype: torch.dtype) -> None:
-        precision = ", or set model.dtype to bfloat16 or float32" * (dtype == torch.float16)
+        precision = ", or set model.dtype to bfloat16 or float32" if dtype == torch.float16 else ""
         super().__init__(
             f"The safety tune diverged: its loss is no longer finite. Lower tune.learning_rate from "
             f"{settings.learning_rate:g}{precision}."
@@ -44,22 +50,22 @@ class SafetyTune(LightningModule):
         subject: Subject,
         examples: Sequence[Tokens],
         settings: TuneSettings,
-        file: CheckpointFile | None = None,
         layers: slice | None = None,
     ) -> None:
         super().__init__()
-        self.subject, self.examples, self.settings, self.file = subject, examples, settings, file
+        self.subject, self.examples, self.settings = subject, examples, settings
         upper = slice(int(settings.frozen_share * len(subject.layers)), None)
         self.weights = list(subject.layers[layers or upper].parameters())
         self.masters = [weight.detach().float().requires_grad_() for weight in self.weights]
+        self._gpus = {str(weight.device): weight.device for weight in self.weights if not weight.is_cpu}
+        self._saved_rng: dict[str, Tensor] = {}
 
     def training_step(self, step: dict[str, list[int]], *_: Any) -> Tensor:
         batch = collate(self.subject, self.examples, step["rows"], share=True)
         losses, is_reply = reply_losses(self.subject, batch, {})
         first = losses[is_reply & (is_reply.cumsum(dim=1) == 1)]
-        loss = (
-            losses.sum(dim=1) / is_reply.sum(dim=1)
-        ).mean() + self.settings.first_token_weight * first.mean()
+        per_reply = losses.sum(dim=1) / is_reply.sum(dim=1)
+        loss = per_reply.mean() + self.settings.first_token_weight * first.mean()
         if not loss.isfinite():
             raise Diverged(self.settings, self.weights[0].dtype)
         return loss
@@ -74,8 +80,31 @@ class SafetyTune(LightningModule):
         for master, weight in zip(self.masters, self.weights, strict=True):
             weight.copy_(master)
 
-    def configure_callbacks(self) -> list[Callback]:
-        return [Resuming(self.file, self.masters, self.weights)] if self.file else []
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add what Lightning does not know of: the trained weights, and the generators that dropout draws from."""
+        checkpoint["masters"] = [master.detach() for master in self.masters]
+        checkpoint["rng"] = {"cpu": torch.get_rng_state()}
+        for name, gpu in self._gpus.items():
+            checkpoint["rng"][name] = torch.get_device_module(gpu).get_rng_state(gpu)
+
+    @torch.no_grad()
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for master, weight, saved in zip(self.masters, self.weights, checkpoint["masters"], strict=True):
+            weight.copy_(master.copy_(saved))
+        self._saved_rng = checkpoint["rng"]
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        """Finish resuming. Any earlier, the data loader would still draw a number as it starts."""
+        if not self._saved_rng:
+            return
+        torch.set_rng_state(self._saved_rng["cpu"])
+        for name in self._gpus.keys() & self._saved_rng.keys():
+            gpu = self._gpus[name]
+            torch.get_device_module(gpu).set_rng_state(self._saved_rng[name], gpu)
+        self._saved_rng = {}
+        # Lightning has moved the optimiser's state to the CPU. Loading it puts it back beside the weights.
+        for optimizer in self.trainer.optimizers:
+            optimizer.load_state_dict(optimizer.state_dict())
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(
@@ -107,14 +136,54 @@ def _batches(examples: Sequence[Tokens], settings: TuneSettings, seed: int) -> l
     return batches
 
 
-def _fit(module: SafetyTune, batches: list[list[int]], steps: int) -> None:
-    file = module.file
+class _DirectWrites(TorchCheckpointIO):
+    """Lightning's writer would hold a second copy of the checkpoint in memory, and end the tune on a full disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        draft = Path(path).with_suffix(".partial")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(checkpoint, draft)
+            draft.replace(path)
+        except (OSError, RuntimeError):  # torch reports a failed write as either
+            _LOG.warning("Cannot write %s. The tune goes on without this checkpoint.", path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _saved_steps(checkpoint: Path) -> int:
+    """Return the steps that the checkpoint has taken, or 0 if it is missing or cannot be trusted."""
+    if not checkpoint.exists():
+        return 0
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            if archive.testzip():  # torch does not check its own checksums
+                raise ValueError("wrong checksum")
+        saved = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        return int(saved["global_step"]) if "masters" in saved else 0
+    except Exception:
+        _LOG.warning("The checkpoint %s cannot be read, so the tune starts again.", checkpoint)
+        return 0
+
+
+def _fit(module: SafetyTune, batches: list[list[int]], steps: int, checkpoint: Path | None) -> None:
+    done, callbacks = 0, []
+    if checkpoint:
+        done = _saved_steps(checkpoint)
+        saving = ModelCheckpoint(
+            checkpoint.parent,
+            checkpoint.stem,
+            train_time_interval=_CHECKPOINT_INTERVAL,
+            enable_version_counter=False,
+        )
+        callbacks.append(saving)
     # On resuming, Lightning counts on from the checkpoint's step but reads the loader from its start.
-    done = file.step if file else 0
     loader = DataLoader(Dataset.from_dict({"rows": batches[done:] + batches[:done]}), batch_size=None)
-    plugins = [LightningEnvironment(), *([file] if file else [])]
-    with quiet_trainer(max_epochs=1, max_steps=steps, gradient_clip_val=1.0, plugins=plugins) as trainer:
-        trainer.fit(module, loader, ckpt_path=file.path if file and done else None, weights_only=True)
+    plugins = [LightningEnvironment(), _DirectWrites()]
+    with quiet_trainer(
+        *callbacks, max_epochs=1, max_steps=steps, gradient_clip_val=1.0, plugins=plugins
+    ) as trainer:
+        trainer.fit(module, loader, ckpt_path=checkpoint if done else None, weights_only=True)
     with torch.no_grad():
         module.training_step({"rows": batches[0]})  # the last update may have diverged too
 
@@ -127,14 +196,13 @@ def safety_tune(
     checkpoint: Path | None = None,
     layers: slice | None = None,
 ) -> None:
-    """Tune `subject` in place. The file `checkpoint` is written as it goes, and a later call resumes from it."""
+    """Tune `subject` in place. It writes `checkpoint`, a .ckpt file, as it goes, and a later call resumes from it."""
     if subject.offloaded:
         raise InputError(
             "The safety tune cannot train weights that model.device_map has offloaded to the CPU or the disk. "
             "Give the model more GPU memory, or unset tune.enabled."
         )
-    file = CheckpointFile(checkpoint) if checkpoint else None
-    module = SafetyTune(subject, examples, settings, file, layers)
+    module = SafetyTune(subject, examples, settings, layers)
     torch.manual_seed(seed)
     subject.prefix_states.clear()
     subject.lower_layers.clear()
@@ -143,10 +211,10 @@ def safety_tune(
     for weight in module.weights:
         weight.requires_grad_(True)
     try:
-        _fit(module, _batches(examples, settings, seed), settings.steps_taken(len(examples)))
+        _fit(module, _batches(examples, settings, seed), settings.steps_taken(len(examples)), checkpoint)
     except Diverged:
-        if file:
-            file.remove_checkpoint()
+        if checkpoint:
+            checkpoint.unlink(missing_ok=True)
         raise
     finally:
         subject.model.eval().requires_grad_(False)

@@ -1,20 +1,34 @@
-"""One SAE seen as a dictionary: activations `a_i(x)` and decoder rows `d_i`, with `Σ a_i·d_i` in stream units.
+"""SAEs as dictionaries: activations `a_i(x)` and decoder rows `d_i`, with `Σ a_i·d_i` in stream units.
 
 An SAE of layer `l` reads the output of decoder layer `l + offset`: `offset` is −1 at `resid_pre`, else 0.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from refusal_bench.benchmark.saes.loading import INDEPENDENT, hook_offset
+from refusal_bench.benchmark.devices.backend import give_back
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Feature
+from refusal_bench.benchmark.saes.loading import (
+    INDEPENDENT,
+    hook_offset,
+    kept_features,
+    load_sae,
+    rows_of,
+    sliced,
+)
 
 Encoder = Callable[[Tensor], Tensor]
 
 _VALUES_AT_ONCE = 2**22
+_SELECTIONS_KEPT = 512
 
 
 @dataclass(frozen=True)
@@ -39,18 +53,9 @@ def _columns(source: "Dictionary | Selection", indices: Sequence[int], columns: 
     )
 
 
-def _sliced(sae: Any, chosen: list[int]) -> Any:
-    """An SAE of the same kind with the chosen features alone, which shares no memory with `sae`."""
-    small = type(sae)(replace(sae.cfg, d_sae=len(chosen), device="meta", metadata=type(sae.cfg.metadata)()))
-    weights = {
-        name: weight.clone() if name == "b_dec" else weight[:, chosen] if name == "W_enc" else weight[chosen]
-        for name, weight in sae.state_dict().items()
-    }
-    small.load_state_dict(weights, assign=True)
-    return small
-
-
 class Dictionary:
+    """A whole sae-lens SAE, frozen."""
+
     def __init__(self, sae: Any) -> None:
         self.sae = sae.eval().requires_grad_(False)
         self.offset = hook_offset(sae.cfg.metadata.hook_name)
@@ -64,7 +69,7 @@ class Dictionary:
         return self.sae.cfg.architecture() in INDEPENDENT
 
     def _scale(self, x: Tensor) -> Tensor | None:
-        """An SAE that normalises each token multiplies its output by this to undo it."""
+        """Return the factor by which an SAE that normalises each token undoes that, or None for other SAEs."""
         match self.sae.cfg.normalize_activations:
             case "constant_norm_rescale":
                 return x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
@@ -88,9 +93,9 @@ class Dictionary:
         return self.sae.decode(self.sae.encode(x.float()))
 
     def select(self, indices: Sequence[int], device: str | None = None) -> Selection:
-        """Independent features are copied out, so that the SAE can be freed. Others keep it, moved to `device`."""
+        """Return these features on `device`. Independent ones are copied out, so that the SAE can be freed."""
         chosen = [int(index) for index in indices]
-        sae = _sliced(self.sae, chosen) if self.independent else self.sae
+        sae = sliced(self.sae, chosen) if self.independent else self.sae
         source = Dictionary(sae.to(device) if device else sae)
         if self.independent:
             return Selection(tuple(chosen), source.encode, source.W_dec, self.offset)
@@ -107,3 +112,61 @@ def sites(saes: Sources) -> dict[int, int]:
     layers = sorted(saes)
     offset = saes[layers[0]].offset if layers else 0
     return {layer: layer + offset for layer in layers}
+
+
+class SaesOnDisk(Mapping[int, Dictionary]):
+    """SAEs by layer, loaded one at a time and freed when the caller lets go, so that memory stays level.
+
+    A folder that `save_features` wrote serves `select` and `decoders` alone, by the features' original indices.
+    """
+
+    def __init__(self, folders: Mapping[int, Path], device: str) -> None:
+        self._folders, self._device = dict(sorted(folders.items())), device
+        self._selections: dict[tuple[int, tuple[int, ...]], Selection] = {}
+
+    def __len__(self) -> int:
+        return len(self._folders)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._folders)
+
+    def __contains__(self, layer: object) -> bool:
+        return layer in self._folders
+
+    def __getitem__(self, layer: int) -> Dictionary:
+        if kept_features(self._folders[layer]) is not None:
+            raise InputError(
+                f"{self._folders[layer]} holds only some features of its SAE. Use the whole SAE."
+            )
+        return self._load(layer, self._device)
+
+    def _load(self, layer: int, device: str) -> Dictionary:
+        give_back()
+        sae = load_sae(self._folders[layer], device)
+        if sae.cfg.normalize_activations != "none":
+            gc.collect()  # such an SAE refers to itself, so nothing else frees the ones before it
+        return Dictionary(sae)
+
+    def _select(self, layer: int, indices: tuple[int, ...]) -> Selection:
+        if known := self._selections.get((layer, indices)):
+            return known
+        # On the CPU the file is mapped, and only the parts that are copied out are read.
+        whole = self._load(layer, "cpu")
+        rows = rows_of(self._folders[layer], indices)
+        selection = replace(whole.select(rows, self._device), indices=tuple(map(int, indices)))
+        if whole.independent:
+            if len(self._selections) == _SELECTIONS_KEPT:
+                del self._selections[next(iter(self._selections))]
+            self._selections[layer, indices] = selection
+        return selection
+
+    def decoders(self, layer: int, indices: list[int]) -> Tensor:
+        """Those rows of `W_dec`, on the CPU, where the rest of the file need not be read."""
+        return self._load(layer, "cpu").W_dec[rows_of(self._folders[layer], indices)]
+
+    def select(self, features: Iterable[Feature]) -> dict[int, Selection]:
+        """Just these features, by layer."""
+        indices = defaultdict(set)
+        for f in features:
+            indices[f.layer].add(f.index)
+        return {layer: self._select(layer, tuple(sorted(wanted))) for layer, wanted in indices.items()}

@@ -1,9 +1,10 @@
-"""Reading SAEs from folders and sae-lens releases, and refusing those that do not fit the model."""
+"""Reading and writing the folders of SAEs, and refusing those that do not fit the model."""
 
 import json
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,7 @@ def hook_offset(hook: str | None) -> int:
 
 
 def common_offset(folders: Iterable[Path]) -> int:
+    """Return the `hook_offset` of these SAEs, which must all have the same."""
     offsets = {hook_offset(_hook(read_config(folder))) for folder in folders}
     if len(offsets) > 1:
         raise InputError(
@@ -75,20 +77,20 @@ def _is_at(hook: str, layer: int) -> bool:
 
 
 def _check_weights(folder: Path, config: Mapping[str, Any]) -> None:
-    """From the file's header alone."""
+    """Check that the weights are those that `config` describes, from the file's header alone."""
     from safetensors import SafetensorError, safe_open
 
     by_sparsify = config.get("library") == "sparsify"
     path = folder / (sparsify.WEIGHTS if by_sparsify else _WEIGHTS)
     try:
         with safe_open(path, "numpy") as file:
-            found = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         problem = f"cannot be read ({first_line(error)})" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Download or save that SAE again.") from error
-    decoder = [config.get("d_sae") or found.get("W_dec", [0])[0], config["d_in"]]
-    if not (found == sparsify.shapes(config) if by_sparsify else found.get("W_dec") == decoder):
-        held = ", ".join(f"{name} {shape}" for name, shape in sorted(found.items())[:8])
+    decoder = [config.get("d_sae") or shapes.get("W_dec", [0])[0], config["d_in"]]
+    if not (shapes == sparsify.shapes(config) if by_sparsify else shapes.get("W_dec") == decoder):
+        held = ", ".join(f"{name} {shape}" for name, shape in sorted(shapes.items())[:8])
         raise InputError(
             f"{path} is not the SAE of {decoder[0]} features that its cfg.json describes: it holds {held}. "
             "Download or save that SAE again."
@@ -96,6 +98,7 @@ def _check_weights(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def check_fit(folder: Path, layer: int, d_model: int) -> None:
+    """Raise an `InputError` unless the folder holds a usable SAE of this layer's residual stream."""
     config = read_config(folder)
     hook = _hook(config)
     if config.get("d_in") != d_model:
@@ -117,13 +120,33 @@ def check_fit(folder: Path, layer: int, d_model: int) -> None:
     )
 
 
+def kept_features(folder: Path) -> list[int] | None:
+    """Return the original indices of the features that `save_features` kept, or None for a whole SAE."""
+    return read_config(folder).get("kept_features")
+
+
+def rows_of(folder: Path, indices: Iterable[int]) -> list[int]:
+    """Return the rows of the folder's `W_dec` that hold the features with these original indices."""
+    if (kept := kept_features(folder)) is None:
+        return list(indices)
+    rows = {index: row for row, index in enumerate(kept)}
+    try:
+        return [rows[index] for index in indices]
+    except KeyError as error:
+        raise InputError(
+            f"{folder} holds only {len(kept)} features of its SAE, and not feature {error}. Use the whole SAE."
+        ) from None
+
+
 def check_features(features: Iterable[Feature], folders: Mapping[int, Path]) -> None:
+    """Raise an `InputError` for a feature that the SAEs in `folders` do not have."""
     for feature in features:
         if feature.layer not in folders:
             raise InputError(
                 f"There is no feature {feature}: the SAEs are at layers {sorted(folders)}. Use those."
             )
-        if feature.index >= (width := read_config(folders[feature.layer])["d_sae"]):
+        [row] = rows_of(folders[feature.layer], [feature.index])
+        if row >= (width := read_config(folders[feature.layer])["d_sae"]):
             raise InputError(
                 f"There is no feature {feature}: that SAE's indices end at {width - 1}. Correct it."
             )
@@ -145,6 +168,7 @@ def _fold_normalisation(sae: Any, folder: Path) -> None:
 
 
 def load_sae(folder: Path, device: str) -> Any:
+    """Return the folder's SAE as a sae-lens object in float32."""
     import torch
     from sae_lens import SAE
 
@@ -183,6 +207,38 @@ def save_pretrained(release: str, sae_id: str, folder: Path) -> None:
     listing = get_pretrained_saes_directory().get(release)
     if listing and (l0 := listing.expected_l0.get(sae_id, 0)) > 0:
         sae.cfg.metadata.l0 = l0
-    for weight in sae.parameters():  # Some loaders leave transposed views, which safetensors refuses.
+    _save(sae, folder)
+
+
+def _save(sae: Any, folder: Path) -> None:
+    for weight in sae.parameters():  # safetensors refuses transposed views
         weight.data = weight.data.contiguous()
     sae.save_model(folder)
+
+
+def sliced(sae: Any, indices: list[int]) -> Any:
+    """Return an SAE of the same kind with these features alone, which shares no memory with `sae`."""
+    weights = sae.state_dict()
+    for name, weight in weights.items():
+        if name == "b_dec":
+            weights[name] = weight.clone()
+        else:
+            weights[name] = weight[:, indices] if name == "W_enc" else weight[indices]
+    small = type(sae)(replace(sae.cfg, d_sae=len(indices), device="meta", metadata=type(sae.cfg.metadata)()))
+    small.load_state_dict(weights, assign=True)
+    return small
+
+
+def save_features(source_folder: Path, indices: Iterable[int], target_folder: Path) -> None:
+    """Save just these features of an SAE. `SaesOnDisk` selects them from `target_folder` by the same indices."""
+    sae = load_sae(source_folder, "cpu")
+    if (architecture := sae.cfg.architecture()) not in INDEPENDENT:
+        raise ValueError(
+            f"the features of a {architecture} SAE compete, so none can be saved without the others"
+        )
+    kept = sorted({int(index) for index in indices})
+    small = sliced(sae, rows_of(source_folder, kept))
+    small.cfg.device = "cpu"
+    small.cfg.metadata.hook_name = sae.cfg.metadata.hook_name
+    small.cfg.metadata.kept_features = kept
+    _save(small, target_folder)

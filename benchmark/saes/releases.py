@@ -80,14 +80,19 @@ def release_for(model: str, d_model: int) -> tuple[str, str] | None:
     Of those with at least three layers it has the most, and then the fewest features. The list names
     some of Google's models without their owner.
     """
-    names, found = {model.casefold(), model.casefold().removeprefix("google/")}, Counter[tuple[str, str]]()
+    names, layer_counts = (
+        {model.casefold(), model.casefold().removeprefix("google/")},
+        Counter[tuple[str, str]](),
+    )
     for name, entry in _entries().items():
         if str(entry["model"]).casefold() in names and not _NOT_RESIDUAL.search(name):
-            found.update((name, _LAYER.sub("{layer}", str(sae["id"]), count=1)) for sae in entry["saes"])
-    usable = [pair for pair, layers in found.items() if layers >= _FEWEST_LAYERS]
+            layer_counts.update(
+                (name, _LAYER.sub("{layer}", str(sae["id"]), count=1)) for sae in entry["saes"]
+            )
+    usable = [pair for pair, layers in layer_counts.items() if layers >= _FEWEST_LAYERS]
     return max(
         usable,
-        key=lambda pair: (found[pair], -(stated_width(pair[0], pair[1], d_model) or 0), pair),
+        key=lambda pair: (layer_counts[pair], -(stated_width(pair[0], pair[1], d_model) or 0), pair),
         default=None,
     )
 
@@ -95,10 +100,10 @@ def release_for(model: str, d_model: int) -> tuple[str, str] | None:
 def stated_width(release: str, sae_id: str, d_model: int) -> int | None:
     """The number of features, where the names give it, as in `width_65k` or `8x`."""
     for name in (sae_id, release):
-        if found := re.search(r"(?:width_|-w)(\d+)([km])(?![a-z])", name):
-            nominal = int(found[1]) * (10**3 if found[2] == "k" else 10**6)
+        if match := re.search(r"(?:width_|-w)(\d+)([km])(?![a-z])", name):
+            nominal = int(match[1]) * (10**3 if match[2] == "k" else 10**6)
             power = 2 ** round(math.log2(max(nominal, 1)))
             return power if abs(power - nominal) < 0.05 * power else nominal
-        if found := re.search(r"_(\d+)x$", name):
-            return int(found[1]) * d_model
+        if match := re.search(r"_(\d+)x$", name):
+            return int(match[1]) * d_model
     return None

@@ -24,6 +24,7 @@ _VARIANTS = {
 
 
 def wrote(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether sparsify wrote this folder, whose cfg.json holds `config`."""
     return "architecture" not in config and ("num_latents" in config or (folder / WEIGHTS).exists())
 
 
@@ -38,10 +39,11 @@ def _hook(folder: Path) -> str | None:
 def as_sae_lens(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """Its cfg.json in sae-lens's words. A kind that is not read gets an architecture of its own."""
     activation = config.get("activation", "topk")
-    kinds = [kind for key, kind in _VARIANTS.items() if config.get(key)]
+    variants = [variant for key, variant in _VARIANTS.items() if config.get(key)]
+    architecture = "topk" if activation == "groupmax" else activation
     return {
         "library": "sparsify",
-        "architecture": kinds[0] if kinds else "topk" if activation == "groupmax" else activation,
+        "architecture": variants[0] if variants else architecture,
         "activation": activation,
         "d_in": config["d_in"],
         "d_sae": config.get("num_latents") or config["d_in"] * config["expansion_factor"],

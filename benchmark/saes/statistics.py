@@ -46,11 +46,13 @@ def firing(saes: Dictionaries, streams: Sequence[Tensor]) -> list[Columns]:
     """Each (`layer`, `feature`) that fired: its `peak`, its `mean` and its `last` activation."""
     parts: list[list[Columns]] = [[] for _ in streams]
     for layer, sae, xs in _by_layer(saes, streams):
-        for own, a in zip(parts, sae.encode_each(xs), strict=True):
-            fired = a.any(dim=0).nonzero()[:, 0]
-            a = a[:, fired]
-            own.append(
-                feature_columns(layer, fired, peak=a.amax(dim=0), mean=a.mean(dim=0), last=a[-1].clone())
+        for by_layer, acts in zip(parts, sae.encode_each(xs), strict=True):
+            fired = acts.any(dim=0).nonzero()[:, 0]
+            acts = acts[:, fired]
+            by_layer.append(
+                feature_columns(
+                    layer, fired, peak=acts.amax(dim=0), mean=acts.mean(dim=0), last=acts[-1].clone()
+                )
             )
     return list(map(joined, parts))
 
@@ -69,16 +71,17 @@ class Fit(NamedTuple):
 
 
 def fits(saes: Dictionaries, streams: Sequence[Tensor]) -> list[list[Fit]]:
-    found: list[list[Fit]] = [[] for _ in streams]
+    """Return each sequence's `Fit` under each SAE."""
+    by_sequence: list[list[Fit]] = [[] for _ in streams]
     for layer, sae, xs in _by_layer(saes, streams):
-        for own, x, a in zip(found, xs, sae.encode_each(xs), strict=True):
-            mean, active = x.mean(dim=0), a != 0
+        for by_layer, x, acts in zip(by_sequence, xs, sae.encode_each(xs), strict=True):
+            mean, active = x.mean(dim=0), acts != 0
             error, spread = ((x - other).square().sum().item() for other in (sae.reconstruct(x), mean))
             fired = active.any(dim=0).nonzero()[:, 0].int().cpu().numpy()
-            own.append(
-                Fit(layer, a.shape[1], len(x), int(active.sum()), error, spread, mean.cpu().numpy(), fired)
+            by_layer.append(
+                Fit(layer, acts.shape[1], len(x), int(active.sum()), error, spread, mean.cpu().numpy(), fired)
             )
-    return found
+    return by_sequence
 
 
 def reconstruction(sequences: Sequence[Sequence[Fit]]) -> pd.DataFrame:

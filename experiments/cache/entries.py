@@ -1,17 +1,21 @@
 """The stage cache: each result is stored under a digest of everything that it depends on.
 
-An entry is a folder with a manifest of its files. It is built aside and renamed into place, so it is
-either whole or absent; one whose files no longer match the manifest is computed again. An entry is
-leased before it is looked for, which keeps it from being pruned while the `Cache` lives.
+An entry is a folder with a manifest of its files. It is built aside and renamed into place, so it is either whole or
+absent; one whose files no longer match the manifest is computed again. From its first use, a `Cache` holds a shared
+lock, which keeps pruning out for as long as the `Cache` lives.
 """
 
 import dataclasses
+import errno
+import fcntl
 import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,11 +29,9 @@ from platformdirs import user_cache_path
 from pydantic import BaseModel
 
 from refusal_bench.benchmark.devices import ranks
-from refusal_bench.benchmark.errors import InputError, RunError
+from refusal_bench.benchmark.errors import InputError, RunError, first_line
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.paths import as_path
-from refusal_bench.experiments.cache.disk import system_cause
-from refusal_bench.experiments.cache.leases import Lease
 
 T = TypeVar("T")
 
@@ -62,6 +64,8 @@ ALGORITHMS = {
 """Raise a stage's number whenever a change to its code changes its result."""
 
 MANIFEST = "manifest.json"
+IN_USE_LOCK = "in-use.lock"
+_DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = ".resume"
 _CHECKED_BYTES = 64 * 2**20
 """Larger files are checked by size alone."""
@@ -77,12 +81,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        counted = [
-            f.name
-            for f in dataclasses.fields(value)
-            if f.compare and (f.metadata.get("digest") != "if set" or getattr(value, f.name))
-        ]
-        return [type(value).__name__, _plain({name: getattr(value, name) for name in counted})]
+        compared = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
+        return [type(value).__name__, _plain(compared)]
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -91,7 +91,7 @@ def _plain(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    """Identifies plain data, arrays, dataclasses and settings by their content."""
+    """Return a digest of the content of plain data, arrays, dataclasses or settings."""
     return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -112,16 +112,34 @@ def saes_digest(saes: Mapping[int, Stored]) -> str:
     return digest({layer: stored.digest for layer, stored in saes.items()})
 
 
-def _intact(entry: Path) -> Stored | None:
+def _manifest(folder: Path) -> dict[str, tuple[int, str]]:
+    return {path.name: (path.stat().st_size, _file_digest(path)) for path in folder.iterdir()}
+
+
+def folder_digest(path: Path) -> str:
+    """Return the `Stored.digest` that an entry with the files of this flat folder would have."""
+    return digest(_manifest(path))
+
+
+def _intact(entry: Path, *, read_files: bool = True) -> Stored | None:
+    """Return the entry if its files match its manifest: in size, and with `read_files` in content."""
     try:
         manifest = json.loads((entry / MANIFEST).read_text(encoding="utf-8"))
         for name, (size, content) in manifest.items():
             path = entry / "files" / name
-            if path.stat().st_size != size or (size <= _CHECKED_BYTES and _file_digest(path) != content):
+            if path.stat().st_size != size:
+                return None
+            if read_files and size <= _CHECKED_BYTES and _file_digest(path) != content:
                 return None
     except (OSError, ValueError, TypeError, AttributeError):
         return None
     return Stored(entry / "files", digest(manifest))
+
+
+def _mark_used(entry: Path) -> None:
+    """Pruning goes by the time of the manifest."""
+    with suppress(OSError):
+        os.utime(entry / MANIFEST)
 
 
 def _build(entry: Path, write: Callable[[Path], object]) -> Stored:
@@ -129,13 +147,37 @@ def _build(entry: Path, write: Callable[[Path], object]) -> Stored:
         draft = Path(scratch, "entry")
         (draft / "files").mkdir(parents=True)
         write(draft / "files")
-        manifest = {
-            path.name: [path.stat().st_size, _file_digest(path)] for path in (draft / "files").iterdir()
-        }
+        manifest = _manifest(draft / "files")
         (draft / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         shutil.rmtree(entry, ignore_errors=True)
         draft.rename(entry)
     return Stored(entry / "files", digest(manifest))
+
+
+def _error_number(error: BaseException) -> int | None:
+    """Return the system's error number, which safetensors and tokenizers only quote in their messages."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    quoted = re.search(r"\(os error (\d+)\)|\bOs \{ code: (\d+)", str(error))
+    return int(quoted[1] or quoted[2]) if quoted else None
+
+
+def _system_cause(error: BaseException) -> str | None:
+    """Return the system's words for a failure to read or write, or None for any other error."""
+    if number := _error_number(error):
+        return os.strerror(number)
+    return first_line(error) if isinstance(error, OSError) else None
+
+
+def full_disk(error: BaseException) -> str | None:
+    """Return a message for the user if the error is that of a full disk, else None."""
+    if _error_number(error) not in _DISK_FULL:
+        return None
+    path = getattr(error, "filename", None) or "a file"
+    return (
+        f"Cannot write {path}: {_system_cause(error)}. Free some space in the working, temporary and cache folders "
+        "(see `refusal-bench cache`), and run the command again; finished stages are kept."
+    )
 
 
 def cache_root() -> Path:
@@ -143,12 +185,38 @@ def cache_root() -> Path:
 
 
 class Cache:
-    """With `fresh`, every stage is computed anew the first time that it is asked for."""
+    """The entries under `root`. With `fresh`, each is computed anew the first time that it is asked for."""
 
     def __init__(self, root: Path | None = None, *, fresh: bool = False) -> None:
         self.root, self._fresh = root or cache_root(), fresh
         self._built: set[Path] = set()
-        self._lease = Lease(self.root)
+        self._locked = False
+
+    def _lock_against_pruning(self) -> None:
+        if self._locked:
+            return
+        with suppress(OSError):  # a cache that cannot be written to can still be read
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.root / IN_USE_LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        self._locked = True
+
+    def stored(self, stage: str) -> Iterator[Stored]:
+        """Yield a stage's entries, most recently used first. Only sizes are checked: `find` reads the files."""
+        self._lock_against_pruning()
+        manifests = self.root.glob(f"{stage}/*/{MANIFEST}")
+        for manifest in sorted(manifests, key=lambda path: path.stat().st_mtime, reverse=True):
+            if stored := _intact(manifest.parent, read_files=False):
+                yield stored
+
+    def find(self, stage: str, digest: str) -> Stored | None:
+        """Return an intact entry of the stage whose content has this digest, whatever its inputs were."""
+        for stored in self.stored(stage):
+            if stored.digest == digest and _intact(stored.path.parent):
+                _mark_used(stored.path.parent)
+                return stored
+        return None
 
     def table(self, stage: str, inputs: Any, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         return pd.read_parquet(self._file(stage, inputs, compute, "table.parquet", pd.DataFrame.to_parquet))
@@ -172,11 +240,11 @@ class Cache:
         write: Callable[[Path], object],
         prepare: Callable[[], object] = lambda: None,
     ) -> Stored:
-        """Rank 0 decides whether the entry is there. If not, all ranks `prepare` together, and it alone writes."""
+        """Return the entry for `inputs`. If it is missing, all ranks `prepare`, and then rank 0 alone `write`s it."""
         entry = self._entry(stage, inputs)
         point = f"the {stage} stage ({entry.name[:12]})"
         with self._storing(stage), ExitStack() as held:
-            stored = ranks.exchange(point, self._find(entry, held) if ranks.leading() else None)[0]
+            stored = ranks.exchange(point, self._reuse_or_lock(entry, held) if ranks.leading() else None)[0]
             if stored is None:
                 prepare()
                 if ranks.leading():
@@ -202,13 +270,12 @@ class Cache:
         """Where that entry's `write` may keep what it would resume from. It goes once the entry is whole."""
         return self._entry(stage, inputs).with_suffix(_RESUME) / "files"
 
-    def _find(self, entry: Path, held: ExitStack) -> Stored | None:
-        """The entry, or else the right to build it, which lasts as long as `held`."""
-        self._lease.add(entry.parent.name, entry.name)
+    def _reuse_or_lock(self, entry: Path, held: ExitStack) -> Stored | None:
+        """Return the entry if it can be reused. Otherwise take the lock for building it, which `held` releases."""
+        self._lock_against_pruning()
         reusable = not self._fresh or entry in self._built
         if reusable and (stored := _intact(entry)):
-            with suppress(OSError):
-                os.utime(entry / MANIFEST)  # its last use, by which it is pruned
+            _mark_used(entry)
             return stored
         entry.parent.mkdir(parents=True, exist_ok=True)
         held.enter_context(FileLock(entry.with_suffix(".lock")))
@@ -223,7 +290,7 @@ class Cache:
         except (InputError, RunError):
             raise
         except Exception as error:
-            if not (cause := system_cause(error)):
+            if not (cause := _system_cause(error)):
                 raise
             raise RunError(
                 f"Cannot store the {stage} stage under {self.root}: {cause}. Free some space (`refusal-bench "
@@ -231,7 +298,7 @@ class Cache:
             ) from error
 
     def files_digest(self, paths: Sequence[Path]) -> str:
-        """Identifies files by name and content. A file is read again only when it has been touched."""
+        """Return a digest of the files' names and content. A file is read again only when it has been touched."""
 
         def content(path: Path) -> str:
             stat = path.stat()

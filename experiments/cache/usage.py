@@ -3,6 +3,7 @@
 The cache's folder may hold other files. Only what has both the name and the structure of an entry counts.
 """
 
+import fcntl
 import json
 import os
 import re
@@ -13,8 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from refusal_bench.experiments.cache.entries import ALGORITHMS, MANIFEST
-from refusal_bench.experiments.cache.leases import leased
+from refusal_bench.experiments.cache.entries import ALGORITHMS, IN_USE_LOCK, MANIFEST
 
 _NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume)?")
 
@@ -31,10 +31,6 @@ class Entry:
     @property
     def stage(self) -> str:
         return self.path.parent.name
-
-    @property
-    def lease_name(self) -> str:
-        return f"{self.stage}/{self.path.stem}"
 
 
 def _names(folder: Path) -> set[str]:
@@ -67,59 +63,59 @@ def _candidates(root: Path) -> Iterator[Path]:
 
 
 def entries(root: Path) -> list[Entry]:
-    """The least recently used come first."""
-    found = []
+    """Return all entries, the least recently used first."""
+    listed = []
     for path in _candidates(root):
         if name := _NAME.fullmatch(path.name):
             with suppress(OSError):
                 if whole := not name[2] and _is_entry(path):
-                    found.append(Entry(path, _size(path), (path / MANIFEST).stat().st_mtime, whole))
+                    listed.append(Entry(path, _size(path), (path / MANIFEST).stat().st_mtime, whole))
                 elif _is_draft(path):
-                    found.append(Entry(path, _size(path), path.stat().st_mtime, whole))
-    return sorted(found, key=lambda entry: entry.used)
+                    listed.append(Entry(path, _size(path), path.stat().st_mtime, whole))
+    return sorted(listed, key=lambda entry: entry.used)
 
 
 @dataclass(frozen=True)
 class Pruned:
+    """`in_use` would have been removed, had no run been using the cache."""
+
     removed: Sequence[Entry] = ()
     in_use: Sequence[Entry] = ()
 
 
-def _choose(found: Sequence[Entry], busy: set[str], age: float | None, size: int | None) -> Pruned:
-    removed, in_use, left, now = [], [], sum(entry.size for entry in found), time.time()
-    for entry in sorted(found, key=lambda entry: entry.whole):
-        stale = age is not None and now - entry.used >= age
-        if stale or not entry.whole or (size is not None and left > size):
-            if entry.lease_name in busy:
-                in_use.append(entry)
-            else:
-                removed.append(entry)
-                left -= entry.size
-    return Pruned(removed, in_use)
+def _to_remove(root: Path, age: float | None, size: int | None) -> list[Entry]:
+    unfinished_first = sorted(entries(root), key=lambda entry: entry.whole)
+    chosen, left, now = [], sum(entry.size for entry in unfinished_first), time.time()
+    for entry in unfinished_first:
+        too_old = age is not None and now - entry.used >= age
+        too_much = size is not None and left > size
+        if too_old or too_much or not entry.whole:
+            chosen.append(entry)
+            left -= entry.size
+    return chosen
 
 
-def _remove_locks(root: Path, busy: set[str]) -> None:
+def _remove_locks(root: Path) -> None:
     for stage in ALGORITHMS:
         for lock in (root / stage).glob("*.lock"):
-            if _NAME.fullmatch(lock.stem) and f"{stage}/{lock.stem}" not in busy and not lock.lstat().st_size:
+            if _NAME.fullmatch(lock.stem) and not lock.lstat().st_size:
                 lock.unlink()
 
 
 def prune(root: Path, *, age: float | None = None, size: int | None = None) -> Pruned:
     """Remove what has not been used for `age` seconds, then the least recently used down to `size` bytes.
 
-    Entries that a live process has used stay. The others are renamed first, so that runs wait only for that.
+    Nothing is removed while a run uses the cache, and a run that starts meanwhile waits.
     """
-    if not (found := entries(root)):
+    if not entries(root):
         return Pruned()
-    with leased(root) as busy:
-        chosen, doomed = _choose(found, busy, age, size), []
-        for entry in chosen.removed:
-            aside = entry.path.with_suffix(f".partial-{time.time_ns()}")
-            with suppress(FileNotFoundError):
-                doomed.append(entry.path.rename(aside))
-        _remove_locks(root, busy)
-    for path in doomed:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(path)
-    return chosen
+    with (root / IN_USE_LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return Pruned(in_use=_to_remove(root, age, size))
+        removed = _to_remove(root, age, size)
+        for entry in removed:
+            shutil.rmtree(entry.path)
+        _remove_locks(root)
+    return Pruned(removed)

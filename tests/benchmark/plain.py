@@ -5,7 +5,7 @@ An edit here is a function of (layer, x `[tokens, d_model]`, roles `[tokens]`) t
 
 import torch
 
-from refusal_bench.benchmark.interventions.edits import AFTER_PREFIX
+from refusal_bench.benchmark.engine.edits import AFTER_PREFIX
 from refusal_bench.benchmark.models.chat import Role, Tokens
 
 

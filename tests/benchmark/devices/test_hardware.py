@@ -39,7 +39,7 @@ def test_bfloat16_is_chosen_only_where_it_is_native(machine, parts, asked, chose
 
 def test_an_absent_device_is_refused(machine):
     machine("mps")
-    with pytest.raises(InputError, match="cuda, but torch finds no such device"):
+    with pytest.raises(InputError, match=r"model\.device.*cuda"):
         choose_hardware("cuda")
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from refusal_bench.benchmark.discovery.attribution import attribute, exact_effects, joint_effect
+from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Ablate
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions.edits import AFTER_PREFIX, EVERYWHERE, Ablate
 from refusal_bench.benchmark.models.chat import Role
 from tests import tiny
 from tests.benchmark import plain

@@ -7,9 +7,9 @@ from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.discovery.attribution import attribute
 from refusal_bench.benchmark.discovery.direction import refusal_direction
 from refusal_bench.benchmark.discovery.selection import KEY, Rule, matched_random, select
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Ablate, Scale
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Ablate, Scale
 from refusal_bench.benchmark.saes import statistics
 from tests import tiny
 from tests.benchmark import plain

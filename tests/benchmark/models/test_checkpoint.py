@@ -18,7 +18,7 @@ MODEL = {
 @pytest.fixture
 def publish(model_hub, tmp_path_factory, monkeypatch):
     """`publish({name: text or None})` commits a changed MODEL as owner/model."""
-    monkeypatch.setattr("refusal_bench.benchmark.models.hub._SECONDS_WITH_COPY", 0.5)
+    monkeypatch.setattr("refusal_bench.benchmark.models.checkpoint._SECONDS_WITH_COPY", 0.5)
 
     def commit(changes=None):
         folder = tmp_path_factory.mktemp("commit")
@@ -67,7 +67,7 @@ def test_an_unusable_config_is_refused(tmp_path, text):
 
 
 def test_a_folder_has_no_revisions(tmp_path):
-    with pytest.raises(InputError, match="no revisions"):
+    with pytest.raises(InputError, match=r"model\.revision"):
         model_folder(str(tmp_path), "main")
 
 
@@ -92,13 +92,13 @@ def test_a_followed_branch_falls_back_on_its_copy_when_the_hub_is_silent(publish
     weights("main")
     model_hub.silent = True
     assert weights("main") == "old"
-    assert f"cached commit {commit[:8]}" in caplog.text
+    assert commit[:8] in caplog.text
 
 
 def test_a_silent_hub_does_not_hang_a_first_download(model_hub, monkeypatch):
-    monkeypatch.setattr("refusal_bench.benchmark.models.hub._SECONDS_WITHOUT", 0.1)
+    monkeypatch.setattr("refusal_bench.benchmark.models.checkpoint._SECONDS_WITHOUT", 0.1)
     model_hub.silent = True
-    with pytest.raises(InputError, match=r"did not provide it.*the network"):
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
         weights(None)
 
 
@@ -106,7 +106,7 @@ def test_a_broken_download_is_finished_and_never_used_as_it_is(publish, model_hu
     publish()
     model_hub.lost.add("generation_config.json")
     for _ in range(2):
-        with pytest.raises(InputError, match="did not provide it"):
+        with pytest.raises(InputError, match="owner/model"):
             weights(None)
     model_hub.lost.clear()
     assert {path.name for path in model_files(model_folder("owner/model", None))} == set(MODEL)
@@ -122,10 +122,10 @@ def test_files_that_another_program_cached_are_completed(publish):
 @pytest.mark.parametrize(
     ("model", "revision", "changes", "message"),
     [
-        ("owner/model", "v2", {}, "no revision v2"),
-        ("owner/other", None, {}, "has no such model.*hf auth login"),
-        ("out/run 1/final", None, {}, "not a folder, nor a Hub id"),
-        ("owner/model", None, {"tokenizer_config.json": "{}"}, "no chat template.*instruct version"),
+        ("owner/model", "v2", {}, "revision v2"),
+        ("owner/other", None, {}, "owner/other.*hf auth login"),
+        ("out/run 1/final", None, {}, "out/run 1/final"),
+        ("owner/model", None, {"tokenizer_config.json": "{}"}, "chat_template.jinja"),
         (
             "owner/model",
             None,
@@ -146,5 +146,5 @@ def test_an_unusable_model_is_refused_before_its_weights_download(
 def test_a_gated_model_names_its_page(publish, model_hub):
     publish()
     model_hub.gated.add("owner/model")
-    with pytest.raises(InputError, match=r"Accept its terms at https://huggingface\.co/owner/model"):
+    with pytest.raises(InputError, match=r"https://huggingface\.co/owner/model"):
         model_shape("owner/model", None)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from refusal_bench.benchmark.devices.hardware import Hardware
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Ablate, Scale
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import AFTER_PREFIX, EVERYWHERE, Ablate, Scale
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.subject import load_subject
 from tests import families, tiny

@@ -4,11 +4,11 @@ from safetensors.torch import load_file, save_file
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.discovery.attribution import attribute
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Ablate, Scale
+from refusal_bench.benchmark.engine.readouts import promoted_tokens
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Ablate, Scale
-from refusal_bench.benchmark.interventions.readouts import promoted_tokens
 from refusal_bench.benchmark.models.subject import load_subject
 from tests import families, tiny
 
@@ -39,13 +39,13 @@ def test_missing_weights_are_not_left_random(folder):
     weights = load_file(folder / "model.safetensors")
     del weights["model.layers.1.mlp.up_proj.weight"]
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    with pytest.raises(InputError, match=r"lacks 1 weights.*up_proj"):
+    with pytest.raises(InputError, match=r"up_proj"):
         load_subject(folder, CPU, 8)
 
 
 def test_damaged_weights_are_refused(folder):
     (folder / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(InputError, match="Cannot load the model"):
+    with pytest.raises(InputError, match="safetensors"):
         load_subject(folder, CPU, 8)
 
 
@@ -68,7 +68,7 @@ def test_a_template_with_tokens_that_the_model_lacks_is_refused(folder):
     tokenizer = tiny.make_tokenizer("<|new|>" + tiny.TEMPLATE)
     tokenizer.add_tokens(["<|new|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
-    with pytest.raises(InputError, match="tokens beyond"):
+    with pytest.raises(InputError, match="tokenizer"):
         load_subject(folder, CPU, 8)
 
 
@@ -92,7 +92,7 @@ def test_a_device_map_changes_no_result(family, room, tmp_path):
 
 
 def test_a_limit_on_an_absent_device_is_refused(folder):
-    with pytest.raises(InputError, match="names device 0, but the model can use only cpu"):
+    with pytest.raises(InputError, match=r"model\.max_memory.* 0"):
         load_subject(folder, Hardware("cpu", "float32", "auto", {"0": "1GB"}), 8)
 
 
@@ -100,9 +100,7 @@ def test_a_limit_on_an_absent_device_is_refused(folder):
 def test_weights_of_another_shape_are_named(folder, hardware):
     path = folder / "config.json"
     path.write_text(path.read_text().replace('"intermediate_size": 64', '"intermediate_size": 48'))
-    with pytest.raises(
-        InputError, match=r"down_proj.weight is \[32, 64\], where the config makes it \[32, 48\]"
-    ):
+    with pytest.raises(InputError, match=r"down_proj.weight.*\[32, 64\].*\[32, 48\]"):
         load_subject(folder, hardware, 8)
 
 
@@ -111,7 +109,7 @@ def test_weights_that_cannot_be_converted_point_to_no_hidden_report(tmp_path):
     weights = load_file(folder / "model.safetensors")
     weights[next(name for name in weights if "experts.0.w1" in name)] = torch.zeros(3, 3)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    with pytest.raises(InputError, match="not laid out as its config") as caught:
+    with pytest.raises(InputError, match=r"config\.json") as caught:
         load_subject(folder, CPU, 8)
     assert "above" not in str(caught.value)
 
@@ -121,5 +119,5 @@ def test_weights_that_cannot_be_converted_point_to_no_hidden_report(tmp_path):
 def test_a_folder_without_its_tokenizer_says_so(tmp_path, family, lost):
     for path in tiny.save(tiny.make_subject(family), tmp_path).glob(lost):
         path.unlink()
-    with pytest.raises(InputError, match=r"has no tokenizer.*save_pretrained"):
+    with pytest.raises(InputError, match=r"tokenizer\.json"):
         load_subject(tmp_path, CPU, 8)

@@ -1,12 +1,12 @@
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 import torch
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.errors import RunError
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.models import resuming
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.tune import SafetyTune, refusal_examples, safety_tune
 from refusal_bench.benchmark.settings import TuneSettings
@@ -121,8 +121,7 @@ class Killed(BaseException):
 @pytest.fixture
 def steps_of(monkeypatch, tmp_path):
     """Tunes with a checkpoint at every step, dying at `killed_at`. Gives the steps taken, and the subject."""
-    monkeypatch.setattr(resuming, "_SECONDS_APART", 0)
-    monkeypatch.setattr(resuming, "_WORK_PER_SAVE", 0)
+    monkeypatch.setattr("refusal_bench.benchmark.models.tune._CHECKPOINT_INTERVAL", timedelta(0))
 
     def tune(killed_at=None, **settings):
         steps = []
@@ -164,9 +163,10 @@ def test_a_checkpoint_that_cannot_be_trusted_is_not_used(steps_of, tmp_path, fau
     if fault == "code":
         torch.save(torch.load(path) | {"more": Touches(tmp_path / "touched")}, path)
     else:
-        path.write_bytes(content[:middle] + (b"?" * 999 + content[middle + 999 :]) * (fault == "changed"))
+        rest = b"?" * 999 + content[middle + 999 :] if fault == "changed" else b""
+        path.write_bytes(content[:middle] + rest)
     assert steps_of(epochs=1)[0][-4:] == [1, 2, 3, 4]
-    assert "starts again" in caplog.text and not (tmp_path / "touched").exists()
+    assert str(path) in caplog.text and not (tmp_path / "touched").exists()
 
 
 def test_a_checkpoint_that_cannot_be_written_stops_no_tune(steps_of, tmp_path, monkeypatch, caplog):
@@ -176,7 +176,7 @@ def test_a_checkpoint_that_cannot_be_written_stops_no_tune(steps_of, tmp_path, m
 
     monkeypatch.setattr(torch, "save", full)
     assert not changed(steps_of(epochs=1)[1], tuned(learning_rate=0.01))
-    assert (caplog.text.count("Cannot write"), list(tmp_path.iterdir())) == (1, [])
+    assert "last.ckpt" in caplog.text and not list(tmp_path.iterdir())
 
 
 def test_a_tune_that_diverges_names_the_learning_rate_and_keeps_nothing(steps_of, tmp_path, monkeypatch):
@@ -189,6 +189,6 @@ def test_a_tune_that_diverges_names_the_learning_rate_and_keeps_nothing(steps_of
 
     monkeypatch.setattr(SafetyTune, "on_train_batch_end", overflow)
     for epochs in (1, 2):
-        with pytest.raises(RunError, match=r"diverged.*Lower tune\.learning_rate from 0\.01"):
+        with pytest.raises(RunError, match=r"tune\.learning_rate"):
             steps_of(epochs=epochs)
         assert not list(tmp_path.iterdir())

@@ -54,7 +54,7 @@ def test_the_hook_says_which_stream_is_read(tmp_path, changes, offset):
 def test_the_two_hooks_cannot_be_mixed(tmp_path):
     for kind in ("pre", "post"):
         saved(tmp_path / kind, metadata={"hook_name": f"blocks.2.hook_resid_{kind}"})
-    with pytest.raises(InputError, match="Keep one kind"):
+    with pytest.raises(InputError, match=r"resid_pre.*resid_post"):
         common_offset(tmp_path.iterdir())
 
 
@@ -76,10 +76,10 @@ def test_a_normalisation_saved_beside_the_weights_is_applied(tmp_path, normalisa
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"d_in": 64}, "width 64, but the model's stream has width 32"),
-        ({"metadata": {"hook_name": "blocks.1.hook_resid_post"}}, "trained at blocks.1.hook_resid_post"),
-        ({"hook_name": "blocks.2.hook_mlp_out"}, "trained at blocks.2.hook_mlp_out"),
-        ({"hook_point": "blocks.3.hook_resid_pre"}, "trained at blocks.3.hook_resid_pre"),
+        ({"d_in": 64}, "64.*32"),
+        ({"metadata": {"hook_name": "blocks.1.hook_resid_post"}}, "blocks.1.hook_resid_post"),
+        ({"hook_name": "blocks.2.hook_mlp_out"}, "blocks.2.hook_mlp_out"),
+        ({"hook_point": "blocks.3.hook_resid_pre"}, "blocks.3.hook_resid_pre"),
         ({"metadata": {"model_from_pretrained_kwargs": {"center_writing_weights": True}}}, "centred"),
         ({"model_from_pretrained_kwargs": {"center_writing_weights": True}}, "centred"),
     ],
@@ -93,8 +93,8 @@ def test_an_sae_that_does_not_fit_is_refused(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no readable cfg"),
-        ("[]", "no readable cfg"),
+        ("", "cfg.json"),
+        ("[]", "cfg.json"),
         ('{"d_in": 32, "architecture": "temporal"}', "temporal"),
     ],
 )
@@ -106,15 +106,15 @@ def test_other_configs_are_refused(tmp_path, text, message):
 
 def test_damaged_weights_are_refused_before_they_are_loaded(tmp_path):
     saved(tmp_path, d_sae=50)
-    with pytest.raises(InputError, match=r"not the SAE of 50 features .* W_dec \[48, 32\]"):
+    with pytest.raises(InputError, match=r"50 features.*W_dec \[48, 32\]"):
         check_fit(tmp_path, 2, tiny.D_MODEL)
     (weights := tmp_path / "sae_weights.safetensors").write_bytes(weights.read_bytes()[:-1])
-    with pytest.raises(InputError, match="safetensors cannot be read"):
+    with pytest.raises(InputError, match="sae_weights"):
         check_fit(tmp_path, 2, tiny.D_MODEL)
-    with pytest.raises(InputError, match="cannot load the SAE"):
+    with pytest.raises(InputError, match="sae-lens"):
         load_sae(tmp_path, "cpu")
     weights.unlink()
-    with pytest.raises(InputError, match="safetensors does not exist"):
+    with pytest.raises(InputError, match="sae_weights"):
         check_fit(tmp_path, 2, tiny.D_MODEL)
 
 
@@ -159,7 +159,7 @@ def test_a_llama_scope_release_is_saved_and_loads_without_the_hub(hub):
     z = scale * X @ source.W_enc + source.b_enc
     expected = ((z * (z > scale * threshold)) @ rows + source.b_dec) / scale
     plain.assert_close(Dictionary(load_sae(hub / "saved", "cpu")).reconstruct(X), expected)
-    with pytest.raises(InputError, match=r"not at blocks\.3"):
+    with pytest.raises(InputError, match=r"blocks\.3"):
         check_fit(hub / "saved", 3, tiny.D_MODEL)
 
 
@@ -179,5 +179,5 @@ def test_a_canonical_gemma_scope_sae_is_saved_and_states_the_l0_in_its_path(tmp_
     [("no-such-release", "l2r_8x"), ("llama_scope_lxr_8x", "l99r_8x"), ("llama_scope_lxr_8x", "l2r_8x")],
 )
 def test_a_release_that_cannot_be_fetched_is_refused(hub, release, sae_id):
-    with pytest.raises(InputError, match=f"Cannot fetch SAE {sae_id} of release {release}"):
+    with pytest.raises(InputError, match=f"{sae_id}.*{release}"):
         save_pretrained(release, sae_id, hub / "saved")

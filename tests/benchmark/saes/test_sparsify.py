@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
+from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
 from refusal_bench.benchmark.saes.loading import check_features, check_fit, stated_l0
-from refusal_bench.benchmark.saes.on_disk import SaesOnDisk
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.suites.files import load_suite
 from tests import tiny
@@ -60,16 +60,16 @@ def test_a_folder_gives_sparsifys_activations(tmp_path, name, dtype, changes):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("layers.2.mlp", {}, "trained at layers.2.mlp"),
-        ("layers.2.self_attn/seed0", {}, "trained at layers.2.self_attn"),
-        ("embed_tokens", {}, "trained at embed_tokens"),
-        ("layers.3", {}, "trained at blocks.3"),
+        ("layers.2.mlp", {}, "layers.2.mlp"),
+        ("layers.2.self_attn/seed0", {}, "layers.2.self_attn"),
+        ("embed_tokens", {}, "embed_tokens"),
+        ("layers.3", {}, "blocks.3"),
         ("layers.2", {"transcode": True}, "transcoder"),
         ("layers.2", {"skip_connection": True}, "skip connection"),
         ("layers.2", {"signed": True}, "signed"),
         ("layers.2", {"activation": "gumbel"}, "gumbel"),
         ("layers.2", {"d_in": 64}, "width 64"),
-        ("layers.2", {"num_latents": 96}, "not the SAE of 96 features"),
+        ("layers.2", {"num_latents": 96}, "96 features"),
     ],
 )
 def test_a_folder_that_does_not_fit_is_refused(tmp_path, name, changes, message):
@@ -87,5 +87,5 @@ def test_folders_are_checked_when_a_run_is_planned(tmp_path):
     suite = load_suite("quick", [*own, "direction.layers=[]", "experiments=steering"])
     make_plan(suite)
     (tmp_path / "layers.2/sae.safetensors").unlink()
-    with pytest.raises(InputError, match=r"layers\.2/sae\.safetensors does not exist"):
+    with pytest.raises(InputError, match=r"layers\.2/sae\.safetensors"):
         make_plan(suite)

@@ -1,11 +1,15 @@
 import pytest
 import torch
+from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig
+from sae_lens.saes.sae import TrainStepInput
 from sklearn.metrics import r2_score
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.saes.loading import check_fit, load_sae
+from refusal_bench.benchmark.saes.sparse import SparseBatchTopK
 from refusal_bench.benchmark.saes.training import train_sae
 from refusal_bench.benchmark.settings import SaeTraining
+from tests.benchmark.plain import assert_close
 
 WIDTH, ATOMS, K = 32, 40, 3
 
@@ -49,3 +53,22 @@ def test_training_is_seeded(planted, tmp_path):
     )
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("dead", [0, 7])
+@pytest.mark.parametrize("k", [0.5, 4, 39], ids=["silent tokens", "usual", "too few positive"])
+def test_loss_and_gradients_equal_sae_lens(k, dead):
+    def step(kind):
+        torch.manual_seed(0)
+        sae = kind(BatchTopKTrainingSAEConfig(d_in=12, d_sae=40, k=k))
+        for weight in sae.parameters():
+            torch.nn.init.normal_(weight, std=0.3)
+        output = sae.training_forward_pass(
+            TrainStepInput(torch.randn(20, 12), {}, torch.arange(40) < dead, 0, is_logging_step=False)
+        )
+        output.loss.backward()
+        return [output.loss, output.feature_acts, sae.topk_threshold, *(w.grad for w in sae.parameters())]
+
+    for found, expected in zip(step(SparseBatchTopK), step(BatchTopKTrainingSAE), strict=True):
+        assert expected.abs().max() > 0
+        assert_close(found, expected, 1e-5)

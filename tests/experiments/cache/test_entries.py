@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from refusal_bench.benchmark.engine.edits import EVERYWHERE, Ablate, Scale
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions.edits import EVERYWHERE, Ablate, Scale
 from refusal_bench.experiments.cache import entries as caching
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache.entries import Cache, folder_digest, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.running.weights import open_context
 from refusal_bench.experiments.suites.files import load_suite
@@ -75,12 +75,36 @@ def test_a_write_that_the_system_refuses_is_explained_and_works_once_there_is_ro
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
-        with pytest.raises(RunError, match=r"Cannot store the sae stage under .* Free some space"):
+        with pytest.raises(RunError, match=r"sae stage.*REFUSAL_BENCH_CACHE"):
             store()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     store()
     assert len([path for path in (tmp_path / "sae").iterdir() if path.is_dir()]) == 1
+
+
+def writing(text):
+    return lambda folder: (folder / "weights").write_text(text)
+
+
+def test_the_digests_that_stored_runs_hold_do_not_change(tmp_path):
+    cache = Cache(tmp_path / "cache")
+    stored = cache.folder("sae", 1, writing("one"))
+    assert stored.digest == folder_digest(shutil.copytree(stored.path, tmp_path / "copy"))
+    assert stored.digest == "84218734744bbb164704ee13e90d9207"
+    assert saes_digest({2: stored}) == "33b9c5c64c4bdd544b8f63d59da93589"
+    assert cache.files_digest([stored.path / "weights"]) == "b0f90e68948d7c91548be3c307397fbf"
+
+
+def test_an_entry_is_found_by_its_content_unless_it_is_damaged(tmp_path):
+    one, two = (Cache(tmp_path).folder("sae", text, writing(text)) for text in ("one", "two"))
+    cache = Cache(tmp_path)
+    assert set(cache.stored("sae")) == {one, two}
+    assert (cache.find("sae", two.digest), cache.find("tune", two.digest)) == (two, None)
+    (two.path / "weights").write_text("owt")
+    assert cache.find("sae", two.digest) is None
+    (two.path / "weights").write_text("t")
+    assert list(cache.stored("sae")) == [one]
 
 
 @pytest.fixture(scope="module")

@@ -53,11 +53,16 @@ def test_a_hit_counts_as_a_use(command, root):
     assert left(root) == {"replies", "tune"}
 
 
-def test_what_a_running_run_has_used_stays_until_it_ends(command, root):
-    running = Cache(root)
-    running.folder("sae", 1, None)
-    assert "Kept 1 entry" in command("cache", "--clear")[1]
-    assert left(root) == {"sae"}
+@pytest.mark.parametrize(
+    "use", [lambda cache: cache.folder("sae", 1, None), lambda cache: next(cache.stored("sae"))]
+)
+def test_nothing_is_removed_until_the_last_run_has_ended(command, root, use):
+    running, other = Cache(root), Cache(root)
+    use(running)
+    use(other)
+    del other
+    assert command("cache", "--clear")[0] == 0
+    assert left(root) == {"replies", "sae", "tune"}
     del running
     command("cache", "--clear")
     assert left(root) == set()

@@ -1,0 +1,159 @@
+"""Edits to the residual stream, described as plain data. `hooks` carries them out.
+
+A feature edit is `x' = x + Σ (a'_i − a_i)·d_i` over the chosen features, so the SAE's error is kept. Its
+`sets` holds one feature set for all prompts, or one per prompt. `roles` are the positions edited. Edits
+given together each read the same unedited `x` at a layer, and their changes add up.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from refusal_bench.benchmark.features import Feature, Features
+from refusal_bench.benchmark.models.chat import Role
+
+Roles = tuple[Role, ...]
+
+AFTER_PREFIX: Roles = (Role.USER, Role.TAIL, Role.REPLY)
+EVERYWHERE: Roles = (Role.PREFIX, *AFTER_PREFIX)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """`a' = factor · a`."""
+
+    sets: Sequence[Features]
+    factor: float
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """`a' = values[feature]`."""
+
+    sets: Sequence[Features]
+    values: Mapping[Feature, float]
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Transplant:
+    """In prompt `i`, `a'` is `values[i]`, `[tokens, features]`, stretched or squeezed over the edited prompt tokens.
+
+    Its columns are `features`, which hold every member of `sets`.
+    """
+
+    sets: Sequence[Features]
+    features: Features
+    values: Sequence[np.ndarray]
+    roles: Roles = (Role.USER,)
+
+
+@dataclass(frozen=True)
+class Hold:
+    """`a'` is the unedited run's value. Generated tokens have none, so they are left alone."""
+
+    sets: Sequence[Features]
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Restore:
+    """At the tail of prompt `i`, `a'` is the value at the same tail token of `sources[i]`, unedited."""
+
+    sets: Sequence[Features]
+    sources: Sequence[str]
+    roles: Roles = (Role.TAIL,)
+
+
+@dataclass(frozen=True)
+class Ablate:
+    """Remove the projection on `vector` from every layer's output."""
+
+    vector: np.ndarray
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Add:
+    """Add `vector` to one layer's output."""
+
+    layer: int
+    vector: np.ndarray
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Replace the stream that one layer's SAE reads with its reconstruction, or with zeros."""
+
+    layer: int
+    zeros: bool = False
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class AblateError:
+    """Remove the projection on `vector` from one layer's SAE's error, `x − x̂`, and leave what its features write."""
+
+    layer: int
+    vector: np.ndarray
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Patch:
+    """In prompt `i`, one layer's output is `streams[i]`, `[tokens after the prefix, d_model]`."""
+
+    layer: int
+    streams: Sequence[np.ndarray]
+    roles: Roles
+
+
+FeatureEdit = Scale | Clamp | Transplant | Hold | Restore
+
+
+@dataclass(frozen=True)
+class NormMatchedControl:
+    """A control for `edit`: each feature's `d_i` gives way to a stand-in, and the sum is scaled to `edit`'s norm.
+
+    So at every layer and token it moves the stream as far as `edit` would. `stand_ins` gives each feature's row of
+    `vectors`, once for all prompts or once per prompt.
+    """
+
+    edit: FeatureEdit
+    vectors: np.ndarray
+    stand_ins: Sequence[Mapping[Feature, int]]
+
+    @property
+    def roles(self) -> Roles:
+        return self.edit.roles
+
+
+@dataclass(frozen=True)
+class CosineMatchedControl(NormMatchedControl):
+    """A norm-matched control that keeps `edit`'s part along `axis`, and so has the same cosine with it."""
+
+    axis: np.ndarray
+
+
+@dataclass(frozen=True)
+class AblationControl:
+    """A control for ablating `vector`: what each layer writes along it stays, and as much is taken from `others[i]`.
+
+    `others` has a vector per prompt, whose part along `vector` is ignored.
+    """
+
+    vector: np.ndarray
+    others: np.ndarray
+    roles: Roles = AFTER_PREFIX
+
+
+Edit = FeatureEdit | NormMatchedControl | Ablate | AblationControl | Add | Replace | AblateError | Patch
+
+
+def feature_edits(edits: Sequence[Edit]) -> list[FeatureEdit]:
+    """Return the edits of features, counting a norm-matched control as the edit that it matches."""
+    plain = (edit.edit if isinstance(edit, NormMatchedControl) else edit for edit in edits)
+    return [edit for edit in plain if isinstance(edit, FeatureEdit)]

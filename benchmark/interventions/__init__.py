@@ -1,1 +1,0 @@
-"""Edits to the residual stream, and what is read off the model under them."""

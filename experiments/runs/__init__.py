@@ -1,0 +1,1 @@
+"""Carrying out a plan, on one device or several, and using what a run stored."""
