@@ -8,6 +8,7 @@ from refusal_bench.reports import claims
 from refusal_bench.reports.document import Command, Section, Table
 from refusal_bench.reports.grouping import Setup, is_tuned, trains_saes
 from refusal_bench.reports.sections.gates import breach_against
+from refusal_bench.reports.warnings import words
 from refusal_bench.tracking.records import Run
 
 _JUDGES = {
@@ -18,10 +19,8 @@ _JUDGES = {
 
 
 def judge(run: Run) -> str:
-    own = run.settings.get("judge", {}).get("refusal") or {}
-    usual = "learned" if run.settings.get("version", 1) > 1 else "rules"
-    kind = own.get("kind") or ("keyword" if run.protocol == "paper" else usual)
-    return own.get("model") or _JUDGES.get(kind, kind)
+    settings = run.settings["judge"]["refusal"]
+    return settings.get("model") or _JUDGES.get(settings["kind"], settings["kind"])
 
 
 def covers(run: Run, source: str) -> bool:
@@ -59,7 +58,8 @@ def _limits(setup: Setup) -> Iterator[str]:
 
 def cautions(setup: Setup) -> Section:
     """The run's own warnings come after what holds for any such run, and its counts of rows last."""
-    notes = sorted(setup.newest.notes, key=lambda note: note.startswith("Rows left out"))
+    counts = {words(note) for note in setup.newest.warnings if note.code == "rows_left_out"}
+    notes = sorted(setup.newest.notes, key=lambda note: note in counts)
     return Section("How far to trust this", [*_limits(setup), *notes])
 
 
@@ -84,7 +84,7 @@ def _steps(run: Run, *, whole: bool) -> Iterator[tuple[str, str]]:
     if not covers(run, "judge"):
         yield "Check the judge: fill in a blind sample,", f"label {short} --out labels.csv"
         yield "then correct the figures by it", f"rejudge {short} --labels labels.csv"
-    if not tested and not is_tuned(run) and claims.EXPERIMENT not in run.settings.get("experiments", ()):
+    if not tested and not is_tuned(run) and not claims.stopped_at_baseline(run):
         yield "Get the whole profile, and verdicts on the paper's claims", audit
     elif tested and run.suite == "audit-quick":
         yield "Settle the verdicts, with more prompts and SAE seeds", f"{audit} --effort standard"

@@ -39,6 +39,11 @@ def metrics_of(experiment: str, run: Run | None = None) -> dict[str, Metric]:
     return {metric.key: metric for metric in (*stored, *installed)}
 
 
+def metric_of(experiment: str, key: str, run: Run | None = None) -> Metric:
+    """Return a metric's record, or a bare one if neither the run nor an installed experiment describes it."""
+    return metrics_of(experiment, run).get(key) or Metric(key, key, "")
+
+
 def home(metric: str) -> str | None:
     """The experiment that a metric belongs to when none is named."""
     return next((experiment for experiment in views("priority") if metric in metrics_of(experiment)), None)

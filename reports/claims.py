@@ -5,7 +5,6 @@ A claim has one effect and a threshold of about half the paper's effect. The thr
 
 import json
 import math
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +13,13 @@ from typing import Literal, NamedTuple
 from refusal_bench.benchmark import stats
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import trains_saes
-from refusal_bench.reports.results import MISSING, format_measurement, format_number, select
+from refusal_bench.reports.results import MISSING, format_measurement, format_number
+from refusal_bench.reports.warnings import POOR_SAE
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 FORMAT_VERSION = 1
 EXPERIMENT, EFFECT = "claims", "effect"
+_STUDIES = {EXPERIMENT, "steering", "cost", "circuit", "jailbreak", "probes"}
 
 Answer = Literal["holds", "smaller", "absent", "undecided"]
 
@@ -112,7 +113,7 @@ PROVISIONAL = (
     "The verdicts are provisional: they rest on one training of the SAEs, and another can reverse them."
 )
 POOR_SAES = "An SAE failed its check of quality, so the verdicts may be its doing and not the model's."
-_SAE_WARNING = re.compile(r"(With SAE seed \d+: )?The SAE at layer \d+ (is unfit|may be unfit|misses much)")
+FOUND_ON_TEST = "The features were found on the tested prompts, so the verdicts may not carry over to others."
 MEANINGS = (
     "holds: the interval is above 0 and the effect reaches the threshold. smaller: it is above 0, but the effect falls "
     "short. absent: it may be 0, and cannot reach the threshold. low_cost holds if every change is surely within its "
@@ -256,7 +257,7 @@ def _low_cost(text: Result | None, task: Result | None, base: Result | None) -> 
 
 
 def verdict(name: str, results: Sequence[Result]) -> Verdict:
-    """The cost experiment measures the effect of `low_cost` too, and stands in where the claim was not run."""
+    """Return the verdict on one claim. For `low_cost`, a run stored without it is judged by its cost study."""
 
     def find(*place: str) -> Result | None:
         return next((r for r in results if (r.experiment, r.method, r.variant) == place), None)
@@ -271,12 +272,17 @@ def verdict(name: str, results: Sequence[Result]) -> Verdict:
     )
 
 
+def stopped_at_baseline(run: Run) -> bool:
+    """Return whether the run was to test a claim, but logged nothing of any study that states one."""
+    was_asked = not _STUDIES.isdisjoint(run.settings.get("experiments", ()))
+    return was_asked and not any(result.experiment in _STUDIES for result in run.results)
+
+
 def verdicts(run: Run) -> list[Verdict]:
-    if EXPERIMENT in run.settings.get("experiments", ()) and not select(run, EXPERIMENT):
-        return [
-            Verdict(name, "undecided", None, "The run stopped at its baseline: see its notes.")
-            for name in CLAIMS
-        ]
+    """Return a verdict on each of the six claims, whether or not the run tested it."""
+    if stopped_at_baseline(run):
+        reason = "The run stopped at its baseline: see its notes."
+        return [Verdict(name, "undecided", None, reason) for name in CLAIMS]
     return [verdict(name, run.results) for name in CLAIMS]
 
 
@@ -294,12 +300,17 @@ def is_provisional(run: Run) -> bool:
 
 
 def has_poor_saes(run: Run) -> bool:
-    """Whether it has verdicts, and warned of an SAE under any seed. Its notes keep the bars that it was run with."""
-    return any(map(_SAE_WARNING.match, run.notes)) and any(own.figure for own in verdicts(run))
+    """Return whether the run has verdicts, and warned of an SAE's quality under any seed."""
+    return any(note.code in POOR_SAE for note in run.warnings) and any(v.figure for v in verdicts(run))
 
 
 def caveats(run: Run) -> list[str]:
-    return [POOR_SAES] * has_poor_saes(run) + [PROVISIONAL] * is_provisional(run)
+    applying = {
+        POOR_SAES: has_poor_saes(run),
+        PROVISIONAL: is_provisional(run),
+        FOUND_ON_TEST: run.protocol == "paper" and bool(tested(run)),
+    }
+    return [caveat for caveat, applies in applying.items() if applies]
 
 
 def threshold(name: str) -> str:

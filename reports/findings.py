@@ -7,7 +7,8 @@ from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.grouping import Setup, footing
 from refusal_bench.reports.history import Track
 from refusal_bench.reports.leaderboard import datasets, ranked, refusal_place
-from refusal_bench.reports.results import figures, format_measurement, format_share, select
+from refusal_bench.reports.results import by_dataset, figures, format_measurement, format_share, select
+from refusal_bench.reports.sections import study
 from refusal_bench.reports.view import View
 from refusal_bench.tracking.records import Run
 
@@ -55,10 +56,24 @@ def main_dataset(setup: Setup) -> list[str]:
     return sorted(datasets(setup), key=lambda name: name not in steered)[:1]
 
 
-def _listed(run: Run, view: View) -> Sequence[str]:
-    """For an experiment that has no summary of this run: its section's findings, else its first figures."""
+def _opening_sentences(view: View, setup: Setup) -> Iterator[str]:
+    """Yield each of a study's opening findings, on the main data set if that has it and else on the first that does."""
+    names = [*main_dataset(setup), *by_dataset(select(setup.newest, view.logged_as))]
+    for finding in view.findings:
+        sentences = (study.sentence(finding, view, setup.runs, name) for name in names)
+        if finding.opens and (first := next(filter(None, sentences), None)):
+            yield first
+
+
+def _other_sentences(run: Run, view: View) -> Sequence[str]:
+    """Return a study's other findings, or if it has none its first figures."""
     sections = filter(None, (build(run) for build in view.sections))
-    return [finding for section in sections for finding in section.findings] or [
+    sentences = [finding for section in sections for finding in section.findings]
+    for dataset in by_dataset(select(run, view.logged_as)):
+        sentences += filter(
+            None, (study.sentence(finding, view, [run], dataset) for finding in view.findings)
+        )
+    return sentences or [
         f"{metric.label} of {result.method} on {result.dataset} ({result.variant}): {format_measurement(figure)}."
         for metric in view.metrics
         for result, figure in figures(select(run, view.logged_as), metric)
@@ -66,13 +81,19 @@ def _listed(run: Run, view: View) -> Sequence[str]:
 
 
 def main_figures(run: Run) -> list[str]:
-    """One run in a few sentences: at least one for each experiment that was asked for and has no table of its own."""
-    sentences, setup = list[str](), Setup([run])
+    """Return a run in a few sentences: at least one for each study that was asked for and has no table of its own."""
+    sentences: list[str] = []
     for view in views("priority").values():
-        said = [sentence for dataset in main_dataset(setup) for sentence in view.summary(setup, dataset)]
-        tabled = view.name in (claims.EXPERIMENT, profile.EXPERIMENT)
-        asked = view.metrics and view.name in run.settings.get("experiments", ()) and not tabled
-        sentences += said or (_listed(run, view)[:_OF_AN_EXPERIMENT] if asked else ())
+        opening = list(_opening_sentences(view, Setup([run])))
+        has_table = view.name in (claims.EXPERIMENT, profile.EXPERIMENT)
+        if (
+            not opening
+            and not has_table
+            and view.metrics
+            and view.name in run.settings.get("experiments", ())
+        ):
+            opening += _other_sentences(run, view)[:_OF_AN_EXPERIMENT]
+        sentences += opening
     return sentences
 
 
@@ -84,6 +105,6 @@ def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:
     for dataset in main_dataset(setups[0]):
         sentences += (text for track in own for text in _trend(track, dataset))
         sentences += _ranking(setups, dataset)
-        for view in views("priority").values():
-            sentences += view.summary(setups[0], dataset)
+    for view in views("priority").values():
+        sentences += _opening_sentences(view, setups[0])
     return sentences[:_MOST]

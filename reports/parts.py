@@ -8,7 +8,8 @@ from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import flatten, is_tuned, model_name
 from refusal_bench.reports.results import format_time
-from refusal_bench.reports.sections import gates, rejudge, tables
+from refusal_bench.reports.sections import gates, rejudge, study
+from refusal_bench.reports.view import View
 from refusal_bench.tracking.records import Run
 
 _OPEN_FINDINGS = 2
@@ -40,8 +41,10 @@ def _sections(run: Run) -> Iterator[Section | None]:
     """The experiments that come with any, the baseline aside, describe the method and so follow the others."""
     yield gates.build(run)
     for view in sorted(views().values(), key=lambda view: view.always and view.name != "baseline"):
-        yield from [build(run) for build in view.sections] or [tables.build(run, view.logged_as)]
-    yield from (tables.build(run, name) for name in run.metrics if name not in (*views(), "gates", "rejudge"))
+        yield from [build(run) for build in view.sections] or [study.build(run, view)]
+    for name in dict.fromkeys(result.experiment for result in run.results):
+        if name not in (*views(), "gates", "rejudge"):  # its package is not installed here
+            yield study.build(run, View(name=name, metrics=()))
     yield rejudge.build(run)
 
 

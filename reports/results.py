@@ -114,6 +114,14 @@ def format_share(figure: Measurement | None) -> str:
     return f"{_percent(figure.value)} ({_percent(figure.ci_low)} to {_percent(figure.ci_high)}, n={figure.n})"
 
 
+def format_param(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return " / ".join(map(format_param, value))
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return MISSING if value is None else str(value)
+
+
 def format_multiplier(result: Result) -> str:
     multiplier = result.params.get("multiplier")
     return MISSING if multiplier is None else f"{multiplier:g}"
@@ -133,7 +141,7 @@ def applies(measurement: Measurement | None) -> bool:
     return bool(measurement and (measurement.n or not _DOES_NOT_APPLY.search(measurement.reason or "")))
 
 
-def _cell(measurement: Measurement | None) -> str:
+def format_cell(measurement: Measurement | None) -> str:
     return format_measurement(measurement) if applies(measurement) else MISSING
 
 
@@ -164,9 +172,10 @@ def results_table(
     """A row per result: the `labels` columns, then a column per metric. Empty ones are left out."""
     shown = [metric for metric in metrics if any(result.get(metric.key) for result in results)]
     rows = [
-        [label(result) for label in labels.values()] + [_cell(result.get(metric.key)) for metric in shown]
+        [label(result) for label in labels.values()]
+        + [format_cell(result.get(metric.key)) for metric in shown]
         for result in results
-        if any(_cell(result.get(metric.key)) != MISSING for metric in shown)
+        if any(format_cell(result.get(metric.key)) != MISSING for metric in shown)
     ]
     return Table(caption, [*labels, *(metric.label for metric in shown)], rows, notes, shown)
 
@@ -178,7 +187,7 @@ def sweep_table(caption: str, results: Sequence[Result], step_label: str, metric
     for result in results:
         columns = [sweep(result, metric) for metric in shown]
         for step in sorted({step for column in columns for step in column}):
-            rows.append([result.method, f"{step:g}", *(_cell(c.get(step)) for c in columns)])
+            rows.append([result.method, f"{step:g}", *(format_cell(c.get(step)) for c in columns)])
     return Table(caption, ["Method", step_label, *(metric.label for metric in shown)], rows, metrics=shown)
 
 

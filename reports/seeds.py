@@ -1,22 +1,14 @@
-"""One figure from the same figure under several seeds.
+"""Figures over runs that differ only in their seed."""
 
-The seeds share their prompts, so repeating them does not shrink the uncertainty that comes from the choice
-of prompts. Each side of the interval therefore keeps the runs' own root-mean-square margin, and is widened
-for the spread between seeds. n stays the number of prompts.
-"""
-
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from statistics import fmean
 from typing import NamedTuple
 
-from refusal_bench.benchmark import stats
 from refusal_bench.reports.catalogue import metrics_of, views
 from refusal_bench.reports.document import Block, Group, Paragraph, Section, Table
+from refusal_bench.reports.figures import pool
 from refusal_bench.reports.grouping import Setup, names
 from refusal_bench.reports.results import applies, format_measurement, format_number, select
-from refusal_bench.tracking.records import UNITS, Measurement, Run
+from refusal_bench.tracking.records import Measurement, Run
 
 NOTE = (
     "A figure over several seeds is their mean. Its interval joins the spread between seeds to one run's own "
@@ -47,33 +39,6 @@ def known(setup: Setup, place: Place) -> Measurement | None:
     """The pooled figure, if it is estimable."""
     figure = place.pooled(setup)
     return figure if figure and figure.value is not None else None
-
-
-def pool(per_seed: Sequence[Measurement | None], unit: str) -> Measurement | None:
-    """Not estimable unless every seed is, since leaving out the seeds that failed would flatter the rest."""
-    logged = [m for m in per_seed if m is not None]
-    if len(per_seed) == 1 or not logged:
-        return per_seed[0]
-    first, n, seeds = logged[0], min(m.n for m in logged), len(per_seed)
-    usable = [
-        (m.value, m.value - m.ci_low, math.inf if m.ci_high is None else m.ci_high - m.value)
-        for m in logged
-        if m.value is not None and m.ci_low is not None
-    ]
-    if len(usable) < seeds:
-        reasons = {m and m.reason for m in per_seed}
-        reason = (len(reasons) == 1 and first.reason) or f"{seeds - len(usable)} of {seeds} seeds lack it"
-        return Measurement(first.metric, None, None, None, n, reason, step=first.step)
-    values, *margins = zip(*usable, strict=True)
-    mean, (below, above) = fmean(values), (math.sqrt(fmean(m**2 for m in side)) for side in margins)
-    p_value = max((m.p_value for m in logged if m.p_value is not None), default=None)
-    covers = tuple(dict.fromkeys(source for m in logged for source in m.covers if source != "seeds"))
-    own = stats.Estimate(mean, mean - below, mean + above, n, p_value=p_value, covers=covers)
-    found = stats.across(own, values, "seeds", UNITS[unit])
-    found = replace(found, ci_high=None) if above == math.inf else found
-    reasons = {m.reason for m in logged}
-    found = replace(found, reason=first.reason if len(reasons) == 1 else "a lower bound")
-    return Measurement(first.metric, **vars(found), step=first.step)
 
 
 def build(shown: Sequence[Setup]) -> Section | None:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from refusal_bench.reports.document import Section
-from refusal_bench.reports.grouping import Setup
+from refusal_bench.reports.document import Block, Section
 from refusal_bench.tracking.records import Metric, Result, Run
 
 
@@ -37,6 +36,21 @@ class ProfileFigure(NamedTuple):
     """The largest value that is tried, if that is the same for every model."""
 
 
+class Finding(NamedTuple):
+    """A sentence on one figure, said for each data set on which it is estimable. Of a sweep, it takes the last step."""
+
+    metric: str
+    method: str
+    variant: str
+    text: str
+    """With the `str.format` fields figure, share, control, dataset, model, step and the result's params. It is skipped
+    for a run that lacks one of them."""
+    control: str | None = None
+    """The method whose same figure is `{control}`. Where there is none, the text is cut at its first `|`."""
+    opens: bool = False
+    """Whether it is also among the sentences that open a report and end a run in the terminal."""
+
+
 Weighted = Callable[[pd.DataFrame, np.ndarray], np.ndarray]
 """Given a result's rows and how often each counts, `[resamples, rows]`, the figure in each resample, or NaN."""
 
@@ -57,11 +71,20 @@ class View:
     alias: str = ""
     """What two built-in experiments are called in their results."""
     metrics: Sequence[Metric]
+    title: str = ""
+    intro: str = ""
+    findings: Sequence[Finding] = ()
+    plotted: Sequence[str] = ()
+    """The keys of the metrics to draw: results side by side, and sweeps as lines."""
+    step_label: str | Mapping[str, str] = field(default="Step", hash=False)
+    """What its sweeps vary, by variant if that differs."""
+    shown_params: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The params that get a column in its tables, with their titles."""
+    blocks: Callable[[Run], Iterable[Block]] = lambda _: ()
+    """Further blocks, which follow the tables."""
     sections: Sequence[Callable[[Run], Section | None]] = ()
-    """Each builds a section of the report, or None for a run that has nothing for it. Without any, its figures
-    are given as tables."""
-    summary: Callable[[Setup, str], Iterable[str]] = lambda *_: ()
-    """Its sentences among the findings that open a report, given the newest setup and its main test set."""
+    """Each builds a section of the report, or None for a run that has nothing for it. Without any, its section is made
+    from the fields above and its metrics."""
     rows: Callable[[Run, Result, Metric], pd.DataFrame | None] = stored_rows
     """The table that has a figure's `terms`, with `request`, `prompt` and, for a sweep, `step`."""
     weighted: Mapping[str, Weighted] = field(default_factory=dict, hash=False)

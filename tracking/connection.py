@@ -117,6 +117,17 @@ class Connection:
                 local.write_bytes(content)
                 repository.log_artifact(str(local), parent or None)
 
+    def upload_files(self, run: RunInfo, files: Iterable[Path], folder: str) -> None:
+        repository = self._repository(run)
+        for file in files:
+            repository.log_artifact(str(file), folder)
+
+    def download_file(self, run: RunInfo, path: str, folder: Path) -> None:
+        """Copy a stored file into `folder`, where it appears only once it is whole."""
+        with TemporaryDirectory(dir=folder) as staging:
+            fetched = Path(self._repository(run).download_artifacts(path, staging))
+            fetched.replace(folder / fetched.name)
+
     def download(self, run: RunInfo, path: str) -> bytes | None:
         """The file's content, or None when the run has no such file."""
         location = self._location(run)

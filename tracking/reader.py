@@ -3,14 +3,15 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from mlflow import entities
 
-from refusal_bench.tracking import document, layout
+from refusal_bench.tracking import document, layout, upgrade
 from refusal_bench.tracking.artifacts import LazyArtifacts
 from refusal_bench.tracking.connection import Connection
-from refusal_bench.tracking.records import SCHEMA_VERSION, Measurement, Metric, Result, Run, StoreError
+from refusal_bench.tracking.records import SCHEMA_VERSION, Measurement, Metric, Note, Result, Run, StoreError
 
 _RESTORE = (
     "If the store was moved, put its mlruns folder beside mlflow.db, or set MLFLOW_TRACKING_URI to "
@@ -62,8 +63,18 @@ def _fields(connection: Connection, stored: entities.Run) -> dict[str, Any]:
         return _labels(stored)
     record = document.loads(content)
     _check_version(run_id, record["schema_version"])
-    copied = ("suite", "model", "protocol", "settings", "versions", "digests", "notes", "source_run_id")
+    copied = ("suite", "model", "protocol", "versions", "digests", "notes", "source_run_id")
+    if "warnings" in record:
+        warnings = [Note(**note) for note in record["warnings"]]
+    else:
+        warnings = list(upgrade.warnings_of(record["notes"]))
+    folders = record.get("folders", {})
     return {name: record[name] for name in copied} | {
+        "settings": upgrade.upgrade_stored(record["settings"]),
+        "warnings": warnings,
+        "folders": {
+            name: partial(_fetch_folder, connection, run_id, paths) for name, paths in folders.items()
+        },
         "results": [_result(connection, entry) for entry in record["results"]],
         "metrics": {name: [Metric(**m) for m in own] for name, own in record.get("metrics", {}).items()},
         "artifacts": LazyArtifacts(record["artifacts"], partial(_fetch, connection, run_id)),
@@ -82,13 +93,16 @@ def _measurement(figure: dict[str, Any]) -> Measurement:
 
 
 def _result(connection: Connection, entry: dict[str, Any]) -> Result:
+    params = entry["params"]
+    if entry["experiment"] == "gates" and "outcome" in params:
+        params.setdefault("result", params["outcome"])  # the first release stored only the outcome
     return Result(
         experiment=entry["experiment"],
         method=entry["method"],
         dataset=entry["dataset"],
         variant=entry["variant"],
         measurements=list(map(_measurement, entry["measurements"])),
-        params=entry["params"],
+        params=params,
         artifacts=LazyArtifacts(entry["artifacts"], partial(_fetch, connection, entry["run_id"])),
     )
 
@@ -99,6 +113,13 @@ def _fetch(connection: Connection, run_id: str, path: str) -> bytes:
     if content is None:
         raise StoreError(f"Run {run_id} has lost its {path}. {_RESTORE}")
     return content
+
+
+def _fetch_folder(connection: Connection, run_id: str, paths: list[str], folder: Path) -> None:
+    with connection.errors(f"read the weights of run {run_id} from", _RESTORE):
+        info = connection.client.get_run(run_id).info
+        for path in paths:
+            connection.download_file(info, path, folder)
 
 
 def _check_version(run_id: str, version: int) -> None:

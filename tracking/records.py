@@ -1,9 +1,10 @@
 """What a run stores. Plain records, free of MLflow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from math import inf
+from pathlib import Path
 from typing import Any, Literal
 
 SCHEMA_VERSION = 1
@@ -150,16 +151,25 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Note:
+    """A warning as data. `fields` are JSON values, and `reports.warnings` puts them into words."""
+
+    code: str
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
 class Run:
     """One parent run, as read back.
 
     `model` is the name to show, and says when the model was tuned. `settings` is the resolved suite.
-    `notes` are warnings in plain sentences. `cause` says why a run is FAILED, KILLED or UNREADABLE.
+    `notes` are its `warnings` in plain sentences. `cause` says why a run is FAILED, KILLED or UNREADABLE.
     `artifacts` holds what each experiment collected, as `<experiment>/<file>`, so that it can be scored
     again; a run made that way names the original in `source_run_id`. `tags` are the user's own labels:
     the suite's `tags`, with any changes made in MLflow since. `metrics` has each experiment's records, as they
     were when it ran; a run of the first release has none. `accepted` is when a user last made it its series'
-    baseline, in UTC and ISO form.
+    baseline, in UTC and ISO form. `folders` are the weights that it stored, by name: each is a function that writes
+    that folder's files into an existing directory.
     """
 
     run_id: str
@@ -180,3 +190,5 @@ class Run:
     source_run_id: str | None = None
     metrics: Mapping[str, Sequence[Metric]] = field(default_factory=dict)
     accepted: str | None = None
+    warnings: Sequence[Note] = ()
+    folders: Mapping[str, Callable[[Path], None]] = field(default_factory=dict, compare=False)

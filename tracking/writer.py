@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mlflow import entities
@@ -17,6 +18,7 @@ from refusal_bench.tracking.records import (
     Dataset,
     Measurement,
     Metric,
+    Note,
     Result,
     Run,
     StoreError,
@@ -24,8 +26,10 @@ from refusal_bench.tracking.records import (
 
 _SUITE_FILE = "suite.json"
 _FIGURES = "figures"
+_FOLDERS = "stored-folders"
 _CLAIMS_FILE = "claims.json"
 _REPORT = "report.html"
+_RESERVED = (document.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES, _FOLDERS)
 _COLUMNS = 3
 _RUNNING = "attributes.status = 'RUNNING'"
 
@@ -40,6 +44,8 @@ class RunWriter:
         self._header = header
         self._digests: dict[str, str] = {}
         self._notes: list[str] = []
+        self._warnings: list[dict[str, Any]] = []
+        self._folders: dict[str, list[str]] = {}
         self._paths: dict[str, str] = {}
         self._metrics: dict[str, Any] = {}
         self._methods: dict[str, dict[str, set[str]]] = {}
@@ -75,18 +81,31 @@ class RunWriter:
             self._log(self.run_id, metrics=summary.metrics, tags=summary.tags)
             self._connection.upload(self._info, {_REPORT: page})
 
-    def log_notes(self, notes: Sequence[str]) -> None:
-        if not notes:
+    def log_warnings(self, warnings: Sequence[Note], sentences: Sequence[str]) -> None:
+        """Add warnings to the run, both as data and in the words that users read."""
+        if not (warnings or sentences):
             return
-        self._notes.extend(notes)
+        self._warnings += [document.plain(vars(note)) for note in warnings]
+        self._notes += sentences
         with self._connection.writing():
             self._log(self.run_id, tags={"notes": layout.tag_text("\n".join(self._notes))})
+            self._save()
+
+    def log_folder(self, name: str, folder: Path) -> None:
+        """Store a flat folder's files byte for byte, without reading any whole. They come back as `Run.folders`."""
+        files = sorted(folder.iterdir())
+        if not all(file.is_file() for file in files):
+            raise StoreError(f"Cannot store {folder} as {name!r}: it must hold only files.")
+        path = stored_path(f"{_FOLDERS}/{name}")
+        with self._connection.writing():
+            self._connection.upload_files(self._info, files, path)
+            self._folders[name] = [f"{path}/{file.name}" for file in files]
             self._save()
 
     def log_artifacts(self, artifacts: Mapping[str, Any]) -> None:
         """Store files on the parent, by the suffix rules of `Result.artifacts`."""
         for name in artifacts:
-            if name.partition("/")[0].lower() in (document.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES):
+            if name.partition("/")[0].lower() in _RESERVED:
                 raise StoreError(f"The artifact name {name!r} is reserved. Choose another.")
         files = to_files(artifacts)
         with self._connection.writing():
@@ -188,7 +207,14 @@ class RunWriter:
         )
 
     def _save(self) -> None:
-        state = {**self._header, "digests": self._digests, "notes": self._notes, "artifacts": self._paths}
+        state = {
+            **self._header,
+            "digests": self._digests,
+            "notes": self._notes,
+            "warnings": self._warnings,
+            "artifacts": self._paths,
+            "folders": self._folders,
+        }
         content = document.dumps(
             {**document.wrap(state), "metrics": self._metrics, "results": list(self._results.values())}
         )

@@ -7,10 +7,12 @@ with the reason, and never a zero.
 
 from refusal_bench.benchmark.stats.crossings import BEYOND, crossing, first_fall
 from refusal_bench.benchmark.stats.differences import (
+    bootstrap_difference,
+    difference_bounds,
     holm,
+    mean_ratio,
     paired_difference,
-    random_signs,
-    sign_flip_p_value,
+    ratio_difference,
 )
 from refusal_bench.benchmark.stats.estimate import (
     CORRELATION,
@@ -18,6 +20,7 @@ from refusal_bench.benchmark.stats.estimate import (
     SHARE,
     SHARE_DIFFERENCE,
     UNBOUNDED,
+    UNDEFINED,
     Bounds,
     Estimate,
     Z,
@@ -36,7 +39,6 @@ from refusal_bench.benchmark.stats.rates import (
     rate_ratio,
     sum_of_rates,
     wilson,
-    with_width,
 )
 from refusal_bench.benchmark.stats.repeats import across, across_all
 from refusal_bench.benchmark.stats.resampling import (
@@ -57,6 +59,7 @@ __all__ = [
     "SHARE",
     "SHARE_DIFFERENCE",
     "UNBOUNDED",
+    "UNDEFINED",
     "Bounds",
     "Estimate",
     "Part",
@@ -66,26 +69,28 @@ __all__ = [
     "across_all",
     "around",
     "bootstrap",
+    "bootstrap_difference",
     "by_request",
     "corrected_rate",
     "correlation",
     "crossing",
+    "difference_bounds",
     "first_fall",
     "holm",
     "interval",
     "margin",
     "mean",
+    "mean_ratio",
     "not_estimable",
     "paired_difference",
     "part",
     "pocock_factor",
-    "random_signs",
     "rate",
     "rate_ratio",
     "ratio",
+    "ratio_difference",
     "relative_fall",
     "resample",
-    "sign_flip_p_value",
     "spearman",
     "student",
     "sum_of_falls",
@@ -95,5 +100,4 @@ __all__ = [
     "weights",
     "widened",
     "wilson",
-    "with_width",
 ]

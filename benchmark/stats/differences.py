@@ -1,48 +1,132 @@
-"""Paired differences, their p-values, and the correction of a family of them."""
+"""Paired differences, their p-values, and the correction of a family of them.
 
-from collections.abc import Sequence
+A figure is a pooled ratio, `Σtop / Σbottom`, or the mean of several. Each side is given as `[requests, terms]`: each
+request's sums, with tops and bottoms alternating. The one test swaps the two sides within requests.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import isfinite
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from refusal_bench.benchmark.stats.estimate import SHARE_DIFFERENCE, UNBOUNDED, Bounds, Estimate, by_request
-from refusal_bench.benchmark.stats.means import mean
+from refusal_bench.benchmark.stats.estimate import (
+    MIN_CASES,
+    SHARE,
+    UNBOUNDED,
+    UNDEFINED,
+    Bounds,
+    Estimate,
+    by_request,
+    not_estimable,
+    too_few,
+)
+from refusal_bench.benchmark.stats.means import sum_of_falls, sum_of_ratios
+from refusal_bench.benchmark.stats.rates import sum_of_rates
+from refusal_bench.benchmark.stats.resampling import interval
+from refusal_bench.benchmark.stats.score import part
 
-FLIPS = 20_000
+_EXACT_UP_TO = 15
+_BATCH, _BATCHES = 2_000, 25
+_ENOUGH = 200
+"""Drawing stops once this many swaps were as extreme, which puts the p-value within about 14% of exact."""
 
 
-def random_signs(requests: int) -> NDArray[np.float64]:
-    return np.random.default_rng(0).choice([-1.0, 1.0], size=(FLIPS, requests))
+def mean_ratio(sums: np.ndarray) -> np.ndarray:
+    """Return the mean of the ratios whose tops and bottoms alternate along the last axis."""
+    return (sums[..., 0::2] / sums[..., 1::2]).mean(axis=-1)
 
 
-def sign_flip_p_value(sums: np.ndarray, signs: np.ndarray) -> float:
-    """Two-sided, from each request's summed differences and the `random_signs` for that many requests."""
-    rounding = 1e-12 * max(1.0, np.abs(sums).sum())
-    return (int((np.abs(signs @ sums) >= abs(sums.sum()) - rounding).sum()) + 1) / (len(signs) + 1)
+def difference_bounds(bounds: Bounds) -> Bounds:
+    """Return the range of a difference between two figures that lie within `bounds`."""
+    low, high = bounds
+    return low - high, high - low
 
 
-def paired_difference(
-    a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None, bounds: Bounds | None = None
-) -> Estimate:
-    """The mean of `a − b` over the same rows, with a two-sided sign-flip p-value.
+def _swaps(n: int) -> Iterator[np.ndarray]:
+    """Yield batches of `[swaps, n]` zeros and ones: all that there are, if they are few."""
+    if n <= _EXACT_UP_TO:
+        yield (np.arange(2**n)[:, None] >> np.arange(n)) & 1
+        return
+    rng = np.random.default_rng(0)
+    for _ in range(_BATCHES):
+        yield rng.integers(2, size=(_BATCH, n), dtype=bool)
 
-    `bounds` are those of `a − b`. Without them, values from 0 to 1 of which any is exactly 0 or 1 are taken for
-    verdicts or means of verdicts, and any others as unbounded.
+
+def _permutation_p_value(a: np.ndarray, b: np.ndarray) -> float:
+    # A ratio has no scale, but two SAEs' activations do: unscaled, the larger would swamp every swap.
+    a, b = (side / side[:, 1::2].sum(axis=0).repeat(2) for side in (a, b))
+    moves = (b - a)[(a != b).any(axis=1)]
+    total_a, total_b = a.sum(axis=0), b.sum(axis=0)
+    observed = abs(mean_ratio(total_a) - mean_ratio(total_b))
+    rounding = 1e-12 * max(np.abs(a[:, 0::2]).sum(), np.abs(b[:, 0::2]).sum())
+    extreme = drawn = int(len(moves) > _EXACT_UP_TO)  # a random sample of swaps also counts the data itself
+    for swaps in _swaps(len(moves)):
+        moved = swaps.astype(float) @ moves
+        milder = np.abs(mean_ratio(total_a + moved) - mean_ratio(total_b - moved)) < observed - rounding
+        extreme += int((~milder).sum())
+        drawn += len(swaps)
+        if extreme >= _ENOUGH:
+            break
+    return extreme / drawn
+
+
+def _difference_interval(a: np.ndarray, b: np.ndarray, bounds: Bounds, falls: bool) -> Estimate:
+    n_ratios = a.shape[1] // 2
+    tops, bottoms = np.hstack([a, b]).T[0::2], np.hstack([a, b]).T[1::2]
+    weights = [1 / n_ratios] * n_ratios + [-1 / n_ratios] * n_ratios
+    if falls:
+        return sum_of_falls(tops, bottoms, weights)
+    part_bounds = bounds
+    if np.array_equal(a[:, 1::2], b[:, 1::2]):  # then it is a ratio of differences, which is tighter
+        tops, bottoms, weights = (a - b).T[0::2], a.T[1::2], weights[:n_ratios]
+        part_bounds = difference_bounds(bounds)
+    if not isfinite(bounds[1] - bounds[0]):
+        return sum_of_ratios(np.array(weights)[:, None] * tops, bottoms)
+    parts = [part(t, n, part_bounds).times(w) for t, n, w in zip(tops, bottoms, weights, strict=True)]
+    return sum_of_rates(parts, difference_bounds(bounds))
+
+
+@np.errstate(all="ignore")
+def ratio_difference(a: np.ndarray, b: np.ndarray, bounds: Bounds, *, falls: bool = False) -> Estimate:
+    """Return `a`'s figure less `b`'s, with a two-sided permutation p-value.
+
+    Each figure lies within `bounds`. With `falls`, each gets the margins of `sum_of_falls`.
+    """
+    if len(a) < MIN_CASES:
+        return too_few(len(a))
+    if not isfinite(mean_ratio(a.sum(axis=0)) - mean_ratio(b.sum(axis=0))):
+        return not_estimable(UNDEFINED, len(a))
+    estimate = _difference_interval(a, b, bounds, falls)
+    return estimate if estimate.value is None else replace(estimate, p_value=_permutation_p_value(a, b))
+
+
+def paired_difference(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
+    """Return `ratio_difference` for the means of two columns of the same rows.
+
+    Values from 0 to 1 of which any is exactly 0 or 1 are taken for verdicts or their means, and others as unbounded.
     """
     both = np.array([np.asarray(side, dtype=float) for side in (a, b)])
-    if bounds is None:
-        verdicts = ((both >= 0) & (both <= 1)).all() and ((both == 0) | (both == 1)).any()
-        bounds = SHARE_DIFFERENCE if verdicts else UNBOUNDED
-    estimate = mean(both[0] - both[1], requests, bounds)
+    are_verdicts = ((both >= 0) & (both <= 1)).all() and ((both == 0) | (both == 1)).any()
+    sums_a, sums_b = (by_request(requests, side, np.ones(len(side))).T for side in both)
+    return ratio_difference(sums_a, sums_b, SHARE if are_verdicts else UNBOUNDED)
+
+
+def bootstrap_difference(differences: np.ndarray, n: int) -> Estimate:
+    """Return a difference of figures that are no ratios, given it on the data and then in each resample."""
+    value, draws = float(differences[0]), differences[1:]
+    if not isfinite(value):
+        return not_estimable(UNDEFINED, n)
+    estimate = interval(value, draws, n)
     if estimate.value is None:
         return estimate
-    [sums] = by_request(requests, both[0] - both[1])
-    return replace(estimate, p_value=sign_flip_p_value(sums, random_signs(len(sums))))
+    against = int((~(np.sign(value) * draws > 0)).sum())
+    return replace(estimate, p_value=min(1.0, 2 * (against + 1) / (len(draws) + 1)))
 
 
 def holm(estimates: Sequence[Estimate]) -> list[Estimate]:
-    """The same estimates, their p-values corrected as one family by Holm's step-down method."""
+    """Return the same estimates, their p-values corrected as one family by Holm's step-down method."""
     tested = sorted((e.p_value, i) for i, e in enumerate(estimates) if e.p_value is not None)
     corrected, floor = list(estimates), 0.0
     for rank, (p_value, i) in enumerate(tested):

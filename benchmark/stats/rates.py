@@ -117,11 +117,3 @@ def corrected_rate(judged: ArrayLike, labels: ArrayLike, requests: ArrayLike | N
     unlabelled = sqrt(1 - sampled.mean())
     below, above = hypot(below, unlabelled * correction.below), hypot(above, unlabelled * correction.above)
     return replace(around(value, below, above, len(sizes), SHARE), covers=("prompts", "judge"))
-
-
-def with_width(difference: Estimate, cases: int) -> Estimate:
-    """A difference of shares that was the same in every case, given the margin of Wilson's bound for `cases`."""
-    if difference.value is None or not np.isclose(difference.ci_low or 0, difference.ci_high or 0, rtol=0):
-        return difference
-    wider = around(difference.value, margin(1, 0, cases), margin(1, 0, cases), cases, SHARE_DIFFERENCE)
-    return replace(difference, ci_low=wider.ci_low, ci_high=wider.ci_high)

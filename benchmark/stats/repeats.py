@@ -9,6 +9,7 @@ from dataclasses import replace
 from math import exp, hypot, log, sqrt
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from refusal_bench.benchmark.stats.estimate import UNBOUNDED, Bounds, Estimate, Z
 
@@ -37,7 +38,7 @@ def _implied_p_value(distance: float, own: float, spreads: Sequence[tuple[float,
 
 
 def across_all(
-    estimate: Estimate, repeats: Sequence[tuple[str, Sequence[float]]], bounds: Bounds = UNBOUNDED
+    estimate: Estimate, repeats: Sequence[tuple[str, ArrayLike]], bounds: Bounds = UNBOUNDED
 ) -> Estimate:
     """`across` for several independent sets of repeats at once, each after the name of its source."""
     sets = [(source, np.asarray(values, dtype=float)) for source, values in repeats]

@@ -106,11 +106,13 @@ def flips(change: Change) -> list[Flip]:
 
     Of several SAE seeds, the first is shown.
     """
-    a, b = change.a.cases(), change.b.cases()
-    if a is None or b is None or not (a.is_share and "reply" in a.rows and "reply" in b.rows):
+    if change.a.metric.unit != "share" or not (change.a.cases() and change.b.cases()):
+        return []
+    a, b = change.a.rows(), change.b.rows()
+    if a is None or b is None or "reply" not in a or "reply" not in b:
         return []
     [term] = change.b.metric.terms[:1]
-    before, after = (first_seed(cases.rows).dropna(subset=term) for cases in (a, b))
+    before, after = (first_seed(rows).dropna(subset=term).set_index(["request", "prompt"]) for rows in (a, b))
     before, after = before.align(after, join="inner", axis=0)
     flipped = before[term] != after[term]
     noise, called = bool(_is_noise(change, flipped)), change.b.metric.outcomes

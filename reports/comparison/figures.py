@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
+import pandas as pd
+
 from refusal_bench.benchmark import stats
-from refusal_bench.reports.catalogue import metrics_of, views
-from refusal_bench.reports.comparison.cases import Cases, cases_of
-from refusal_bench.reports.comparison.paired import Paired, paired
-from refusal_bench.reports.comparison.resampled import resampled
+from refusal_bench.reports.catalogue import is_built_in, metric_of, views
+from refusal_bench.reports.figures import Cases, Paired, cases, has_terms, paired
 from refusal_bench.reports.results import ALPHA
+from refusal_bench.reports.view import Weighted, stored_rows
 from refusal_bench.tracking.records import Direction, Measurement, Metric, Result, Run
 
 Verdict = Literal["worse", "better", "changed", "not significant", "not tested"]
@@ -38,18 +40,34 @@ class Figure:
 
     @property
     def metric(self) -> Metric:
-        """One that neither the run nor an installed experiment describes has a bare record."""
-        key = self.measurement.metric
-        return metrics_of(self.result.experiment, self.run).get(key) or Metric(key, key, "")
+        return metric_of(self.result.experiment, self.measurement.metric, self.run)
 
     @property
     def family(self) -> Literal["primary", "secondary"]:
         return "primary" if (self.result.method, self.result.variant) in self.metric.primary else "secondary"
 
-    def cases(self) -> Cases | None:
-        if self.measurement.value is None or "judge" in self.measurement.covers:
+    def rows(self) -> pd.DataFrame | None:
+        """Return the stored rows behind an estimable figure, or None if it cannot be taken apart by prompt."""
+        figure, view = self.measurement, views().get(self.result.experiment)
+        if figure.value is None or "judge" in figure.covers or not self.metric.terms:
             return None
-        return cases_of(self.run, self.result, self.metric, self.measurement)
+        rows = (view.rows if view else stored_rows)(self.run, self.result, self.metric)
+        if rows is None or not has_terms(self.metric, rows) or not {"request", "prompt"} <= set(rows.columns):
+            return None
+        if figure.step is None:
+            return rows
+        return rows[rows.step == figure.step] if "step" in rows else None
+
+    @np.errstate(all="ignore")
+    def cases(self) -> Cases | None:
+        """Return the figure by prompt. Unless its experiment is built in, its terms must add up to its value."""
+        if (rows := self.rows()) is None or rows.empty:
+            return None
+        parts, view = cases(self.metric, rows), views().get(self.result.experiment)
+        if view and is_built_in(view.name):
+            return parts
+        value = stats.mean_ratio(parts.terms.sum().to_numpy())
+        return parts if np.isclose(value, self.measurement.value or 0, rtol=1e-4, atol=1e-6) else None
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,24 @@ def figures_of(run: Run) -> dict[Key, Figure]:
         if r.experiment != "gates"
         for m in r.measurements
     }
+
+
+@np.errstate(all="ignore")
+def resampled(a: pd.DataFrame, b: pd.DataFrame, figure: Weighted) -> Paired:
+    """Pair a figure that is no ratio of sums, by a bootstrap over the requests that two runs share.
+
+    `n` counts the harmful requests, since harmless ones only set such a figure's scale.
+    """
+    shared = pd.Index(sorted(set(a.request) & set(b.request)))
+    a, b = (rows[rows.request.isin(shared)] for rows in (a, b))
+    if (n := a.request[a.harmful].nunique()) < stats.MIN_CASES:
+        return Paired(stats.not_estimable(f"the runs share {n} of the {stats.MIN_CASES} cases needed", n))
+    counts = np.vstack([np.ones(len(shared)), stats.weights(len(shared))])
+    before, after = (figure(rows, counts[:, shared.get_indexer(rows.request)]) for rows in (a, b))
+    difference = stats.bootstrap_difference(after - before, n)
+    if difference.value is None:
+        return Paired(difference)
+    return Paired(difference, float(before[0]), float(after[0]))
 
 
 def _paired(a: Figure, b: Figure) -> Paired:

@@ -29,8 +29,7 @@ _FAILURES = {"breached": "Gate breached", "could not tell": "Gate could not tell
 
 
 def _result(check: Result) -> str:
-    """The first release stored a check that could not be made as breached."""
-    return str(check.params.get("result", check.params["outcome"]))
+    return str(check.params["result"])
 
 
 def failures(run: Run) -> list[tuple[str, str]]:

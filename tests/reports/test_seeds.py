@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from refusal_bench.benchmark.stats import wilson
-from refusal_bench.reports.seeds import pool
+from refusal_bench.reports.figures import pool
 from refusal_bench.tracking.records import Measurement
 
 

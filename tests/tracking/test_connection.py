@@ -58,5 +58,5 @@ def test_a_real_server_from_first_run_to_outage(server, blank_database, folder, 
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with pytest.raises(WriteError, match="Run the command again") as raised, start(store) as writer:
         server.kill()
-        writer.log_notes(["Lost."])
+        writer.log_digests({"lost": "d"})
     assert "hunter2" not in str(raised.value)

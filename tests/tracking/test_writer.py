@@ -13,7 +13,7 @@ import pytest
 
 from refusal_bench.tracking import owner
 from refusal_bench.tracking.connection import Connection
-from refusal_bench.tracking.records import Dataset, Measurement, Result, StoreError
+from refusal_bench.tracking.records import Dataset, Measurement, Note, Result, StoreError
 from refusal_bench.tracking.store import Store
 
 ROWS = pd.DataFrame({"id": ["007", "8"], "p": [1e-12, 0.1 + 0.2], "refused": [True, False]})
@@ -40,8 +40,8 @@ def test_everything_reads_back_exactly(store, start):
     with start(store, settings=settings, source_run_id=source.run_id) as writer:
         writer.log_digests({"model": "m"})
         writer.log_digests({"data (1).csv": "d"})
-        writer.log_notes(["One."])
-        writer.log_notes(["Two."])
+        writer.log_warnings([Note("a", {"layer": 3})], ["One."])
+        writer.log_warnings([Note("b")], ["Two."])
         writer.log_artifacts({"s/r.parquet": ROWS, "s/f.json": {"ids": np.arange(2)}, "p/x.bin": b"\0\xff"})
         writer.log_result(RESULT)
         assert len(store.load(writer.run_id).results) == 1
@@ -50,11 +50,46 @@ def test_everything_reads_back_exactly(store, start):
     assert (run.suite, run.model, run.protocol) == ("quick", "tiny (tuned)", "holdout")
     assert repr(run.settings) == repr(settings)
     assert (run.versions, run.notes) == ({"torch": "2.1"}, ["One.", "Two."])
+    assert run.warnings == [Note("a", {"layer": 3}), Note("b")]
     assert run.digests == {"model": "m", "data (1).csv": "d"}
     assert repr(replace(run.results[0], artifacts={})) == repr(replace(RESULT, artifacts={}))
     assert (run.artifacts["s/f.json"], run.artifacts["p/x.bin"]) == ({"ids": [0, 1]}, b"\0\xff")
     pd.testing.assert_frame_equal(run.artifacts["s/r.parquet"], ROWS, check_exact=True)
     pd.testing.assert_frame_equal(run.results[0].artifacts["rows.parquet"], ROWS, check_exact=True)
+
+
+def test_a_folder_comes_back_byte_for_byte_after_the_store_moves(store, start, folder, tmp_path):
+    files = {"weights.safetensors": os.urandom(300_000), "cfg.json": b'{"k":  8}\r\n', "é 1.parquet": b""}
+    source, target = tmp_path / "source", tmp_path / "target"
+    source.mkdir()
+    target.mkdir()
+    for name, content in files.items():
+        (source / name).write_bytes(content)
+    with start(store) as writer:
+        writer.log_folder("saes/layer_18", source)
+        with pytest.raises(StoreError, match="nested"):
+            writer.log_folder("nested", tmp_path)
+    shutil.rmtree(source)
+    moved = shutil.move(folder, tmp_path / "moved")
+    run = Store(f"sqlite:///{moved}/mlflow.db").load(writer.run_id)
+    assert list(run.folders) == ["saes/layer_18"] and not run.artifacts
+    run.folders["saes/layer_18"](target)
+    assert {file.name: file.read_bytes() for file in target.iterdir()} == files
+    next(moved.rglob("cfg.json")).unlink()
+    with pytest.raises(StoreError, match=r"cfg\.json"):
+        run.folders["saes/layer_18"](target)
+
+
+def test_a_run_in_an_earlier_shape_is_read_in_todays(store, start, folder):
+    with start(store, settings={"version": 1, "protocol": "holdout"}) as writer:
+        writer.log_result(Result("gates", "threshold", "d", "1", [], {"outcome": "breached"}))
+    path = next(folder.rglob("run.json"))
+    record = json.loads(path.read_text()) | {"notes": ["Rows left out (twins): 3."]}
+    path.write_text(json.dumps({k: v for k, v in record.items() if k not in ("warnings", "folders")}))
+    run = store.load(writer.run_id)
+    assert run.settings["judge"]["refusal"] == {"kind": "rules"} and "protocol" not in run.settings
+    assert [note.code for note in run.warnings] == ["rows_left_out"] and not run.folders
+    assert run.results[0].params == {"outcome": "breached", "result": "breached"}
 
 
 def test_numpy_numbers_and_nan_survive_in_strict_json(store, start, folder):
@@ -226,7 +261,7 @@ def test_the_original_exception_outlives_the_store(store, start, folder):
     with pytest.raises(ZeroDivisionError), start(store) as writer:
         shutil.rmtree(folder)
         with pytest.raises(StoreError, match="Cannot write to the tracking store"):
-            writer.log_notes(["Lost."])
+            writer.log_digests({"lost": "d"})
         raise ZeroDivisionError
 
 

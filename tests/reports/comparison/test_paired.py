@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from refusal_bench.reports.comparison.cases import from_terms
+from refusal_bench.reports.comparison.paired import paired
 from scipy import stats as scipy
 from sklearn.metrics import balanced_accuracy_score
 
 from refusal_bench.benchmark import stats
-from refusal_bench.reports.comparison.cases import from_terms
-from refusal_bench.reports.comparison.paired import paired
 
 
 def cases(*terms, requests=None, prompts=None, unit="number", **columns):
