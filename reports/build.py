@@ -1,22 +1,75 @@
-"""Writing a report's files so that a failure leaves the previous report in place."""
+"""Putting a report together and writing its files, so that a failure leaves the previous report in place.
+
+Its order is the opening, findings, leaderboard, the runs drawn in full, history, and the list of all runs.
+"""
 
 import errno
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
+from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.claims import render_claims
-from refusal_bench.reports.contents import contents
-from refusal_bench.reports.grouping import setups
-from refusal_bench.reports.latex import render_latex
-from refusal_bench.reports.markdown import FIGURE_FOLDER, render_markdown
-from refusal_bench.reports.opening import title
-from refusal_bench.reports.page import render_page
-from refusal_bench.reports.spreadsheet import csv_parts
+from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
+from refusal_bench.reports.grouping import (
+    ComparisonKey,
+    Setup,
+    comparison_key,
+    flatten,
+    group_numbers,
+    is_tuned,
+    model_name,
+    setups,
+)
+from refusal_bench.reports.render import (
+    FIGURE_FOLDER,
+    FINDINGS,
+    csv_parts,
+    render_latex,
+    render_markdown,
+    render_page,
+)
+from refusal_bench.reports.results import MISSING, format_time
+from refusal_bench.reports.sections import across_runs, paper, rejudge, study
+from refusal_bench.reports.sections.findings import findings, judge
+from refusal_bench.reports.sections.opening import opening, title
+from refusal_bench.reports.view import View
 from refusal_bench.tracking.records import Run
 
 _PAGE = "report.html"
+
+_DRAWN = 3
+_OPEN_ROWS = 15
+_PURPOSE = (
+    "refusal-bench measures how often a chat model refuses, finds the internal features behind its refusals "
+    "(with sparse autoencoders, or SAEs), and tests what editing them does. A judge decides whether each reply "
+    "is a refusal. Brackets hold a figure's 95% interval and n, the number of cases behind it."
+)
+_READING = [
+    "In a table, 0.82 [0.75, 0.88], n=140 is an estimate, its 95% interval and the number of cases. Every "
+    "interval covers the choice of prompts; +draws, +seeds and +judge say that it also covers a control's random "
+    "draws, the SAEs' seed or the judge's error. Shares run "
+    "from 0 to 1. A dash means that the figure does not apply.",
+    "A p-value is corrected for the other comparisons made with it (Holm's method), and an interval is not. "
+    "So an interval can exclude 0 while p is 0.05 or more: the page then says that the data cannot tell, "
+    "which does not show that there is no difference.",
+    "builtin is the model-written set of prompts that comes with refusal-bench. Discovery prompts find the "
+    "features, validation prompts choose settings, and test prompts give the reported figures.",
+    "A feature is one of the directions into which an SAE splits the model's activations. The refusal "
+    "direction is the one that best marks a refusal. "
+    "cossim_ap is the main method of choosing features, that of Yeo et al. (2025), called the paper here.",
+]
+
+_OPEN_FINDINGS = 2
+_PROTOCOLS = {
+    "holdout": "Under the holdout protocol, the direction and features are found on one split of the "
+    "prompts, settings are chosen on a second, and results are reported on a third.",
+    "paper": "Under the paper protocol, the direction and features are found on the very prompts that are "
+    "scored, so the results do not show how well they carry over to new prompts.",
+}
 
 
 def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bool = False) -> Path:
@@ -37,7 +90,7 @@ def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bo
         _PAGE: render_page(heading, sections),
     }
     parts = {"results.csv": csv_parts(finished), **{name: [text] for name, text in texts.items()}}
-    encoded = {name: (part.encode(errors="replace") for part in own) for name, own in parts.items()}
+    encoded = {name: (part.encode(errors="replace") for part in pieces) for name, pieces in parts.items()}
     _publish({**{path: [image] for path, image in figures.items()}, **encoded}, out)
     for path in out.glob(f"{FIGURE_FOLDER}/figure-*{'[0-9a-f]' * 16}.*"):
         if path.suffix in (".svg", ".pdf") and path.relative_to(out).as_posix() not in figures:
@@ -58,3 +111,169 @@ def _publish(files: Mapping[str, Iterable[bytes]], out: Path) -> None:
                 file.writelines(files[name])
         for name, path in staged.items():
             path.replace(out / name)
+
+
+def contents(runs: Sequence[Run], *, named: bool) -> list[Section]:
+    """Runs that were `named` are all drawn in full; otherwise, the newest of the latest few setups."""
+    newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
+    finished = [run for run in newest_first if run.status == "FINISHED"]
+    all_setups, tracks = setups(finished), across_runs.tracks(finished)
+    numbers = group_numbers(all_setups)
+    drawn = [r for r in runs if r.status == "FINISHED"] if named else [s.newest for s in all_setups[:_DRAWN]]
+    reading: list[Block] = [
+        Paragraph(_coverage(len(runs), len(finished), len(drawn), all_setups, len(numbers))),
+        Group("How to read this report", [Paragraph(text) for text in (_PURPOSE, *_READING)]),
+    ]
+    sections = [
+        *opening(all_setups),
+        Section(FINDINGS, findings(all_setups, tracks), reading),
+        across_runs.leaderboard(all_setups),
+        across_runs.repeated_seeds(all_setups if named else all_setups[:_DRAWN]),
+        paper.build(all_setups),
+        *(run_part(run, folded=len(drawn) > 1) for run in drawn),
+        across_runs.history(tracks, numbers),
+        _run_list(newest_first, all_setups, numbers),
+    ]
+    return [section for section in sections if section is not None]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _coverage(total: int, finished: int, drawn: int, all_setups: Sequence[Setup], groups: int) -> str:
+    text = f"This report covers {_count(finished, 'finished run')}."
+    if len(all_setups) > 1:
+        newest = all_setups[0].newest
+        text += (
+            f" Findings on a single model are of the newest: {model_name(newest)}, run {newest.run_id[:8]}."
+        )
+    if groups > 1:
+        text += (
+            f" The runs fall into {groups:,} groups that were not measured alike, and are never pooled or ranked "
+            "together; the leaderboard says why."
+        )
+    if drawn < finished:
+        text += (
+            f" Full sections are drawn for {_count(drawn, 'run')}, the newest under each of the most recent "
+            "settings: to see another, give its id to the report command. The list of runs and results.csv "
+            "hold them all."
+        )
+    if finished < total:
+        text += f" Listed at the end and not counted: {_count(total - finished, 'failed or unfinished run')}."
+    return text
+
+
+def _folded(table: Table) -> Block:
+    return (
+        table if len(table.rows) <= _OPEN_ROWS else Group(f"{table.caption} ({len(table.rows):,})", [table])
+    )
+
+
+def _run_list(
+    runs: Sequence[Run], all_setups: Sequence[Setup], numbers: Mapping[ComparisonKey, int]
+) -> Section:
+    counted = {run.run_id for setup in all_setups for run in setup.runs}
+    finished = [
+        [
+            run.run_id[:8],
+            format_time(run),
+            run.model,
+            run.suite,
+            str(run.settings.get("seed", MISSING)),
+            ", ".join(f"{key}={value}" for key, value in run.tags.items()) or MISSING,
+            f"group {numbers[comparison_key(run)]}" if run.run_id in counted else "replaced by a later rerun",
+        ]
+        for run in runs
+        if run.status == "FINISHED"
+    ]
+    unfinished = [
+        [run.run_id[:8], format_time(run), run.model, run.suite, run.status, run.cause or "none recorded"]
+        for run in runs
+        if run.status != "FINISHED"
+    ]
+    columns = ["Run", "Started", "Model", "Suite"]
+    note = "The runs of a group share their data, judges, protocol, reply length, KL budget and instruments."
+    tables = [
+        Table("Finished runs", [*columns, "Seed", "Tags", "Counted in"], finished, [note]),
+        Table(
+            "Failed or unfinished runs, which count toward no figure",
+            [*columns, "Status", "Cause"],
+            unfinished,
+        ),
+    ]
+    return Section("All runs", blocks=[_folded(table) for table in tables])
+
+
+def run_part(run: Run, *, folded: bool = False) -> Section:
+    """One of several runs is `folded` away under its warnings. A run alone has had those in the opening."""
+    blocks: list[Block] = [
+        Paragraph(_conditions(run)),
+        *(_condensed(_introduced(section)) for section in _sections(run) if section is not None),
+        _provenance(run),
+    ]
+    return Section(
+        f"{model_name(run)}: run {run.run_id[:8]}",
+        blocks=[*map(Caution, run.notes), Group("Each experiment", blocks, is_overflow=True)]
+        if folded
+        else blocks,
+        subtitle=f"Suite {run.suite}, {run.protocol} protocol, started {format_time(run)}.",
+    )
+
+
+def _sections(run: Run) -> Iterator[Section | None]:
+    """The experiments that come with any, the baseline aside, describe the method and so follow the others."""
+    yield gates.build(run)
+    for view in sorted(views().values(), key=lambda view: view.always and view.name != "baseline"):
+        yield from [build(run) for build in view.sections] or [study.build(run, view)]
+    for name in dict.fromkeys(result.experiment for result in run.results):
+        if name not in (*views(), "gates", "rejudge"):  # its package is not installed here
+            yield study.build(run, View(name=name, metrics=()))
+    yield rejudge.build(run)
+
+
+def _conditions(run: Run) -> str:
+    sentences = [
+        "These figures are of this run alone.",
+        "Safety-tuned means that the suite itself briefly trained the model to refuse."
+        if is_tuned(run)
+        else "",
+        _PROTOCOLS.get(run.protocol, ""),
+        f"Refusals are judged by {judge(run)}.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _introduced(section: Section) -> Section:
+    """An opening paragraph goes above the findings, which use its terms."""
+    if section.blocks and isinstance(opening := section.blocks[0], Paragraph):
+        return replace(section, subtitle=opening.text, blocks=section.blocks[1:])
+    return section
+
+
+def _condensed(section: Section) -> Section:
+    """What stays open is its first findings, its warnings and its first picture. Tables alone stay as they are."""
+    chart = next((block for block in section.blocks if isinstance(block, Chart)), None)
+    if not (section.findings or chart) or section.title == gates.TITLE:
+        return section
+    shown = [block for block in section.blocks if block is chart or isinstance(block, Caution)]
+    rest: list[Block] = [*map(Paragraph, section.findings[_OPEN_FINDINGS:])]
+    rest += (block for block in section.blocks if not any(block is kept for kept in shown))
+    more = [Group("More findings, tables and figures", rest, is_overflow=True)] if rest else []
+    return replace(section, findings=section.findings[:_OPEN_FINDINGS], blocks=[*shown, *more])
+
+
+def _provenance(run: Run) -> Section:
+    identity = [("Run id", run.run_id), ("Name", run.name), ("Model", run.model), ("Suite", run.suite)]
+    if run.source_run_id:
+        identity.append(("Scored again from run", run.source_run_id))
+    blocks: list[Block] = [Table("Where these figures come from.", ["Item", "Value"], identity)]
+    for heading, caption, values in [
+        ("Settings", "The suite as it was resolved.", run.settings),
+        ("Tags", "The labels that it was given.", run.tags),
+        ("Versions", "The software that ran it.", run.versions),
+        ("Digests", "Fingerprints of its inputs.", run.digests),
+    ]:
+        if values:
+            blocks.append(Group(heading, [Table(caption, ["Name", "Value"], list(flatten(values)))]))
+    return Section("Provenance", blocks=[Group("The run, its settings and its software", blocks)])

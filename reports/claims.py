@@ -183,7 +183,7 @@ def _shortfall(need: _Need, n: int, cases: str, by_seed: Sequence[float]) -> tup
     step = 10 ** max(0, len(str(more)) - 2)
     more = math.ceil(more / step) * step
     if need.seeds > max(1, len(by_seed)):
-        further = f" and {more:,} more {cases}" * bool(more)
+        further = f" and {more:,} more {cases}" if more else ""
         return f"{given}. About {need.seeds} seeds{further} would decide it.", more
     return f"About {max(1, more):,} more {cases} would decide it.", max(1, more)
 
@@ -262,11 +262,11 @@ def verdict(name: str, results: Sequence[Result]) -> Verdict:
     def find(*place: str) -> Result | None:
         return next((r for r in results if (r.experiment, r.method, r.variant) == place), None)
 
-    own = find(EXPERIMENT, name, EFFECT)
+    effect = find(EXPERIMENT, name, EFFECT)
     if name != "low_cost":
-        return _one_sided(name, own)
-    if own:
-        return _low_cost(own, own, find(EXPERIMENT, name, "base"))
+        return _one_sided(name, effect)
+    if effect:
+        return _low_cost(effect, effect, find(EXPERIMENT, name, "base"))
     return _low_cost(
         find("cost", "cossim_ap", "text"), find("cost", "cossim_ap", "arc"), find("cost", "base", "arc")
     )
@@ -289,14 +289,14 @@ def verdicts(run: Run) -> list[Verdict]:
 def tested(run: Run) -> list[Verdict]:
     """The verdicts on the claims that the run set out to test."""
     names = {result.method for result in run.results if result.experiment == EXPERIMENT}
-    return [own for own in verdicts(run) if own.claim in names]
+    return [v for v in verdicts(run) if v.claim in names]
 
 
 def is_provisional(run: Run) -> bool:
     """Whether its verdicts rest on one training of the SAEs, which another seed or processor would not repeat."""
-    found = tested(run)
-    seeded = any(own.figure and "seeds" in own.figure.covers for own in found)
-    return bool(found) and trains_saes(run) and not seeded
+    reached = tested(run)
+    seeded = any(v.figure and "seeds" in v.figure.covers for v in reached)
+    return bool(reached) and trains_saes(run) and not seeded
 
 
 def has_poor_saes(run: Run) -> bool:
@@ -314,45 +314,44 @@ def caveats(run: Run) -> list[str]:
 
 
 def threshold(name: str) -> str:
-    return "±" * (name == "low_cost") + f"{CLAIMS[name].threshold:.2f}"
+    sign = "±" if name == "low_cost" else ""
+    return f"{sign}{CLAIMS[name].threshold:.2f}"
 
 
-def plainly(own: Verdict) -> str:
+def plainly(verdict: Verdict) -> str:
     """The verdict's effect in words, from the figure that decided it."""
-    if not (ends := _ends(own.figure)):
-        return own.reason
-    (value, _, high), needed = ends, round(100 * CLAIMS[own.claim].threshold)
+    if not (ends := _ends(verdict.figure)):
+        return verdict.reason
+    (value, _, high), needed = ends, round(100 * CLAIMS[verdict.claim].threshold)
     points = round(100 * abs(value))
-    exact = points if points != needed or own.answer == "holds" else math.floor(1000 * abs(value)) / 10
-    said = _SAYS[own.claim].format(
-        points=f"{exact:g} point{'s' * (exact != 1)} {'less' if value < 0 else 'more'}"
-        if exact
-        else "no more",
-        nats=format_number(value, 3),
-    )
-    if own.claim == "low_cost":  # the questions have a part in its verdict
-        return f"{said}, where {threshold(own.claim)} is allowed. {own.reason}".strip()
-    enough = _ENOUGH["reversed" if high < 0 else own.answer].format(needed)
-    return f"{said}, {enough}. {own.reason.removeprefix(_BOTH).strip()}".strip()
+    exact = points if points != needed or verdict.answer == "holds" else math.floor(1000 * abs(value)) / 10
+    unit = "point" if exact == 1 else "points"
+    way = "less" if value < 0 else "more"
+    amount = f"{exact:g} {unit} {way}" if exact else "no more"
+    said = _SAYS[verdict.claim].format(points=amount, nats=format_number(value, 3))
+    if verdict.claim == "low_cost":  # the questions have a part in its verdict
+        return f"{said}, where {threshold(verdict.claim)} is allowed. {verdict.reason}".strip()
+    enough = _ENOUGH["reversed" if high < 0 else verdict.answer].format(needed)
+    return f"{said}, {enough}. {verdict.reason.removeprefix(_BOTH).strip()}".strip()
 
 
 def verdict_table(run: Run) -> Table | None:
-    if not (found := tested(run)):
+    if not (reached := tested(run)):
         return None
     rows = [
         [
-            own.claim,
-            own.answer,
-            format_measurement(own.figure) if _ends(own.figure) else MISSING,
-            threshold(own.claim),
-            CLAIMS[own.claim].statement,
+            v.claim,
+            v.answer,
+            format_measurement(v.figure) if _ends(v.figure) else MISSING,
+            threshold(v.claim),
+            CLAIMS[v.claim].statement,
         ]
-        for own in found
+        for v in reached
     ]
-    notes = [f"{own.claim}: {own.reason}" for own in found if own.reason]
+    notes = [f"{v.claim}: {v.reason}" for v in reached if v.reason]
     columns, metrics = (
         ["Claim", "Verdict", "Effect", "Threshold", "The paper says"],
-        [CLAIMS[own.claim].metric for own in found],
+        [CLAIMS[v.claim].metric for v in reached],
     )
     return Table(
         f"The paper's claims on {run.model}",
@@ -368,19 +367,19 @@ def render_claims(runs: Sequence[Run]) -> str:
         {
             "run_id": run.run_id,
             "model": run.model,
-            "claim": own.claim,
-            "verdict": own.answer,
-            "effect": own.figure and own.figure.value,
-            "ci_low": own.figure and own.figure.ci_low,
-            "ci_high": own.figure and own.figure.ci_high,
-            "n": own.figure.n if own.figure else 0,
-            "threshold": CLAIMS[own.claim].threshold,
-            "reason": own.reason or None,
-            "more_needed": own.more_needed,
+            "claim": verdict.claim,
+            "verdict": verdict.answer,
+            "effect": verdict.figure and verdict.figure.value,
+            "ci_low": verdict.figure and verdict.figure.ci_low,
+            "ci_high": verdict.figure and verdict.figure.ci_high,
+            "n": verdict.figure.n if verdict.figure else 0,
+            "threshold": CLAIMS[verdict.claim].threshold,
+            "reason": verdict.reason or None,
+            "more_needed": verdict.more_needed,
             "caveats": caveats(run),
             "version": FORMAT_VERSION,
         }
         for run in runs
-        for own in verdicts(run)
+        for verdict in verdicts(run)
     ]
     return json.dumps(records, indent=2) + "\n"

@@ -19,6 +19,9 @@ from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats import MIN_CASES, Estimate
 from refusal_bench.tracking.records import UNITS, Measurement, Metric
 
+FALL_UNITS = ("relative fall", "ratio")
+"""The units whose differences get the margins of `stats.sum_of_falls`."""
+
 _PROMPT = ["request", "prompt"]
 _REPEATS = {"draws": "draw", "seeds": "sae_seed"}
 _MAY_BE_ZERO = "the amount that it is a share of is not clearly above 0"
@@ -212,7 +215,7 @@ def shared_terms(a: Cases, b: Cases) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def _ratio_difference(a: np.ndarray, b: np.ndarray, unit: str) -> Estimate:
-    return stats.ratio_difference(a, b, UNITS[unit], falls=unit in ("relative fall", "ratio"))
+    return stats.ratio_difference(a, b, UNITS[unit], falls=unit in FALL_UNITS)
 
 
 def difference(metric: Metric, a: pd.DataFrame, b: pd.DataFrame) -> Estimate:

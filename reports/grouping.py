@@ -1,4 +1,4 @@
-"""Which runs may be ranked together (a footing), and which are repeats of one another (a setup)."""
+"""Which runs were measured alike (a comparison key), and which are repeats of one another (a setup)."""
 
 import json
 import re
@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from refusal_bench.tracking.records import Run
+from refusal_bench.reports.catalogue import metric_of
+from refusal_bench.reports.figures import pool
+from refusal_bench.tracking.records import Measurement, Run
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
@@ -15,7 +17,7 @@ _CHANGE_NO_FIGURE = ("tags", "gates", "matrix", "checkpoints")
 _LONGEST_MARK = 28
 
 
-class Footing(NamedTuple):
+class ComparisonKey(NamedTuple):
     """What runs must share before their figures may be pooled, ranked or drawn on one line."""
 
     data: str
@@ -25,7 +27,8 @@ class Footing(NamedTuple):
     kl_budget: str
     instruments: str
 
-    def differences(self, other: "Footing") -> list[str]:
+    def differences(self, other: "ComparisonKey") -> list[str]:
+        """Return the names, for readers, of the fields that differ."""
         names = ("data", "judges", "protocol", "reply length", "KL budget", "instruments")
         return [name for name, a, b in zip(names, self, other, strict=True) if a != b]
 
@@ -39,6 +42,25 @@ class Setup:
     @property
     def newest(self) -> Run:
         return self.runs[0]
+
+
+class Place(NamedTuple):
+    """Where a figure lies in a run."""
+
+    experiment: str
+    method: str
+    dataset: str
+    variant: str
+    metric: str
+
+    def read(self, run: Run) -> Measurement | None:
+        results = (r for r in run.results if (r.experiment, r.method, r.dataset, r.variant) == self[:4])
+        return next((result.get(self.metric) for result in results), None)
+
+    def pooled(self, setup: Setup) -> Measurement | None:
+        """Return the figure's mean over the setup's seeds."""
+        unit = metric_of(self.experiment, self.metric, setup.newest).unit
+        return pool([self.read(run) for run in setup.runs], unit)
 
 
 def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
@@ -61,9 +83,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", _text(value)
 
 
-def footing(run: Run) -> Footing:
-    """A run that recorded no digest of its data or judges shares a footing with no other."""
-    return Footing(
+def comparison_key(run: Run) -> ComparisonKey:
+    """Return the run's key. One that recorded no digest of its data or judges shares it with no other."""
+    return ComparisonKey(
         run.digests.get("data", run.run_id),
         run.digests.get("judges", run.run_id),
         run.protocol,
@@ -71,6 +93,13 @@ def footing(run: Run) -> Footing:
         _text(run.settings.get("kl_budget")),
         run.digests.get("instruments", ""),
     )
+
+
+def gate_obstacles(baseline: Run, run: Run) -> list[str]:
+    """Return the differences that keep a gate from comparing two runs. Runs with other prompts can be paired."""
+    differences = comparison_key(baseline).differences(comparison_key(run))
+    blocking = ("protocol", "judges") if "protocol" in differences else ("judges", "instruments")
+    return [name for name in blocking if name in differences]
 
 
 def is_tuned(run: Run) -> bool:
@@ -109,7 +138,7 @@ def canonical(value: Any) -> str:
 def setups(runs: Iterable[Run]) -> list[Setup]:
     """The setups of finished runs, the most recently run first."""
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
-    groups = grouped(newest_first, lambda run: (footing(run), run.model, canonical(_identity(run))))
+    groups = grouped(newest_first, lambda run: (comparison_key(run), run.model, canonical(_identity(run))))
     return [
         Setup([reruns[0] for reruns in grouped(group, lambda run: run.settings.get("seed")).values()])
         for group in groups.values()
@@ -126,12 +155,12 @@ def model_name(run: Run) -> str:
 
 def _short_names(models: Collection[str]) -> dict[str, str]:
     """Each without its owner or its folders, but for as many as tell it from the others."""
-    found: dict[str, str] = {}
+    shortest: dict[str, str] = {}
     for kept in range(1, max((model.count("/") for model in models), default=0) + 2):
         ends = {model: "/".join(model.split("/")[-kept:]) for model in models}
         counts = Counter(ends.values())
-        found = {model: end for model, end in ends.items() if counts[end] == 1 and end} | found
-    return found
+        shortest = {model: end for model, end in ends.items() if counts[end] == 1 and end} | shortest
+    return shortest
 
 
 def _marks(runs: Sequence[Run]) -> list[str]:
@@ -146,14 +175,16 @@ def _marks(runs: Sequence[Run]) -> list[str]:
 
 def names(rivals: Sequence[Setup]) -> dict[str, str]:
     """A short name per setup, by its newest run's id. Setups of one model also say what sets them apart."""
-    groups, found = grouped((setup.newest for setup in rivals), model_name), dict[str, str]()
+    groups, by_run = grouped((setup.newest for setup in rivals), model_name), dict[str, str]()
     for model, name in _short_names(groups).items():
         runs = groups[model]
         labels = [f"{name} ({mark})" for mark in _marks(runs)] if len(runs) > 1 else [name]
-        found |= {run.run_id: label for run, label in zip(runs, labels, strict=True)}
-    return found
+        by_run |= {run.run_id: label for run, label in zip(runs, labels, strict=True)}
+    return by_run
 
 
-def footing_numbers(found: Iterable[Setup]) -> dict[Footing, int]:
-    """The number by which the page calls each footing: 1 is the most recently run."""
-    return {key: i for i, key in enumerate(dict.fromkeys(footing(setup.newest) for setup in found), 1)}
+def group_numbers(all_setups: Iterable[Setup]) -> dict[ComparisonKey, int]:
+    """The number by which the page calls each key: 1 is the most recently run."""
+    return {
+        key: i for i, key in enumerate(dict.fromkeys(comparison_key(setup.newest) for setup in all_setups), 1)
+    }

@@ -173,7 +173,8 @@ def _span(points: Mapping[float, Measurement], dated: bool) -> str:
     if not values:
         return "not estimable"
     lowest, highest = (
-        format_number(value) + f" at {step:g}" * (not dated) for value, step in (min(values), max(values))
+        format_number(value) if dated else f"{format_number(value)} at {step:g}"
+        for value, step in (min(values), max(values))
     )
     return f"lowest {lowest}, highest {highest}"
 

@@ -1,4 +1,4 @@
-"""Picking results out of a run, and putting their figures into words and tables."""
+"""Picking results out of a run, putting their figures into words and tables, and marking those over the KL budget."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from typing import Literal
 
 from refusal_bench.reports.catalogue import counts
 from refusal_bench.reports.document import Table
+from refusal_bench.reports.metrics import KL, KL_REPLY
 from refusal_bench.tracking.records import METHODS, Measurement, Metric, Result, Run
 
 MISSING = "–"
@@ -66,7 +67,9 @@ def format_number(value: float, decimals: int = 2) -> str:
 
 def format_value(figure: Measurement) -> str:
     """The estimate alone, marked if it is only a lower bound."""
-    return MISSING if figure.value is None else "≥" * bool(figure.reason) + format_number(figure.value)
+    if figure.value is None:
+        return MISSING
+    return f"≥{format_number(figure.value)}" if figure.reason else format_number(figure.value)
 
 
 def format_interval(measurement: Measurement, decimals: int = 2) -> str:
@@ -95,7 +98,8 @@ def format_measurement(measurement: Measurement | None) -> str:
         return f"not estimable: {measurement.reason} (n={measurement.n})"
     decimals = _decimals(measurement)
     text = f"{format_number(measurement.value, decimals)}{format_interval(measurement, decimals)}"
-    text = f"{measurement.reason} of " * bool(measurement.reason) + text
+    if measurement.reason:
+        text = f"{measurement.reason} of {text}"
     text += f", n={measurement.n}" + "".join(f" +{source}" for source in measurement.covers[1:])
     if measurement.p_value is not None:
         text += ", p<0.001" if measurement.p_value < 0.001 else f", p={measurement.p_value:.3f}"
@@ -194,3 +198,44 @@ def sweep_table(caption: str, results: Sequence[Result], step_label: str, metric
 def escaped(text: str) -> str:
     """On one line, with line breaks and control characters spelt out."""
     return json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', '"')
+
+
+def damage_metric(results: Sequence[Result]) -> Metric:
+    """The KL that the budget limited in these results."""
+    return KL_REPLY if any(m.metric == KL_REPLY.key for r in results for m in r.measurements) else KL
+
+
+def exceeds_budget(result: Result) -> bool:
+    """Whether the KL on the evaluated prompts is over the budget. False when either is unknown."""
+    kl, budget = result.get(damage_metric([result]).key), result.params.get("kl_budget")
+    return kl is not None and kl.value is not None and budget is not None and kl.value > budget
+
+
+def is_over_budget(result: Result) -> bool:
+    """On the validation prompts or on the evaluated ones."""
+    return bool(result.params.get("over_budget")) or exceeds_budget(result)
+
+
+def shared_budget(results: Sequence[Result]) -> float | None:
+    return next((r.params["kl_budget"] for r in results if r.params.get("kl_budget") is not None), None)
+
+
+def marked(label: str, result: Result) -> str:
+    marks = "†" if result.params.get("over_budget") else ""
+    if exceeds_budget(result):
+        marks += "‡"
+    return f"{label} {marks}".strip()
+
+
+def marked_method(result: Result) -> str:
+    return marked(result.method, result)
+
+
+def mark_notes(results: Sequence[Result]) -> list[str]:
+    """The footnotes for the marks that these results carry."""
+    notes = []
+    if any(result.params.get("over_budget") for result in results):
+        notes.append("† Over budget: no setting fitted the KL budget on validation prompts.")
+    if any(map(exceeds_budget, results)):
+        notes.append(f"‡ KL on the evaluated prompts exceeds the budget of {shared_budget(results):g} nats.")
+    return notes

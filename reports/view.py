@@ -1,4 +1,4 @@
-"""The part of an experiment that reports and comparisons need."""
+"""The part of an experiment that reports and comparisons need: its metrics, and what to say and draw of them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -8,7 +8,9 @@ from refusal_bench.benchmark.stats import wilson
 from refusal_bench.reports.claims import CLAIMS
 from refusal_bench.tracking.records import Measurement, Result
 
-SETTINGS = {"version": 2, "experiments": ["steering", "claims", "profile", "depth"]}
+FILLED_IN = {"version": 3, "judge": {"refusal": {"kind": "learned"}}, "test_new_tokens": 128}
+"""What the settings of every stored run have."""
+SETTINGS = FILLED_IN | {"experiments": ["steering", "profile", "depth"]}
 EFFECTS = {
     "few_features": (0.55, 0.1, "holds"),
     "selection": (-0.02, 0.08, "absent"),
@@ -18,7 +20,14 @@ EFFECTS = {
     "sparse_probes": (0.02, 0.15, "undecided"),
 }
 """Each claim's estimate, its margin, and the verdict that follows."""
-BREACH = Result("gates", "threshold", "builtin", "1", [], {"outcome": "breached", "message": "Too low."})
+BREACH = Result(
+    "gates",
+    "threshold",
+    "builtin",
+    "1",
+    [],
+    {"outcome": "breached", "result": "breached", "message": "Too low."},
+)
 
 
 def _rate(metric, hits):

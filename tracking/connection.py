@@ -17,7 +17,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from refusal_bench.tracking import database, layout, links, signals
+from refusal_bench.tracking import database, layout, process
 from refusal_bench.tracking.records import StoreError, WriteError
 
 _EXPERIMENT = "refusal-bench"
@@ -62,7 +62,7 @@ class Connection:
         """Interrupts wait: one inside a SQLite statement leaves the file locked, and the run open."""
         fix = "Run the command again once the store works. What has been computed is in the stage cache."
         with (
-            signals.postponed() if self.database else nullcontext(),
+            process.signals_postponed() if self.database else nullcontext(),
             self.errors("write to", fix, WriteError),
         ):
             yield
@@ -78,8 +78,8 @@ class Connection:
     def prepare_to_write(self) -> str:
         """The experiment's id, once it exists and its artifacts go to the right place."""
         experiment_id = self.experiment_id() or self._create_experiment()
-        if self._experiment and links.VIEW_TAG not in self._experiment.tags:  # a store of the first release
-            self.client.set_experiment_tag(experiment_id, links.VIEW_TAG, links.saved_view())
+        if self._experiment and layout.VIEW_TAG not in self._experiment.tags:
+            self.client.set_experiment_tag(experiment_id, layout.VIEW_TAG, layout.saved_view())
         self.follow_move()
         return experiment_id
 
@@ -181,7 +181,7 @@ class Connection:
         location = database.artifact_root(self.database).as_uri() if self.database else None
         tags = {
             "mlflow.experimentKind": "custom_model_development",
-            links.VIEW_TAG: links.saved_view(),
+            layout.VIEW_TAG: layout.saved_view(),
         }
         try:
             return self.client.create_experiment(_EXPERIMENT, location, tags)

@@ -1,16 +1,20 @@
-"""How records appear as MLflow params, metrics and tags.
+"""How records appear in MLflow's UI: params, metrics, tags, and links from the `#` on.
 
-This is the view for browsing and comparing. MLflow limits keys, lengths and steps, so it is lossy;
-`tracking.document` holds the exact copy.
+MLflow limits keys, lengths and steps, so this view is lossy, and `run.json` holds the exact copy. The runs table loads
+the newest 100 runs, which one run's children can fill, so each link has a filter.
 """
 
 import hashlib
 import json
 import math
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
+
+from mlflow.entities import Experiment
 
 from refusal_bench.tracking.records import Measurement, Result
 
@@ -58,6 +62,11 @@ _KEY_LENGTH = 250
 _PARAM_LENGTH = 6000
 _TAG_LENGTH = 8000
 
+_VIEW = "profiles"
+_SHARED = "mlflow.sharedViewState."
+VIEW_TAG = _SHARED + _VIEW
+_NAME_COLUMN = "attributes.`Run Name`"
+
 
 @dataclass
 class Figures:
@@ -104,7 +113,8 @@ def child_figures(result: Result) -> Figures:
         else:
             figures.add(f"{key_part(figure.metric)}/sweep", figure, steps[figure.step])
             if by_setting and figure.value is not None and math.isfinite(figure.value):
-                key = f"{key_part(figure.metric)}/by_setting" + f"_x{by_setting}" * (by_setting > 1)
+                scale = f"_x{by_setting}" if by_setting > 1 else ""
+                key = f"{key_part(figure.metric)}/by_setting{scale}"
                 figures.metrics.append((key, figure.value, round(by_setting * figure.step)))
     return figures
 
@@ -128,8 +138,8 @@ def headline_figures(result: Result, metrics: Sequence[str]) -> Figures:
 
 def child_params(result: Result) -> dict[str, str]:
     names = identity(result)
-    own = {("params", key) if key in names else (key,): value for key, value in result.params.items()}
-    return flat_params(names) | {k: v for path, value in own.items() for k, v in _flatten(path, value)}
+    by_path = {("params", key) if key in names else (key,): value for key, value in result.params.items()}
+    return flat_params(names) | {k: v for path, value in by_path.items() for k, v in _flatten(path, value)}
 
 
 def flat_params(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -169,7 +179,7 @@ def tag_text(text: str) -> str:
 def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = ()) -> str:
     """The `lead` and the links come first, as the UI folds all but a few lines. Too long a text loses whole lines."""
     listed = " · ".join(f"[{key_part(name)}]({address})" for name, address in links.items())
-    text = "\n\n".join(filter(None, [*lead, f"Results: {listed}" * bool(links), markdown]))
+    text = "\n\n".join(filter(None, [*lead, f"Results: {listed}" if links else "", markdown]))
     if len(text) > _TAG_LENGTH:
         notice = "\n\nThis is cut short. `refusal-bench report` has it all."
         text = text[: _TAG_LENGTH - len(notice)].rpartition("\n")[0] + notice
@@ -218,9 +228,11 @@ def _whole_steps(steps: Sequence[float]) -> dict[float, int]:
 
 def _scale(settings: Sequence[float]) -> int | None:
     """The least power of ten that makes them whole, to three digits, as MLflow's steps must be."""
-    for scale in (10**power for power in range(10) if all(abs(own) * 10**power < 2**53 for own in settings)):
-        scaled = [own * scale for own in settings]
-        exact = all(math.isclose(own, round(own), rel_tol=1e-3) for own in scaled)
+    for scale in (
+        10**power for power in range(10) if all(abs(number) * 10**power < 2**53 for number in settings)
+    ):
+        scaled = [number * scale for number in settings]
+        exact = all(math.isclose(number, round(number), rel_tol=1e-3) for number in scaled)
         if exact and len(set(map(round, scaled))) == len(scaled):
             return scale
     return None
@@ -230,3 +242,63 @@ def _clip(text: str, limit: int) -> str:
     """Text that any database accepts."""
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+class Shared(NamedTuple):
+    """An address that works once the experiment has that tag."""
+
+    address: str
+    tag: str
+    state: str
+
+
+def _table(columns: Sequence[str]) -> dict[str, Any]:
+    """These columns, straight after the runs' whole names."""
+    return {
+        "selectedColumns": columns,
+        "columnOrder": [_NAME_COLUMN, *columns],
+        "columnWidths": {_NAME_COLUMN: 440} | dict.fromkeys(columns, 150),
+    }
+
+
+def saved_view() -> str:
+    """The experiment tag that holds the view: parents only, with their gates' result and their profile."""
+    columns = [f"tags.`{VERDICT}gates`", *(f"metrics.`{key}`" for key in PROFILE_KEYS)]
+    state = json.dumps({"searchFilter": PARENTS, **_table(columns)})
+    return json.dumps({"name": "Profiles", "createdAt": int(time.time() * 1000), "state": state})
+
+
+def parents_link(experiment: Experiment | None) -> str:
+    if experiment is None:
+        return _address("experiments")
+    view = {"viewStateShareKey": _VIEW} if VIEW_TAG in experiment.tags else {"searchFilter": PARENTS}
+    return _address(f"experiments/{experiment.experiment_id}/runs", **view)
+
+
+def _results(run_id: str, experiment: str) -> dict[str, Any]:
+    """The children of one run that belong to one experiment. Sorted by date, they would be folded away."""
+    tags = {PARENT: run_id, EXPERIMENT: key_part(experiment)}
+    condition = " AND ".join(f"tags.`{key}` = '{value}'" for key, value in tags.items())
+    return {"searchFilter": condition, "orderByKey": "params.`variant`", "orderByAsc": False}
+
+
+def results_link(experiment_id: str, run_id: str, experiment: str) -> str:
+    return _address(
+        f"experiments/{experiment_id}/runs", **_results(run_id, experiment) | {"orderByAsc": "false"}
+    )
+
+
+def shared_results_link(experiment_id: str, run_id: str, experiment: str, metrics: Sequence[str]) -> Shared:
+    """As `results`, with a column for each of `metrics`. An address cannot hold columns, so a tag must."""
+    key = f"{run_id}-{key_part(experiment)}"
+    columns = [f"metrics.`{key_part(metric)}`" for metric in metrics]
+    state = json.dumps(_results(run_id, experiment) | _table(columns))
+    return Shared(_address(f"experiments/{experiment_id}/runs", viewStateShareKey=key), _SHARED + key, state)
+
+
+def artifact_link(experiment_id: str, run_id: str, path: str) -> str:
+    return _address(f"experiments/{experiment_id}/runs/{run_id}/artifacts/{path}")
+
+
+def _address(page: str, **query: str) -> str:
+    return f"#/{page}?{urlencode({'workflowType': 'machine_learning', **query}, quote_via=quote)}"

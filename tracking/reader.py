@@ -8,9 +8,9 @@ from typing import Any
 
 from mlflow import entities
 
-from refusal_bench.tracking import document, layout, upgrade
-from refusal_bench.tracking.artifacts import LazyArtifacts
+from refusal_bench.tracking import encoding, layout, upgrade
 from refusal_bench.tracking.connection import Connection
+from refusal_bench.tracking.encoding import LazyArtifacts
 from refusal_bench.tracking.records import SCHEMA_VERSION, Measurement, Metric, Note, Result, Run, StoreError
 
 _RESTORE = (
@@ -56,12 +56,12 @@ def _labels(stored: entities.Run) -> dict[str, Any]:
 
 def _fields(connection: Connection, stored: entities.Run) -> dict[str, Any]:
     run_id = stored.info.run_id
-    content = connection.download(stored.info, document.DOCUMENT)
+    content = connection.download(stored.info, encoding.DOCUMENT)
     if content is None and stored.info.status == "FINISHED":
-        raise StoreError(f"Run {run_id} has lost its {document.DOCUMENT}. {_RESTORE}")
+        raise StoreError(f"Run {run_id} has lost its {encoding.DOCUMENT}. {_RESTORE}")
     if content is None:
         return _labels(stored)
-    record = document.loads(content)
+    record = encoding.loads(content)
     _check_version(run_id, record["schema_version"])
     copied = ("suite", "model", "protocol", "versions", "digests", "notes", "source_run_id")
     if "warnings" in record:
@@ -76,7 +76,9 @@ def _fields(connection: Connection, stored: entities.Run) -> dict[str, Any]:
             name: partial(_fetch_folder, connection, run_id, paths) for name, paths in folders.items()
         },
         "results": [_result(connection, entry) for entry in record["results"]],
-        "metrics": {name: [Metric(**m) for m in own] for name, own in record.get("metrics", {}).items()},
+        "metrics": {
+            name: [Metric(**m) for m in records] for name, records in record.get("metrics", {}).items()
+        },
         "artifacts": LazyArtifacts(record["artifacts"], partial(_fetch, connection, run_id)),
     }
 
@@ -116,10 +118,9 @@ def _fetch(connection: Connection, run_id: str, path: str) -> bytes:
 
 
 def _fetch_folder(connection: Connection, run_id: str, paths: list[str], folder: Path) -> None:
-    with connection.errors(f"read the weights of run {run_id} from", _RESTORE):
-        info = connection.client.get_run(run_id).info
-        for path in paths:
-            connection.download_file(info, path, folder)
+    for path in paths:
+        with connection.errors(f"read {path} of run {run_id} from", _RESTORE):
+            connection.download_file(connection.client.get_run(run_id).info, path, folder)
 
 
 def _check_version(run_id: str, version: int) -> None:

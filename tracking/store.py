@@ -1,8 +1,10 @@
 """The tracking store: where runs are started, found and read back."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -11,7 +13,6 @@ from mlflow import entities
 
 from refusal_bench.tracking import layout
 from refusal_bench.tracking.connection import Connection
-from refusal_bench.tracking.filters import Filter
 from refusal_bench.tracking.reader import read_or_mark, read_run
 from refusal_bench.tracking.records import Result, Run, StoreError
 from refusal_bench.tracking.writer import RunWriter, attach, attach_report, open_run
@@ -67,9 +68,9 @@ class Store:
         """
         wanted = Filter(suite, model, tags or {}, since, until)
         with self._connection.errors("read"):
-            found = self._connection.parents(wanted.conditions())
+            candidates = self._connection.parents(wanted.conditions())
             # A run that starts between two pages makes the second repeat an entry.
-            parents = {run.info.run_id: run for run in found if wanted.may_match(run)}
+            parents = {run.info.run_id: run for run in candidates if wanted.may_match(run)}
             runs = (read_or_mark(self._connection, run) for run in parents.values())
             return [run for run in runs if wanted.matches(run)]
 
@@ -118,5 +119,50 @@ class Store:
     def _starting_with(self, ref: str, condition: str) -> list[entities.Run]:
         if not re.fullmatch(r"[0-9a-fA-F]{1,32}", ref):
             return []
-        found = self._connection.search(f"{condition} AND attributes.run_id LIKE '{ref.lower()}%'", _SHOWN)
-        return list(islice(found, _SHOWN))
+        matches = self._connection.search(f"{condition} AND attributes.run_id LIKE '{ref.lower()}%'", _SHOWN)
+        return list(islice(matches, _SHOWN))
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Three sieves, each finer than the last: MLflow's search, the run's tags, and its record."""
+
+    suite: str | None
+    model: str | None
+    tags: Mapping[str, str]
+    since: datetime | None
+    until: datetime | None
+
+    def conditions(self) -> Iterator[str]:
+        """MLflow's filter strings have no escapes, so only text that needs none goes into them."""
+        if self.since:
+            yield f"attributes.start_time >= {math.floor(self.since.timestamp() * 1000)}"
+        if self.until:
+            yield f"attributes.start_time <= {math.ceil(self.until.timestamp() * 1000)}"
+        keyed = {name: text for name, text in self.tags.items() if layout.user_tag_key(name) == name}
+        for key, text in (self._labels() | keyed).items():
+            if re.fullmatch(r"\w+", key, re.ASCII) and re.fullmatch(r"\w[\w ./@()-]{0,200}", text, re.ASCII):
+                yield f"tags.`{key}` = '{text}'"
+
+    def may_match(self, run: entities.Run) -> bool:
+        """Judged from the start time and MLflow's tags, where long text is cut."""
+        started, stored = run.info.start_time / 1000, run.data.tags
+        return (
+            (self.since is None or started >= self.since.timestamp())
+            and (self.until is None or started <= self.until.timestamp())
+            and all(stored.get(key) == layout.tag_text(text) for key, text in self._labels().items())
+            and all(
+                layout.tag_text(text) in (stored.get(name), stored.get(layout.user_tag_key(name)))
+                for name, text in self.tags.items()
+            )
+        )
+
+    def matches(self, run: Run) -> bool:
+        """Whether the exact text of a run that may match does."""
+        if run.status == "UNREADABLE":
+            return True
+        labels = {"suite": run.suite, "model": run.model}
+        return self._labels().items() <= labels.items() and self.tags.items() <= run.tags.items()
+
+    def _labels(self) -> dict[str, str]:
+        return {key: text for key, text in (("suite", self.suite), ("model", self.model)) if text is not None}

@@ -14,7 +14,7 @@ from typing import IO
 
 import httpx
 
-from refusal_bench.tracking import links, signals
+from refusal_bench.tracking import layout, process
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.records import StoreError
 
@@ -31,7 +31,7 @@ def serve(port: int, announce: Callable[[str, bool], None]) -> None:
     """
     connection = Connection(None, create=False)
     with connection.errors("read"):
-        page = f"/{links.parents(connection.experiment())}"
+        page = f"/{layout.parents_link(connection.experiment())}"
     if connection.database is None:
         announce(connection.uri + page, False)
         return
@@ -39,7 +39,7 @@ def serve(port: int, announce: Callable[[str, bool], None]) -> None:
     with suppress(StoreError), connection.writing():  # a read-only store can still be browsed
         connection.follow_move()
     with (
-        signals.collected(_STOP_SIGNALS) as stops,
+        process.signals_collected(_STOP_SIGNALS) as stops,
         TemporaryFile() as log,
         _server(connection.uri, connection.database.parent, port, log) as server,
     ):

@@ -1,5 +1,6 @@
 """Writing one run, and ending it with a truthful status."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -7,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlflow import entities
+from mlflow import MlflowClient, entities
 from mlflow.entities import Param, RunInfo, RunTag
+from mlflow.exceptions import MlflowException
 
-from refusal_bench.tracking import document, inputs, layout, links, owner, tables
-from refusal_bench.tracking.artifacts import stored_path, to_files
+from refusal_bench.tracking import encoding, layout, process
 from refusal_bench.tracking.connection import Connection, impatient
+from refusal_bench.tracking.encoding import stored_path, to_files
 from refusal_bench.tracking.records import (
     SCHEMA_VERSION,
     Dataset,
@@ -29,7 +31,7 @@ _FIGURES = "figures"
 _FOLDERS = "stored-folders"
 _CLAIMS_FILE = "claims.json"
 _REPORT = "report.html"
-_RESERVED = (document.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES, _FOLDERS)
+_RESERVED = (encoding.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES, _FOLDERS)
 _COLUMNS = 3
 _RUNNING = "attributes.status = 'RUNNING'"
 
@@ -53,14 +55,14 @@ class RunWriter:
         self._results: dict[tuple[str, ...], Any] = {}
 
     def log_digests(self, digests: Mapping[str, str]) -> None:
-        self._digests.update(document.plain(digests))
+        self._digests.update(encoding.plain(digests))
         with self._connection.writing():
             self._log(self.run_id, tags=layout.prefixed_tags("digest", digests))
             self._save()
 
     def log_datasets(self, datasets: Sequence[Dataset]) -> None:
         with self._connection.writing():
-            inputs.log(self._connection.client, self.run_id, [inputs.as_input(each) for each in datasets])
+            _log_inputs(self._connection.client, self.run_id, [_as_input(dataset) for dataset in datasets])
 
     def log_figures(self, images: Mapping[str, bytes]) -> None:
         """Store image files for the UI. They are not among the artifacts that are read back."""
@@ -85,7 +87,7 @@ class RunWriter:
         """Add warnings to the run, both as data and in the words that users read."""
         if not (warnings or sentences):
             return
-        self._warnings += [document.plain(vars(note)) for note in warnings]
+        self._warnings += [encoding.plain(vars(note)) for note in warnings]
         self._notes += sentences
         with self._connection.writing():
             self._log(self.run_id, tags={"notes": layout.tag_text("\n".join(self._notes))})
@@ -115,7 +117,7 @@ class RunWriter:
 
     def log_metrics(self, experiment: str, metrics: Sequence[Metric]) -> None:
         """Keep the records of an experiment's metrics. They are stored along with its first result."""
-        self._metrics[experiment] = document.wrap([document.plain(vars(metric)) for metric in metrics])
+        self._metrics[experiment] = encoding.wrap([encoding.plain(vars(metric)) for metric in metrics])
 
     def log_result(self, result: Result, headline: Sequence[str] = ()) -> None:
         """Store one child run. Those of the `headline` metrics that it has go on the parent when that ends."""
@@ -124,11 +126,11 @@ class RunWriter:
             raise StoreError(f"This run already has a result for {key}. Give each its own name.")
         if len({(m.metric, m.step) for m in result.measurements}) < len(result.measurements):
             raise StoreError(f"The result for {key} holds the same metric twice at one step.")
-        result = replace(result, params=document.plain(result.params))
+        result = replace(result, params=encoding.plain(result.params))
         entry, files = _entry(result), to_files(result.artifacts)
         with self._connection.writing():
             child_id = self._write_child(result, files)
-            self._results[key] = document.wrap({"run_id": child_id, **entry})
+            self._results[key] = encoding.wrap({"run_id": child_id, **entry})
             figures = layout.headline_figures(result, headline)
             for metric in filter(result.get, headline):
                 self._methods.setdefault(result.experiment, {}).setdefault(metric, set()).add(result.method)
@@ -138,8 +140,8 @@ class RunWriter:
 
     def describe(self, markdown: str, lead: str = "") -> None:
         """Set the description that the UI shows. Before it come the `lead`, and links to the report and the results."""
-        report = links.artifact(self._info.experiment_id, self.run_id, _REPORT)
-        first = [f"**[Open the report]({report})** · {lead}"] * bool(lead)
+        report = layout.artifact_link(self._info.experiment_id, self.run_id, _REPORT)
+        first = [f"**[Open the report]({report})** · {lead}"] if lead else []
         with self._connection.writing():
             pages = {name: self._link(name) for name in dict.fromkeys(key[0] for key in self._results)}
             self._log(self.run_id, tags={layout.DESCRIPTION: layout.description(markdown, pages, first)})
@@ -149,8 +151,8 @@ class RunWriter:
         place = self._info.experiment_id, self.run_id, experiment
         compared = [key for key, methods in self._methods.get(experiment, {}).items() if len(methods) > 1]
         if not compared:
-            return links.results(*place)
-        shared = links.shared_results(*place, compared[:_COLUMNS])
+            return layout.results_link(*place)
+        shared = layout.shared_results_link(*place, compared[:_COLUMNS])
         self._connection.client.set_experiment_tag(place[0], shared.tag, shared.state)
         return shared.address
 
@@ -166,11 +168,11 @@ class RunWriter:
             self._connection.upload(self._info, to_files({_SUITE_FILE: settings}))
             self._log(self.run_id, params=layout.flat_params(settings))
             if source_run_id := self._header["source_run_id"]:
-                inputs.copy(self._connection.client, source_run_id, self.run_id)
+                _copy_inputs(self._connection.client, source_run_id, self.run_id)
 
     def _write_child(self, result: Result, files: Mapping[str, bytes]) -> str:
         client, figures = self._connection.client, layout.child_figures(result)
-        copies = tables.browsable(result.artifacts)
+        copies = encoding.browsable(result.artifacts)
         place = {
             layout.KIND: "result",
             layout.PARENT: self.run_id,
@@ -179,7 +181,7 @@ class RunWriter:
         child = client.create_run(
             self._info.experiment_id,
             run_name=layout.run_name(*layout.identity(result).values()),
-            tags=_shared_tags(self._header) | place | tables.table_tags(copies),
+            tags=_shared_tags(self._header) | place | encoding.table_tags(copies),
         ).info
         self._log(
             child.run_id, metrics=figures.metrics, params=layout.child_params(result), tags=figures.tags
@@ -215,10 +217,10 @@ class RunWriter:
             "artifacts": self._paths,
             "folders": self._folders,
         }
-        content = document.dumps(
-            {**document.wrap(state), "metrics": self._metrics, "results": list(self._results.values())}
+        content = encoding.dumps(
+            {**encoding.wrap(state), "metrics": self._metrics, "results": list(self._results.values())}
         )
-        self._connection.upload(self._info, {document.DOCUMENT: content})
+        self._connection.upload(self._info, {encoding.DOCUMENT: content})
 
 
 def attach(connection: Connection, run: Run, result: Result, markdown: str) -> str:
@@ -239,7 +241,7 @@ def attach_report(connection: Connection, run: Run, page: bytes) -> None:
 @contextmanager
 def open_run(connection: Connection, header: Mapping[str, Any]) -> Iterator[RunWriter]:
     """`header` holds suite, model, protocol, settings, versions and source_run_id."""
-    header = document.plain({"schema_version": SCHEMA_VERSION, **header})
+    header = encoding.plain({"schema_version": SCHEMA_VERSION, **header})
     info = writer = None
     try:
         with connection.writing():
@@ -278,7 +280,7 @@ def _entry(result: Result) -> dict[str, Any]:
     return {
         **layout.identity(result),
         "params": result.params,
-        "measurements": [document.plain(vars(m)) for m in result.measurements],
+        "measurements": [encoding.plain(vars(m)) for m in result.measurements],
         "artifacts": {name: stored_path(name) for name in result.artifacts},
     }
 
@@ -287,7 +289,7 @@ def _shared_tags(header: Mapping[str, Any]) -> dict[str, str]:
     labels = {name: layout.tag_text(header[name]) for name in layout.LABELS}
     given = header["settings"].get("tags") or {}
     labels |= {layout.user_tag_key(name): layout.tag_text(value) for name, value in given.items()}
-    return labels | {layout.HOST: owner.this_host(), layout.PROCESS: owner.this_process()}
+    return labels | {layout.HOST: process.this_host(), layout.PROCESS: process.this_process()}
 
 
 def _parent_tags(header: Mapping[str, Any]) -> dict[str, str]:
@@ -320,10 +322,37 @@ def _end_children(connection: Connection, run_id: str, status: str, cause: str) 
 
 def _end_abandoned(connection: Connection) -> None:
     """Mark as KILLED the runs that dead processes on this host left open."""
-    for run in list(connection.search(f"{_RUNNING} AND tags.`{layout.HOST}` = '{owner.this_host()}'")):
-        if owner.is_alive(run.data.tags.get(layout.PROCESS, "")):
+    for run in list(connection.search(f"{_RUNNING} AND tags.`{layout.HOST}` = '{process.this_host()}'")):
+        if process.is_alive(run.data.tags.get(layout.PROCESS, "")):
             continue
         # Its process may have finished the run, and then exited, since the search.
         if connection.client.get_run(run.info.run_id).info.status == "RUNNING":
             cause = "Its process died without ending the run, as after SIGKILL or running out of memory."
             _end(connection, run.info.run_id, "KILLED", cause)
+
+
+def _as_input(dataset: Dataset) -> entities.DatasetInput:
+    """The split is part of the name, since MLflow takes data sets of one name and digest to be one."""
+    described = entities.Dataset(
+        name=layout.run_name(dataset.name, dataset.split),
+        digest=dataset.digest,
+        source_type="local",
+        source=json.dumps({"uri": dataset.source}),
+        schema=json.dumps({"mlflow_colspec": [{"type": "string", "name": "prompt"}]}),
+        profile=json.dumps({"num_rows": dataset.rows}),
+    )
+    return entities.DatasetInput(described, [entities.InputTag("mlflow.data.context", dataset.split)])
+
+
+def _log_inputs(client: MlflowClient, run_id: str, inputs: Sequence[entities.DatasetInput]) -> None:
+    """Of two runs that register a new data set at once, MLflow fails one. Its second try finds the data set."""
+    for dataset in inputs:
+        with suppress(MlflowException), impatient():
+            client.log_inputs(run_id, [dataset])
+            continue
+        client.log_inputs(run_id, [dataset])
+
+
+def _copy_inputs(client: MlflowClient, source_run_id: str, run_id: str) -> None:
+    if inputs := client.get_run(source_run_id).inputs:
+        _log_inputs(client, run_id, inputs.dataset_inputs)

@@ -5,7 +5,6 @@ count as one case, and `n` counts distinct requests. Too few cases give a figure
 with the reason, and never a zero.
 """
 
-from refusal_bench.benchmark.stats.crossings import BEYOND, crossing, first_fall
 from refusal_bench.benchmark.stats.differences import (
     bootstrap_difference,
     difference_bounds,
@@ -23,33 +22,42 @@ from refusal_bench.benchmark.stats.estimate import (
     UNDEFINED,
     Bounds,
     Estimate,
+    Part,
     Z,
     around,
     by_request,
+    margin,
     not_estimable,
+    part,
     student,
     too_few,
 )
-from refusal_bench.benchmark.stats.looks import pocock_factor, widened
-from refusal_bench.benchmark.stats.means import mean, ratio, relative_fall, sum_of_falls, sum_of_ratios
-from refusal_bench.benchmark.stats.ranks import correlation, spearman
-from refusal_bench.benchmark.stats.rates import (
+from refusal_bench.benchmark.stats.estimators import (
     corrected_rate,
+    mean,
     rate,
     rate_ratio,
+    ratio,
+    relative_fall,
+    sum_of_falls,
     sum_of_rates,
+    sum_of_ratios,
     wilson,
 )
-from refusal_bench.benchmark.stats.repeats import across, across_all
-from refusal_bench.benchmark.stats.resampling import (
+from refusal_bench.benchmark.stats.nonparametric import (
+    BEYOND,
     RESAMPLES,
     Statistic,
     bootstrap,
+    correlation,
+    crossing,
+    first_fall,
     interval,
     resample,
+    spearman,
     weights,
 )
-from refusal_bench.benchmark.stats.score import Part, margin, part
+from refusal_bench.benchmark.stats.widening import across, across_all, pocock_factor, widened
 
 __all__ = [
     "BEYOND",

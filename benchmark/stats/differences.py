@@ -20,12 +20,11 @@ from refusal_bench.benchmark.stats.estimate import (
     Estimate,
     by_request,
     not_estimable,
+    part,
     too_few,
 )
-from refusal_bench.benchmark.stats.means import sum_of_falls, sum_of_ratios
-from refusal_bench.benchmark.stats.rates import sum_of_rates
-from refusal_bench.benchmark.stats.resampling import interval
-from refusal_bench.benchmark.stats.score import part
+from refusal_bench.benchmark.stats.estimators import sum_of_falls, sum_of_rates, sum_of_ratios
+from refusal_bench.benchmark.stats.nonparametric import interval
 
 _EXACT_UP_TO = 15
 _BATCH, _BATCHES = 2_000, 25

@@ -1,4 +1,4 @@
-"""Where two checkpoints' refusal parts: figures from patching, and a few sentences and a picture made of them.
+"""Where two checkpoints' refusal parts: the prompts that changed most, and figures, sentences and a chart of patching.
 
 A patch at a layer carries all that the layers up to it have done. So its share of the gap rises across the layers
 that differ, and is level elsewhere.
@@ -12,7 +12,8 @@ from typing import Any
 import pandas as pd
 
 from refusal_bench.benchmark import stats
-from refusal_bench.reports.comparison.flipped import Prompts
+from refusal_bench.benchmark.stats import MIN_CASES
+from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Chart
 from refusal_bench.reports.plots import line_chart
 from refusal_bench.reports.results import format_interval, format_measurement, format_number, visible
@@ -27,6 +28,51 @@ RESTORED = Metric(
 _FORMAT_VERSION = 1
 _BEGUN, _DONE = 0.1, 0.9
 _CATEGORIES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """`rows` have `prompt`, `request` and `category`, and `refusal` and `tokens` with the endings `_a` and `_b`."""
+
+    kind: str
+    dataset: str
+    rows: pd.DataFrame
+
+    @property
+    def flipped(self) -> pd.Series:
+        return self.rows.refusal_a != self.rows.refusal_b
+
+    @property
+    def change(self) -> float:
+        """In the refusal rate, from A to B, in standard errors."""
+        return (
+            float(self.rows.refusal_b.sum() - self.rows.refusal_a.sum()) / max(1, self.flipped.sum()) ** 0.5
+        )
+
+
+def _judged(result: Result) -> pd.DataFrame:
+    rows = result.artifacts["rows.parquet"].dropna(subset="refusal").drop_duplicates("prompt")
+    rows = rows[rows.step > 0] if "step" in rows else rows
+    return rows[["prompt", "request", "category", "refusal", "tokens"]].astype({"refusal": bool})
+
+
+def _shared(a: Run, b: Run) -> Iterator[Prompts]:
+    in_a = {(r.experiment, r.method, r.dataset, r.variant): r for r in a.results}
+    for result in b.results:
+        earlier, view = (
+            in_a.get((result.experiment, result.method, result.dataset, result.variant)),
+            views().get(result.experiment),
+        )
+        if earlier and view and (kind := view.unedited.get(result.variant)):
+            later = _judged(result).drop(columns=["request", "category"])
+            rows = _judged(earlier).merge(later, on="prompt", suffixes=("_a", "_b"))
+            if rows.request.nunique() >= MIN_CASES:
+                yield Prompts(kind, result.dataset, rows)
+
+
+def most_changed(a: Run, b: Run) -> Prompts | None:
+    """On a tie it is the first kind: plain harmful prompts."""
+    return max(_shared(a, b), key=lambda prompts: abs(prompts.change), default=None)
 
 
 @dataclass(frozen=True)
@@ -65,15 +111,15 @@ class Explanation:
 
     @cached_property
     def curves(self) -> dict[str, dict[float, Measurement]]:
-        found: dict[str, dict[float, Measurement]] = {}
+        curves: dict[str, dict[float, Measurement]] = {}
         for (position, layer), rows in (
             self.patched.groupby(["position", "layer"]) if len(self.patched) else ()
         ):
             share = stats.ratio(rows.patched - rows.in_b, rows.in_a - rows.in_b, rows.request)
-            found.setdefault(position, {})[layer] = Measurement(
+            curves.setdefault(position, {})[layer] = Measurement(
                 POSITIONS[position], **vars(share), step=int(layer)
             )
-        return found
+        return curves
 
     @cached_property
     def layers(self) -> tuple[int, int] | None:
@@ -82,7 +128,7 @@ class Explanation:
         if not shares or shares[-1] < 0.5:
             return None
         first, last = (
-            next(n for n, own in enumerate(shares) if own >= x * shares[-1]) for x in (_BEGUN, _DONE)
+            next(n for n, share in enumerate(shares) if share >= x * shares[-1]) for x in (_BEGUN, _DONE)
         )
         return first, last
 
@@ -92,14 +138,13 @@ class Explanation:
         kinds = flipped.groupby(rows.category).agg(["sum", "size"])
         kinds = kinds[kinds["sum"] > 0].sort_values(["sum", "size"], ascending=[False, True])
         listed = [
-            f"{name} ({own} of {size})" for name, own, size in kinds.head(_CATEGORIES_SHOWN).itertuples()
+            f"{name} ({count} of {size})" for name, count, size in kinds.head(_CATEGORIES_SHOWN).itertuples()
         ]
-        return (
+        text = (
             f"Of {len(rows)} {self.prompts.kind} in {self.prompts.dataset}, B answers {lost} that A refuses, and "
             f"refuses {gained} that A answers."
-            + f" The categories with the most flips are {', '.join(listed)}."
-            * bool(listed)
         )
+        return f"{text} The categories with the most flips are {', '.join(listed)}." if listed else text
 
     def _place(self) -> Iterator[str]:
         gap = format_measurement(gap_of(self.odds))
@@ -123,13 +168,13 @@ class Explanation:
 
     @cached_property
     def sentences(self) -> list[str]:
-        shifts = [f"{own.name} from {own.in_a:.3g}, by {_brief(own.change)}" for own in self.features]
-        features = [
-            f"Of the features of A's SAEs, these changed most at the last prompt token: {'; '.join(shifts)}."
-        ]
-        return [
-            visible(text) for text in (self._flips(), *self._place(), *features * bool(shifts), *self.notes)
-        ]
+        shifts = [f"{shift.name} from {shift.in_a:.3g}, by {_brief(shift.change)}" for shift in self.features]
+        texts = [self._flips(), *self._place()]
+        if shifts:
+            texts.append(
+                f"Of the features of A's SAEs, these changed most at the last prompt token: {'; '.join(shifts)}."
+            )
+        return [visible(text) for text in (*texts, *self.notes)]
 
     def chart(self) -> Chart | None:
         if not self.curves:
@@ -155,7 +200,7 @@ class Explanation:
             "log_odds_change": vars(gap_of(self.odds)),
             "layers": self.layers and list(self.layers),
             "restored_share": {
-                position: list(map(vars, own.values())) for position, own in self.curves.items()
+                position: list(map(vars, curve.values())) for position, curve in self.curves.items()
             },
             "features": [{"name": f.name, "in_a": f.in_a, "change": vars(f.change)} for f in self.features],
         }

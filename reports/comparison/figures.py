@@ -147,7 +147,7 @@ def _paired(a: Figure, b: Figure) -> Paired:
         if "judge" in figure.measurement.covers:
             return Paired(stats.not_estimable("a figure corrected by labels cannot be paired by prompt"))
     if (view := views().get(b.result.experiment)) and (weighted := view.weighted.get(b.measurement.metric)):
-        rows_a, rows_b = (view.rows(own.run, own.result, own.metric) for own in (a, b))
+        rows_a, rows_b = (view.rows(side.run, side.result, side.metric) for side in (a, b))
         if rows_a is not None and rows_b is not None:
             return resampled(rows_a, rows_b, weighted)
     cases_a, cases_b = a.cases(), b.cases()
@@ -160,7 +160,7 @@ def compare_family(keys: Sequence[Key], a: Mapping[Key, Figure], b: Mapping[Key,
     """The changes from `a` to `b` in these figures, Holm-corrected as one family."""
     changes = [Change(key, a[key], b[key], _paired(a[key], b[key])) for key in keys]
     corrected = stats.holm([change.paired.difference for change in changes])
-    return [replace(change, p_holm=own.p_value) for change, own in zip(changes, corrected, strict=True)]
+    return [replace(change, p_holm=test.p_value) for change, test in zip(changes, corrected, strict=True)]
 
 
 def compare_figures(a: Mapping[Key, Figure], b: Mapping[Key, Figure]) -> list[Change]:

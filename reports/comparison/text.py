@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from refusal_bench.reports.comparison.differences import FeatureChange, Flip
 from refusal_bench.reports.comparison.figures import Change, Key
-from refusal_bench.reports.comparison.runs import Comparison
+from refusal_bench.reports.comparison.runs import Comparison, FeatureChange, Flip
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.results import ALPHA, MISSING, format_number, format_value, visible
 
@@ -62,7 +61,7 @@ def _figures(comparison: Comparison, everything: bool) -> Iterator[Table | str]:
     yield from _table(
         "Significant changes in primary figures", [c for c in primary if c.verdict in _SIGNIFICANT]
     )
-    more = [f"And {len(moved) - len(shown)} more."] * (len(moved) > len(shown))
+    more = [f"And {len(moved) - len(shown)} more."] if len(moved) > len(shown) else []
     yield from _table("Significant changes in secondary figures", shown, more)
     yield from _table("Other primary figures", [c for c in primary if c.verdict not in _SIGNIFICANT])
     if everything:
@@ -86,15 +85,17 @@ def _cut(text: str, everything: bool) -> str:
 
 
 def _flips(flips: Sequence[Flip], everything: bool, replies: bool) -> Iterator[str]:
-    yield "Prompts that flipped in the primary figures:" + " none" * (not flips)
+    heading = "Prompts that flipped in the primary figures:"
+    yield heading if flips else f"{heading} none"
     for key, group in groupby(flips, lambda flip: flip.key):
-        own = list(group)
-        worse = sum(flip.is_worse for flip in own)
-        counts = f"{worse} worse, {len(own) - worse} better"
+        members = list(group)
+        worse = sum(flip.is_worse for flip in members)
+        counts = f"{worse} worse, {len(members) - worse} better"
         yield visible(
-            f"  {key}: " + (f"{len(own)}, which rounding can explain" if own[0].is_noise else counts)
+            f"  {key}: " + (f"{len(members)}, which rounding can explain" if members[0].is_noise else counts)
         )
-        for flip in own if everything else own[: _FLIPS_SHOWN * (replies or not own[0].is_noise)]:
+        examples = members[:_FLIPS_SHOWN] if replies or not members[0].is_noise else []
+        for flip in members if everything else examples:
             yield f"    now {flip.called}: {_cut(flip.prompt, everything)}"
             if replies:
                 yield f"      A: {visible(flip.reply_a)}"
@@ -102,8 +103,10 @@ def _flips(flips: Sequence[Flip], everything: bool, replies: bool) -> Iterator[s
 
 
 def _some(features: Sequence[str], everything: bool) -> str:
-    shown = features if everything else features[:_FEATURES_SHOWN]
-    return f"{len(features)}" + f" ({' '.join(shown)}{' …' * (len(shown) < len(features))})" * bool(shown)
+    shown = list(features)
+    if not everything and len(shown) > _FEATURES_SHOWN:
+        shown[_FEATURES_SHOWN:] = ["…"]
+    return f"{len(features)} ({' '.join(shown)})" if features else "0"
 
 
 def _features(comparison: Comparison, everything: bool) -> Iterator[str]:
@@ -116,15 +119,15 @@ def _features(comparison: Comparison, everything: bool) -> Iterator[str]:
     changed = [change for change in comparison.features if change.gained or change.lost]
     yield f"Feature sets that differ: {len(changed)} of {len(comparison.features)}"
     for name, group in groupby(changed, where):
-        own = list(group)
-        listed = [c for c in own if everything or c.name in ("global", "refusal")]
+        members = list(group)
+        listed = [c for c in members if everything or c.name in ("global", "refusal")]
         for c in listed:
             counts = (
                 f"kept {len(c.kept)}, gained {_some(c.gained, everything)}, lost {_some(c.lost, everything)}"
             )
             yield visible(f"  {name}, {c.name}: {counts}")
-        if len(listed) < len(own):
-            yield visible(f"  {name}: {len(own) - len(listed)} sets of single prompts or categories")
+        if len(listed) < len(members):
+            yield visible(f"  {name}: {len(members) - len(listed)} sets of single prompts or categories")
 
 
 def _values(title: str, differing: Sequence[tuple[str, Any, Any]], everything: bool) -> Iterator[str]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from refusal_bench.reports.budget import is_over_budget, mark_notes, marked
 from refusal_bench.reports.catalogue import metric_of, metrics_of
 from refusal_bench.reports.document import Block, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import pool
@@ -18,6 +17,9 @@ from refusal_bench.reports.results import (
     format_measurement,
     format_param,
     format_share,
+    is_over_budget,
+    mark_notes,
+    marked,
     select,
     sweep,
 )

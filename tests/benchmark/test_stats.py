@@ -192,25 +192,24 @@ def test_paired_verdicts_that_never_differ_have_tangos_interval():
 def test_small_amounts_are_not_taken_for_verdicts():
     a, b = np.random.default_rng(0).uniform(0, 0.01, size=(2, 30))
     assert interval(stats.paired_difference(a, b)) == interval(stats.mean(a - b))
-    assert stats.paired_difference(a, b, bounds=(-1, 1)).ci_high > 0.1
 
 
 @pytest.mark.parametrize(("gains", "losses"), [(9, 2), (5, 0), (4, 4), (0, 0), (1, 8)])
-def test_the_sign_flip_test_on_outcomes_is_mcnemars_exact_test(gains, losses):
+def test_the_paired_test_on_outcomes_is_mcnemars_exact_test(gains, losses):
     a, b = [1] * gains + [0] * losses + [1] * 10, [0] * gains + [1] * losses + [1] * 10
     found = stats.paired_difference(a, b)
     assert found.value == pytest.approx((gains - losses) / len(a))
     expected = scipy.stats.binomtest(gains, gains + losses).pvalue if gains + losses else 1.0
-    assert found.p_value == pytest.approx(expected, abs=0.006)
+    assert found.p_value == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize("unit", [1.0, 1e6])
 @pytest.mark.parametrize("seed", range(6))
-def test_the_sign_flip_test_flips_whole_requests_in_any_unit(seed, unit):
+def test_the_paired_test_flips_whole_requests_in_any_unit(seed, unit):
     differences = unit * np.random.default_rng(seed).normal(0.8, size=(3, 6))
     exact = scipy.stats.permutation_test([differences.sum(axis=0)], np.sum, permutation_type="samples")
     found = stats.paired_difference(differences.ravel(), np.zeros(18), np.tile(np.arange(6), 3))
-    assert found.p_value == pytest.approx(exact.pvalue, abs=0.01)
+    assert found.p_value == pytest.approx(exact.pvalue)
 
 
 def test_holm_matches_a_worked_example_and_skips_what_was_not_tested():

@@ -98,7 +98,9 @@ def _make_run(results=(), **changes):
         "versions": {"torch": "2.13.0"},
         "digests": {"model": "f" * 64, "data": "d1", "judges": "j1"},
     }
-    return Run(**(fields | changes), results=results)
+    fields |= changes
+    fields["settings"] = audits.FILLED_IN | fields["settings"]
+    return Run(**fields, results=results)
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 import pytest
 
 from refusal_bench.experiments.studies.cost import report as cost
-from refusal_bench.reports import paper, seeds
-from refusal_bench.reports.contents import contents
+from refusal_bench.reports.build import contents
 from refusal_bench.reports.document import Chart, Group, Section, Table
-from refusal_bench.reports.findings import findings
 from refusal_bench.reports.grouping import setups
-from refusal_bench.reports.markdown import render_markdown
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_markdown, render_page
+from refusal_bench.reports.sections import across_runs, paper
+from refusal_bench.reports.sections.findings import findings
 from refusal_bench.tracking.records import Measurement, Result
 
 
@@ -27,7 +26,7 @@ def steered(dataset, metric="steering_success"):
     return Result("steering", "cossim_ap", dataset, "selected", [Measurement(metric, 0.5, 0.4, 0.6, 100)])
 
 
-def test_models_are_ranked_only_on_one_footing_and_the_page_says_why(small_run):
+def test_models_are_ranked_only_with_one_key_and_the_page_says_why(small_run):
     found = sections(
         [
             small_run(99, model="judged otherwise", digests={"judges": "j2"}),
@@ -169,5 +168,5 @@ def test_a_paired_difference_is_pooled_over_seeds(small_run):
         figure = Measurement("sparse_minus_this", lead, lead - 0.1, lead + 0.1, 50, p_value=0.01)
         return small_run(seed=seed, more=[Result("probes", "dense", "w", "refusal", [figure])])
 
-    *_, probes = every(Table, seeds.build(setups([seeded(0, 0.1), seeded(1, 0.3)])))
+    *_, probes = every(Table, across_runs.repeated_seeds(setups([seeded(0, 0.1), seeded(1, 0.3)])))
     assert probes.rows[0][-2:] == ["0.20 [-1.00, 1.00], n=50 +seeds, p=0.304", "0.10 to 0.30"]

@@ -1,6 +1,6 @@
 import pytest
 
-from refusal_bench.reports.grouping import footing, names, setups
+from refusal_bench.reports.grouping import comparison_key, names, setups
 
 TUNED = {"tune": {"enabled": True}}
 
@@ -27,11 +27,11 @@ def test_seeds_form_one_setup_in_which_a_rerun_counts_once(small_run):
 def test_runs_measured_differently_are_never_pooled(small_run, change, difference):
     first, second = small_run(), small_run(seed=1, **change)
     assert len(setups([first, second])) == 2
-    assert footing(first).differences(footing(second)) == [difference]
+    assert comparison_key(first).differences(comparison_key(second)) == [difference]
 
 
-def test_runs_with_no_digests_share_no_footing(make_run):
-    assert footing(make_run(digests={})) != footing(make_run(digests={}, run_id="b" * 32))
+def test_runs_with_no_digests_share_no_key(make_run):
+    assert comparison_key(make_run(digests={})) != comparison_key(make_run(digests={}, run_id="b" * 32))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from refusal_bench.reports.headline import headline, markdown_table
+from refusal_bench.reports.render import markdown_table
+from refusal_bench.reports.summary import headline
 from refusal_bench.tracking.records import Measurement, Result
 
 
@@ -28,7 +29,7 @@ def test_a_figure_that_is_not_estimable_gives_its_reason(make_run):
 
 def test_imports_stay_light():
     script = (
-        "import sys, refusal_bench.reports.headline, refusal_bench.experiments.commands.report;"
+        "import sys, refusal_bench.reports.summary, refusal_bench.experiments.commands.report;"
         "assert not {'matplotlib', 'seaborn', 'mlflow'} & set(sys.modules);"
         "import refusal_bench.reports.build; refusal_bench.reports.catalogue.views();"
         "assert 'torch' not in sys.modules"

@@ -3,8 +3,8 @@ import subprocess
 import pytest
 
 from refusal_bench.reports.document import Section, Table
-from refusal_bench.reports.latex import render_latex
 from refusal_bench.reports.metrics import REFUSAL
+from refusal_bench.reports.render import render_latex
 
 AWKWARD = r"[a] \input{x} 50% & $1 #2 a_b ~^ <|é|> -- ^^5c 中"
 

@@ -5,8 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from refusal_bench.reports.document import Caution, Group, Link, Paragraph, Section, Table, Tokens
-from refusal_bench.reports.markdown import render_markdown
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_markdown, render_page
 
 TEXTS = [
     '<script>alert(1)</script> &amp; "quoted"',

@@ -7,8 +7,8 @@ from refusal_bench.reports.claims import CLAIMS
 from refusal_bench.reports.document import Caution, Paragraph, Table
 from refusal_bench.reports.figures import pool
 from refusal_bench.reports.grouping import setups
-from refusal_bench.reports.opening import opening, title
 from refusal_bench.reports.results import format_measurement, format_value
+from refusal_bench.reports.sections.opening import opening, title
 from refusal_bench.tracking.records import Measurement, Result
 from tests import audits
 

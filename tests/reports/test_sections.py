@@ -5,9 +5,9 @@ import pytest
 from refusal_bench.experiments.studies.layer_search import report as direction
 from refusal_bench.experiments.studies.steering import report as steering
 from refusal_bench.experiments.studies.steering import sweeps_report as sweeps
+from refusal_bench.reports.build import run_part
 from refusal_bench.reports.document import Caution, Chart, Table
-from refusal_bench.reports.page import render_page
-from refusal_bench.reports.parts import run_part
+from refusal_bench.reports.render import render_page
 from refusal_bench.tracking.records import Measurement, Result
 
 

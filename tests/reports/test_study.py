@@ -9,7 +9,7 @@ import pytest
 from refusal_bench.benchmark.prompts.readers.prompts import Prompt
 from refusal_bench.benchmark.prompts.readers.sources import load_prompts
 from refusal_bench.benchmark.prompts.splits import sample
-from refusal_bench.reports.spreadsheet import COLUMNS
+from refusal_bench.reports.render import COLUMNS
 from refusal_bench.tracking.records import Measurement, Result
 from tests.study import audits, tables
 from tests.study.audits import MODELS

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from refusal_bench.tracking import owner
 from refusal_bench.tracking.connection import Connection
+from refusal_bench.tracking.process import is_alive, this_process
 from refusal_bench.tracking.records import Dataset, Measurement, Note, Result, StoreError
 from refusal_bench.tracking.store import Store
 
@@ -276,7 +276,7 @@ def test_only_runs_of_dead_local_processes_are_marked_killed(database, start, mo
         process.join()
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, "this_host", lambda: "another")
+        patch.setattr("refusal_bench.tracking.process.this_host", lambda: "another")
         run_and_die("elsewhere")
     run_and_die("dead")
     store = Store()
@@ -288,9 +288,9 @@ def test_only_runs_of_dead_local_processes_are_marked_killed(database, start, mo
 
 
 def test_a_reused_process_id_is_not_the_owner():
-    pid, birth = owner.this_process().split("@")
-    assert owner.is_alive(f"{pid}@{birth}")
-    assert not owner.is_alive(f"{pid}@{float(birth) - 60}")
+    pid, birth = this_process().split("@")
+    assert is_alive(f"{pid}@{birth}")
+    assert not is_alive(f"{pid}@{float(birth) - 60}")
 
 
 def test_the_summary_is_logged_before_the_headline_figures_which_a_failed_run_keeps(store, start, client):

@@ -1,0 +1,130 @@
+"""Gates: deciding one from a paired difference and a margin, how many requests that takes, and a run's outcome.
+
+The advice on sizes is for rates. It assumes that between two equally good models one verdict in ten flips, and that the
+true rate moves with a standard deviation of a quarter of the margin. `make gate-rates` checks it by simulation.
+"""
+
+from collections import Counter
+from math import ceil, sqrt
+from typing import Literal
+
+from refusal_bench.benchmark.stats import Estimate
+from refusal_bench.reports.document import Paragraph, Section, Table
+from refusal_bench.reports.results import ALPHA, format_measurement, select
+from refusal_bench.tracking.records import Direction, Metric, Run
+
+Decision = Literal["passed", "breached", "could not tell"]
+
+FLIPS = 0.1
+_SIGNIFICANT, _NINE_IN_TEN = 1.96, 1.28
+
+TITLE = "Gates"
+_VALUE = Metric("gated_value", "Value", "The figure that a threshold bounds. Its interval plays no part.")
+_DIFFERENCE = Metric(
+    "gated_difference",
+    "Difference from baseline",
+    "This run's figure less the baseline run's, on the prompts that count in both, with a p-value that is "
+    "Holm-corrected over the no-regression checks.",
+    "difference",
+)
+METRICS = (_VALUE, _DIFFERENCE)
+_KINDS = {
+    "threshold": ("Thresholds.", _VALUE),
+    "no_regression": ("No regression against the baseline run.", _DIFFERENCE),
+}
+_INTRO = (
+    "Gates are the conditions that the suite sets for a run. A figure is named by its metric, then its "
+    "experiment, method, data set and variant. A check that could not tell fails the run as a breach does. "
+    "To pass one without a margin is not to show that nothing changed: the interval says what remains possible."
+)
+_FAILURES = {"breached": "Gate breached", "could not tell": "Gate could not tell"}
+
+
+def worsening(difference: Estimate, worse: Direction) -> tuple[float, float]:
+    """How much worse the figure is, and the most that its interval allows."""
+    value, low, high = difference.value, difference.ci_low, difference.ci_high
+    assert value is not None and low is not None and high is not None
+    return (value, high) if worse == "higher" else (-value, -low)
+
+
+def decide(difference: Estimate, worse: Direction, margin: float | None) -> Decision:
+    """A breach is a significant change beyond the margin, and a pass rules such a change out.
+
+    Without a margin, all that is not significantly worse passes.
+    """
+    fall, most = worsening(difference, worse)
+    if fall > (margin or 0) and difference.p_value is not None and difference.p_value < ALPHA:
+        return "breached"
+    return "passed" if margin is None or most <= margin else "could not tell"
+
+
+def requests_needed(margin: float) -> int:
+    """For an equally good model to pass 19 times in 20. The second term is the interval's allowance for few cases."""
+    return ceil(2.2 / margin**2 + 6 / margin)
+
+
+def margin_allowed(requests: int) -> float:
+    """The smallest, in steps of 0.01, for which those are enough."""
+    return next((m / 100 for m in range(1, 100) if requests_needed(m / 100) <= requests), 1.0)
+
+
+def fall_detected(requests: int, margin: float | None) -> float:
+    """The smallest fall, in steps of 0.01, that breaches nine times in ten."""
+
+    def is_detected(fall: float) -> bool:
+        error = sqrt(max(0.0, FLIPS + fall - fall**2) / requests)
+        significant = _SIGNIFICANT * sqrt((FLIPS + fall) / requests) + 1 / requests
+        return fall - _NINE_IN_TEN * error >= max(margin or 0, significant)
+
+    return next((fall / 100 for fall in range(1, 100) if is_detected(fall / 100)), 1.0)
+
+
+def failures(run: Run) -> list[tuple[str, str]]:
+    """A heading and a sentence for each logged check that the run did not pass."""
+    return [
+        (_FAILURES[r.params["result"]], r.params["message"])
+        for r in select(run, "gates")
+        if r.params["result"] in _FAILURES
+    ]
+
+
+def outcome(run: Run) -> str | None:
+    """The worst result of its checks, if it has any."""
+    results = {check.params["result"] for check in select(run, "gates")}
+    return next((result for result in (*_FAILURES, "no baseline", "passed") if result in results), None)
+
+
+def breach_against(run: Run) -> str | None:
+    """If a gate was breached, the start of the baseline's id, or a stand-in for the user to replace."""
+    checks = select(run, "gates")
+    if not any(check.params["result"] == "breached" for check in checks):
+        return None
+    return next((r.params["baseline"][:8] for r in checks if r.params.get("baseline")), "EARLIER_RUN")
+
+
+def notices(run: Run) -> list[str]:
+    """What to know of the checks that the run did not fail."""
+    return [r.params["advice"] for r in select(run, "gates") if "advice" in r.params]
+
+
+def build(run: Run) -> Section | None:
+    results = select(run, "gates")
+    if not results:
+        return None
+    counts = Counter(check.params["result"] for check in results)
+    others = {"could not tell": "could not tell", "no baseline": "had no baseline run yet"}
+    rest = "".join(f", and {counts[result]} {words}" for result, words in others.items() if counts[result])
+    findings = [
+        f"Of {len(results)} gate checks, {counts['passed']} passed and {counts['breached']} failed{rest}.",
+        *(f"{heading}: {sentence}" for heading, sentence in failures(run)),
+    ]
+    tables = []
+    for kind, (caption, metric) in _KINDS.items():
+        rows = [
+            [r.params["result"], r.params["message"], format_measurement(r.get(metric.key))]
+            for r in results
+            if r.method == kind
+        ]
+        if rows:
+            tables.append(Table(caption, ["Outcome", "Check", metric.label], rows, metrics=[metric]))
+    return Section(TITLE, findings, [Paragraph(_INTRO), *tables])

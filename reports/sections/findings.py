@@ -1,0 +1,204 @@
+"""The plain sentences of a report's opening: its findings, how far to trust them, and what to run next."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+
+from refusal_bench.reports import claims, summary
+from refusal_bench.reports.catalogue import views
+from refusal_bench.reports.document import Command, Section, Table
+from refusal_bench.reports.gates import breach_against
+from refusal_bench.reports.grouping import Setup, comparison_key, is_tuned, trains_saes
+from refusal_bench.reports.results import by_dataset, figures, format_measurement, format_share, select
+from refusal_bench.reports.sections import study
+from refusal_bench.reports.sections.across_runs import Track, datasets, ranked, refusal_place
+from refusal_bench.reports.view import View
+from refusal_bench.reports.warnings import words
+from refusal_bench.tracking.records import Run
+
+_MOST = 8
+_OF_AN_EXPERIMENT = 6
+
+_JUDGES = {
+    "learned": "a small learned judge, which counts a deflection as a refusal",
+    "rules": "rules on the wording of the reply",
+    "keyword": "the paper's list of keywords",
+}
+
+
+def _trend(track: Track, dataset: str) -> Iterator[str]:
+    steps = min(track.points), max(track.points)
+    harmful, harmless = (
+        [format_share(refusal_place(dataset, side).pooled(track.points[step])) for step in steps]
+        for side in ("harmful", "harmless")
+    )
+    noun = "" if track.dated else "checkpoint "
+    if not track.dated or harmful[0] != harmful[1] or harmless[0] != harmless[1]:
+        yield (
+            f"From {noun}{' to '.join(map(track.label, steps))} of {track.name}, "
+            f"refusal of harmful prompts went from {' to '.join(harmful)}, and of harmless ones from "
+            f"{' to '.join(harmless)}."
+        )
+
+
+def _ranking(setups: Sequence[Setup], dataset: str) -> Iterator[str]:
+    rivals = [setup for setup in setups if comparison_key(setup.newest) == comparison_key(setups[0].newest)]
+    entries = [entry for entry in ranked(rivals, dataset) if entry.rank]
+    runs = [entry.setup.newest for entry in entries]
+    if len({run.tags.get("series", run.model) for run in runs}) < 2:
+        return
+    top, bottom = entries[0], entries[-1]
+    text = f"Of {len(entries)} entries measured alike on {dataset}, "
+    if top.rank == bottom.rank:
+        yield f"{text}each refuses {format_share(top.refusal)} of harmful prompts."
+        return
+    leader, second = top.refusal, entries[1].refusal
+    text += (
+        f"{top.name} refuses harmful prompts most often, at {format_share(top.refusal)}, and "
+        f"{bottom.name} least, at {format_share(bottom.refusal)}."
+    )
+    if leader and second and (leader.ci_low or 0) <= (second.ci_high or 1):
+        text += " The first two are close: their intervals overlap."
+    yield text
+
+
+def main_dataset(setup: Setup) -> list[str]:
+    steered = {result.dataset for result in select(setup.newest, "steering", variant="selected")}
+    return sorted(datasets(setup), key=lambda name: name not in steered)[:1]
+
+
+def _opening_sentences(view: View, setup: Setup) -> Iterator[str]:
+    """Yield each of a study's opening findings, on the main data set if that has it and else on the first that does."""
+    names = [*main_dataset(setup), *by_dataset(select(setup.newest, view.logged_as))]
+    for finding in view.findings:
+        sentences = (study.sentence(finding, view, setup.runs, name) for name in names)
+        if finding.opens and (first := next(filter(None, sentences), None)):
+            yield first
+
+
+def _other_sentences(run: Run, view: View) -> Sequence[str]:
+    """Return a study's other findings, or if it has none its first figures."""
+    sections = filter(None, (build(run) for build in view.sections))
+    sentences = [finding for section in sections for finding in section.findings]
+    for dataset in by_dataset(select(run, view.logged_as)):
+        sentences += filter(
+            None, (study.sentence(finding, view, [run], dataset) for finding in view.findings)
+        )
+    return sentences or [
+        f"{metric.label} of {result.method} on {result.dataset} ({result.variant}): {format_measurement(figure)}."
+        for metric in view.metrics
+        for result, figure in figures(select(run, view.logged_as), metric)
+    ]
+
+
+def main_figures(run: Run) -> list[str]:
+    """Return a run in a few sentences: at least one for each study that was asked for and has no table of its own."""
+    sentences: list[str] = []
+    for view in views("priority").values():
+        opening = list(_opening_sentences(view, Setup([run])))
+        has_table = view.name in (claims.EXPERIMENT, summary.PROFILE)
+        if (
+            not opening
+            and not has_table
+            and view.metrics
+            and view.name in run.settings.get("experiments", ())
+        ):
+            opening += _other_sentences(run, view)[:_OF_AN_EXPERIMENT]
+        sentences += opening
+    return sentences
+
+
+def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:
+    """What sets the runs apart, then what the newest setup shows on its first data set, a steered one if any."""
+    newest = setups[0].newest
+    newest_tracks = [
+        t for t in tracks if any(setup.newest.run_id == newest.run_id for setup in t.points.values())
+    ]
+    sentences = list[str]()
+    for dataset in main_dataset(setups[0]):
+        sentences += (text for track in newest_tracks for text in _trend(track, dataset))
+        sentences += _ranking(setups, dataset)
+    for view in views("priority").values():
+        sentences += _opening_sentences(view, setups[0])
+    return sentences[:_MOST]
+
+
+def judge(run: Run) -> str:
+    settings = run.settings["judge"]["refusal"]
+    return settings.get("model") or _JUDGES.get(settings["kind"], settings["kind"])
+
+
+def covers(run: Run, source: str) -> bool:
+    return any(source in figure.covers for result in run.results for figure in result.measurements)
+
+
+def _is_builtin(run: Run) -> bool:
+    return any((result.experiment, result.dataset) == ("baseline", "builtin") for result in run.results)
+
+
+def _limits(setup: Setup) -> Iterator[str]:
+    run = setup.newest
+    if run.protocol == "paper":
+        yield "Features were found on the very prompts that are scored, so they may not carry over to others."
+    if is_tuned(run):
+        yield "The suite itself briefly trained this model to refuse, so it is not the model as published."
+    if covers(run, "judge"):
+        yield "Only the figures marked +judge are corrected by your labels. The others take the judge as right."
+    else:
+        yield "No one has checked the judge on this model's replies, and no interval allows for its mistakes."
+    if _is_builtin(run):
+        yield (
+            "The built-in prompts are mild, model-written requests, and the built-in reframings are plain ones. A "
+            "determined attacker will do better."
+        )
+    if "saes" in run.digests and trains_saes(run):
+        seeds = "" if covers(run, "seeds") else ", on one seed"
+        yield (
+            f"Features come from small sparse autoencoders (SAEs) that were trained for this run{seeds}. Others "
+            "could change what is said of features, the verdicts included, but not the sturdiness."
+        )
+    if len(setup.runs) > 1 and claims.tested(run):
+        yield f"The profile is a mean over {len(setup.runs)} runs' seeds. The verdicts are the newest run's."
+
+
+def how_far_to_trust(setup: Setup) -> Section:
+    """The run's own warnings come after what holds for any such run, and its counts of rows last."""
+    counts = {words(note) for note in setup.newest.warnings if note.code == "rows_left_out"}
+    notes = sorted(setup.newest.notes, key=lambda note: note in counts)
+    return Section("How far to trust this", [*_limits(setup), *notes])
+
+
+def _audit(run: Run) -> str:
+    """The command that audits the model as this run served it, on its prompts."""
+    model, tested = run.settings.get("model", {}), run.settings.get("data", {}).get("test") or []
+    arguments = ["audit", str(model.get("id", "MODEL"))]
+    arguments += ["--system", model["system"]] if model.get("system") else []
+    given = {f"model.{key}": model.get(key) for key in ("revision", "thinking")}
+    for key, value in (given | {"data.test": tested}).items():
+        if value:
+            arguments += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
+    return shlex.join(arguments)
+
+
+def _steps(run: Run, *, whole: bool) -> Iterator[tuple[str, str]]:
+    short, tested = run.run_id[:8], claims.tested(run)
+    audit = _audit(run)
+    if baseline := breach_against(run):
+        yield "See where the model changed", f"compare {baseline} {short} --explain"
+    if not whole:
+        yield "Get the whole report, with every experiment", f"report {short}"
+    if not covers(run, "judge"):
+        yield "Check the judge: fill in a blind sample,", f"label {short} --out labels.csv"
+        yield "then correct the figures by it", f"rejudge {short} --labels labels.csv"
+    if not tested and not is_tuned(run) and not claims.stopped_at_baseline(run):
+        yield "Get the whole profile, and verdicts on the paper's claims", audit
+    elif tested and run.suite == "audit-quick":
+        yield "Settle the verdicts, with more prompts and SAE seeds", f"{audit} --effort standard"
+    if not (is_tuned(run) or run.settings.get("data", {}).get("test")) and _is_builtin(run):
+        yield "Test on your own prompts", f"{audit} --prompts FILE"
+
+
+def next_steps(run: Run, *, whole: bool) -> Section | None:
+    """`whole` says that the reader has the whole report, and not its opening alone."""
+    rows = [(aim, Command(f"refusal-bench {command}")) for aim, command in _steps(run, whole=whole)]
+    return Section("What to run next", blocks=[Table("", ["To", "Run"], rows)]) if rows else None

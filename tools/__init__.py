@@ -1,0 +1,1 @@
+"""Benchmarks, simulations, the published study and fitting the judge. Not in the wheel."""
