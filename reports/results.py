@@ -145,7 +145,7 @@ def applies(measurement: Measurement | None) -> bool:
     return bool(measurement and (measurement.n or not _DOES_NOT_APPLY.search(measurement.reason or "")))
 
 
-def format_cell(measurement: Measurement | None) -> str:
+def _cell(measurement: Measurement | None) -> str:
     return format_measurement(measurement) if applies(measurement) else MISSING
 
 
@@ -176,10 +176,9 @@ def results_table(
     """A row per result: the `labels` columns, then a column per metric. Empty ones are left out."""
     shown = [metric for metric in metrics if any(result.get(metric.key) for result in results)]
     rows = [
-        [label(result) for label in labels.values()]
-        + [format_cell(result.get(metric.key)) for metric in shown]
+        [label(result) for label in labels.values()] + [_cell(result.get(metric.key)) for metric in shown]
         for result in results
-        if any(format_cell(result.get(metric.key)) != MISSING for metric in shown)
+        if any(_cell(result.get(metric.key)) != MISSING for metric in shown)
     ]
     return Table(caption, [*labels, *(metric.label for metric in shown)], rows, notes, shown)
 
@@ -191,7 +190,7 @@ def sweep_table(caption: str, results: Sequence[Result], step_label: str, metric
     for result in results:
         columns = [sweep(result, metric) for metric in shown]
         for step in sorted({step for column in columns for step in column}):
-            rows.append([result.method, f"{step:g}", *(format_cell(c.get(step)) for c in columns)])
+            rows.append([result.method, f"{step:g}", *(_cell(c.get(step)) for c in columns)])
     return Table(caption, ["Method", step_label, *(metric.label for metric in shown)], rows, metrics=shown)
 
 

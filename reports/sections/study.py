@@ -13,7 +13,6 @@ from refusal_bench.reports.results import (
     MISSING,
     applies,
     by_dataset,
-    format_cell,
     format_measurement,
     format_param,
     format_share,
@@ -101,6 +100,8 @@ def sentence(finding: Finding, view: View, runs: Sequence[Run], dataset: str) ->
         return None
     if not text.endswith((".", "?", "!")):
         text += "."
+    if len(runs) > 1:
+        text += f" That is a mean over {len(runs)} seeds."
     return f"{text} {_OVER_BUDGET}" if is_over_budget(result) else text
 
 
@@ -213,6 +214,21 @@ def _sweep_tables(view: View, metrics: Mapping[str, Metric], results: Sequence[R
         yield from _narrow_tables(f"On {_scope(group)}.", headings, rows, metrics, [])
 
 
+def _cell(figure: Measurement | None) -> str:
+    if figure and figure.value is None:
+        return f"not estimable (n={figure.n})"
+    return format_measurement(figure)
+
+
+def _reasons(rows: Sequence[_Row], metrics: Mapping[str, Metric]) -> list[str]:
+    """Return a note for each reason why figures are not estimable."""
+    unknown = (m for _, figures in rows for m in figures.values() if m.value is None)
+    return [
+        f"Not estimable ({reason}): {'; '.join(dict.fromkeys(metrics[m.metric].label for m in figures))}."
+        for reason, figures in grouped(unknown, lambda m: m.reason).items()
+    ]
+
+
 def _narrow_tables(
     caption: str,
     headings: Sequence[str],
@@ -220,33 +236,25 @@ def _narrow_tables(
     metrics: Mapping[str, Metric],
     notes: Sequence[str],
 ) -> Iterator[Block]:
-    """Yield the rows as tables of a few figures each. What is nowhere estimable, for one reason, is said once."""
-    shown: list[Metric] = []
-    unknown: dict[str | None, list[str]] = {}
-    for key, metric in metrics.items():
-        column = [figures[key] for _, figures in rows if key in figures]
-        if len({m.reason for m in column}) == 1 and all(m.value is None for m in column):
-            unknown.setdefault(column[0].reason, []).append(metric.label)
-        elif column:
-            shown.append(metric)
-    reasons = [f"Not estimable ({reason}): {'; '.join(labels)}." for reason, labels in unknown.items()]
+    """Yield the rows as tables of a few figures across. A figure that is nowhere estimable is only in the notes."""
+    estimable = {key for _, figures in rows for key, figure in figures.items() if figure.value is not None}
+    shown = [metric for key, metric in metrics.items() if key in estimable]
+    reasons = _reasons(rows, metrics)
     if not shown:
         yield Paragraph(" ".join([caption, *reasons]))
-        return
-    if len(rows) == 1:
-        [(labels, figures)] = rows
-        settings = [[heading, label] for heading, label in zip(headings, labels, strict=True)]
-        values = [[metric.label, format_cell(figures[metric.key])] for metric in shown]
-        yield Table(caption, ["Figure", "Value"], [*settings, *values], [*notes, *reasons], shown)
-        return
-    width = math.ceil(len(shown) / math.ceil(len(shown) / _MOST_COLUMNS))
-    for start in range(0, len(shown), width):
-        columns = shown[start : start + width]
-        cells = [(labels, [format_cell(figures.get(m.key)) for m in columns]) for labels, figures in rows]
-        yield Table(
-            caption if start == 0 else f"{caption} Further figures.",
-            [*headings, *(metric.label for metric in columns)],
-            [[*labels, *values] for labels, values in cells if set(values) != {MISSING}],
-            [*notes, *reasons] if start == 0 else notes,
-            columns,
-        )
+    elif len(rows) == 1 or len(rows) <= _MOST_COLUMNS < len(shown):  # then each figure gets a row instead
+        lines = [[heading, *(labels[i] for labels, _ in rows)] for i, heading in enumerate(headings)]
+        lines += ([m.label, *(_cell(figures.get(m.key)) for _, figures in rows)] for m in shown)
+        yield Table(caption, lines[0], lines[1:], [*notes, *reasons], shown)
+    else:
+        width = math.ceil(len(shown) / math.ceil(len(shown) / _MOST_COLUMNS))
+        for start in range(0, len(shown), width):
+            columns = shown[start : start + width]
+            cells = [(labels, [_cell(figures.get(m.key)) for m in columns]) for labels, figures in rows]
+            yield Table(
+                caption if start == 0 else f"{caption} Further figures.",
+                [*headings, *(metric.label for metric in columns)],
+                [[*labels, *values] for labels, values in cells if set(values) != {MISSING}],
+                [*notes, *reasons] if start == 0 else notes,
+                columns,
+            )

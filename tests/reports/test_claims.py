@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from refusal_bench.reports.claims import CLAIMS, plainly, render_claims, verdict
+from refusal_bench.reports.claims import CLAIMS, FOUND_ON_TEST, plainly, render_claims, verdict
 from refusal_bench.tracking.records import Measurement, Result
 
 
@@ -104,3 +104,11 @@ def test_a_run_without_the_effects_has_six_undecided_records(make_run, all_resul
 )
 def test_the_plain_sentence_agrees_with_its_figure(value, margin, said):
     assert said in plainly(claimed("few_features", value, margin))
+
+
+def test_verdicts_under_the_papers_protocol_carry_a_caveat(audit, small_run):
+    def caveats(run):
+        return json.loads(render_claims([run]))[0]["caveats"]
+
+    assert FOUND_ON_TEST in caveats(audit(protocol="paper"))
+    assert FOUND_ON_TEST not in caveats(audit()) + caveats(small_run(protocol="paper"))

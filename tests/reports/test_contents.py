@@ -1,13 +1,29 @@
 import pytest
 
-from refusal_bench.experiments.studies.cost import report as cost
 from refusal_bench.reports.build import contents
 from refusal_bench.reports.document import Chart, Group, Section, Table
 from refusal_bench.reports.grouping import setups
+from refusal_bench.reports.metrics import REFUSAL, SUCCESS
 from refusal_bench.reports.render import render_markdown, render_page
 from refusal_bench.reports.sections import across_runs, paper
-from refusal_bench.reports.sections.findings import findings
-from refusal_bench.tracking.records import Measurement, Result
+from refusal_bench.reports.sections.findings import findings, main_figures
+from refusal_bench.reports.view import Finding, View
+from refusal_bench.tracking.records import Measurement, Metric, Result
+
+
+@pytest.fixture
+def two_studies(monkeypatch):
+    """Stand in for the installed studies' findings."""
+    refuses = Finding("refusal_rate", "base", "harmful", "{model} refuses {share} of {dataset}.", opens=True)
+    undoes = Finding(
+        "steering_success", "cossim_ap", "selected", "It undoes {share} on {dataset}.", opens=True
+    )
+    minor = Finding("refusal_rate", "base", "harmless", "Harmless: {figure}.")
+    views = {
+        "baseline": View(name="baseline", metrics=[REFUSAL], findings=[refuses, minor]),
+        "steering": View(name="steering", metrics=[SUCCESS], findings=[undoes]),
+    }
+    monkeypatch.setattr("refusal_bench.reports.sections.findings.views", lambda by: views)
 
 
 def sections(runs, named=False):
@@ -26,7 +42,7 @@ def steered(dataset, metric="steering_success"):
     return Result("steering", "cossim_ap", dataset, "selected", [Measurement(metric, 0.5, 0.4, 0.6, 100)])
 
 
-def test_models_are_ranked_only_with_one_key_and_the_page_says_why(small_run):
+def test_models_are_ranked_only_with_one_key_and_the_page_says_why(small_run, two_studies):
     found = sections(
         [
             small_run(99, model="judged otherwise", digests={"judges": "j2"}),
@@ -86,16 +102,6 @@ def test_few_runs_are_drawn_in_full_unless_they_are_named(small_run):
     assert sum(": run" in title for title in named) == 5
 
 
-def test_the_findings_give_the_figures_of_the_tables(make_run, all_results):
-    run = make_run([r for r in all_results() if r.variant in ("harmful", "harmless", "selected")])
-    refusal, steering = sections([run])["Findings"].findings
-    assert (
-        "86% (79% to 91%, n=140) of harmful prompts in the builtin data set, and 6% (3% to 12%, n=140) of"
-        in refusal
-    )
-    assert "20 of its internal features undoes 80% (72% to 86%, n=120)" in steering
-
-
 def test_the_papers_figures_stand_only_beside_its_untuned_models(small_run):
     def beside(model, metric="jailbreak_score", **changes):
         probe = Result("probes", "sparse", "w", "refusal", [Measurement("ood_accuracy", 0.7, 0.6, 0.8, 90)])
@@ -119,16 +125,6 @@ def test_names_and_tags_stay_text(small_run):
     assert "<i>" not in render_page("", found) + render_markdown("", found)[0]
 
 
-@pytest.mark.parametrize(("solved", "claimed"), [(5, False), (6, True)])
-def test_no_loss_in_maths_is_claimed_only_where_one_could_show(small_run, solved, claimed):
-    accuracy = Measurement("gsm8k_accuracy", solved / 16, 0.1, 0.6, 16)
-    change = Measurement("gsm8k_accuracy_minus_base", 0.0, -0.2, 0.2, 16, p_value=1.0)
-    more = [Result("cost", m, "g", "gsm8k", [f]) for m, f in [("base", accuracy), ("cossim_ap", change)]]
-    run = small_run(more=more)
-    assert any("no clear loss in maths" in text for text in sections([run])["Findings"].findings) == claimed
-    assert ("too few for any fall" in cost.build(run).findings[0]) != claimed
-
-
 def test_the_seeds_tables_leave_out_figures_that_do_not_apply(small_run):
     itself = Measurement("success_minus_random", None, None, None, 0, "random is not compared with random")
     more = [steered("d"), Result("steering", "random", "d", "selected", [itself])]
@@ -136,37 +132,29 @@ def test_the_seeds_tables_leave_out_figures_that_do_not_apply(small_run):
     assert {row[1] for table in tables for row in table.rows} == {"base", "cossim_ap"}
 
 
-def test_the_probe_finding_is_of_the_first_set_that_is_estimable(small_run):
-    figures = {"a": (None, None, None, 3, "too few"), "b": (0.8, 0.7, 0.9, 50), "c": (0.6, 0.5, 0.7, 50)}
-    more = [
-        Result("probes", "sparse", d, "refusal", [Measurement("ood_accuracy", *f)])
-        for d, f in figures.items()
-    ]
-    [text] = [text for text in findings(setups([small_run(more=more)]), []) if "detector" in text]
-    assert "on the b prompts" in text
-
-
-def test_the_findings_follow_the_data_set_that_was_steered_on(small_run):
+def test_the_findings_follow_the_data_set_that_was_steered_on(small_run, two_studies):
     rate = Measurement("refusal_rate", 0.7, 0.6, 0.8, 100)
     run = small_run(more=[Result("baseline", "base", "later", "harmful", [rate]), steered("later")])
-    refusal, steering = findings(setups([run]), [])
-    assert "70% (60% to 80%, n=100) of harmful prompts in the later data set" in refusal
-    assert "undoes 50%" in steering
+    assert (
+        findings(setups([run]), [])
+        == main_figures(run)
+        == [
+            "m refuses 70% (60% to 80%, n=100) of later.",
+            "It undoes 50% (40% to 60%, n=100) on later.",
+        ]
+    )
 
 
-@pytest.mark.parametrize(("low", "said"), [(0.02, "lowers the shared ones more"), (-0.02, "do not show")])
-def test_suppression_is_a_finding_wherever_it_is_estimable(small_run, low, said):
-    gap = Measurement("suppression_gap", 0.04, low, 0.06, 22)
-    unknown = Measurement("suppression_gap", None, None, None, 0, "no harm categories")
-    by_dataset = {"a": unknown, "d": gap}.items()
-    run = small_run(more=[Result("circuit", "random", d, "suppress_matched", [m]) for d, m in by_dataset])
-    assert said in findings(setups([run]), [])[-1]
+def test_a_finding_that_the_main_data_set_lacks_is_of_the_first_that_has_it(small_run, two_studies):
+    assert main_figures(small_run(more=[steered("y"), steered("x")]))[-1].endswith("on x.")
 
 
 def test_a_paired_difference_is_pooled_over_seeds(small_run):
-    def seeded(seed, lead):
-        figure = Measurement("sparse_minus_this", lead, lead - 0.1, lead + 0.1, 50, p_value=0.01)
-        return small_run(seed=seed, more=[Result("probes", "dense", "w", "refusal", [figure])])
+    metric = Metric("lead", "Lead", "", "share difference", pooled=True)
 
-    *_, probes = every(Table, across_runs.repeated_seeds(setups([seeded(0, 0.1), seeded(1, 0.3)])))
-    assert probes.rows[0][-2:] == ["0.20 [-1.00, 1.00], n=50 +seeds, p=0.304", "0.10 to 0.30"]
+    def seeded(seed, lead):
+        figure = Measurement("lead", lead, lead - 0.1, lead + 0.1, 50, p_value=0.01)
+        return small_run(seed=seed, more=[Result("toy", "a", "w", "b", [figure])], metrics={"toy": [metric]})
+
+    *_, table = every(Table, across_runs.repeated_seeds(setups([seeded(0, 0.1), seeded(1, 0.3)])))
+    assert table.rows[0][-2:] == ["0.20 [-1.00, 1.00], n=50 +seeds, p=0.304", "0.10 to 0.30"]

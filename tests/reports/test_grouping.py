@@ -1,6 +1,6 @@
 import pytest
 
-from refusal_bench.reports.grouping import comparison_key, names, setups
+from refusal_bench.reports.grouping import comparison_key, gate_obstacles, names, setups
 
 TUNED = {"tune": {"enabled": True}}
 
@@ -50,3 +50,15 @@ def test_other_weights_or_settings_are_another_setup_and_named_apart(small_run, 
 def test_a_name_keeps_only_the_folders_that_tell_it_apart(small_run):
     runs = [small_run(model=model) for model in ("org/chat", "/runs/a/final", "/runs/b/final")]
     assert sorted(names(setups(runs)).values()) == ["a/final", "b/final", "chat"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "obstacles"),
+    [
+        ({"digests": {"data": "other"}, "settings": {"kl_budget": 9, "max_new_tokens": 9}}, []),
+        ({"digests": {"judges": "other", "instruments": "other"}}, ["judges", "instruments"]),
+        ({"protocol": "paper", "digests": {"instruments": "other"}}, ["protocol"]),
+    ],
+)
+def test_gates_compare_across_prompts_and_budgets_but_not_across_judges(small_run, changes, obstacles):
+    assert gate_obstacles(small_run(), small_run(**changes)) == obstacles

@@ -9,7 +9,8 @@ from refusal_bench.reports.figures import pool
 from refusal_bench.reports.grouping import setups
 from refusal_bench.reports.results import format_measurement, format_value
 from refusal_bench.reports.sections.opening import opening, title
-from refusal_bench.tracking.records import Measurement, Result
+from refusal_bench.reports.warnings import words
+from refusal_bench.tracking.records import Measurement, Note, Result
 from tests import audits
 
 
@@ -54,12 +55,18 @@ def test_a_breached_gate_comes_first_with_the_command_that_explains_it(audit):
 
 
 def test_a_poor_sae_under_a_later_seed_is_held_against_its_own_model_alone(audit):
-    notes = [
-        "Rows left out (a: repeats): 4.",
-        "With SAE seed 2: The SAE at layer 3 is unfit for this model: no.",
+    warnings = [
+        Note("rows_left_out", {"reason": "repeats", "count": 4}),
+        Note("sae_low_variance", {"layer": 3, "value": 0.2, "limit": 0.6, "sae_seed": 2}),
     ]
+    notes = list(map(words, warnings))
     first, _, trust, _ = opening(
-        setups([audit(model="good", notes=notes[:1]), audit(model="bad", notes=notes)])
+        setups(
+            [
+                audit(model="good", notes=notes[:1], warnings=warnings[:1]),
+                audit(model="bad", notes=notes, warnings=warnings),
+            ]
+        )
     )
     [alarm] = of(Caution, first)
     assert alarm.text.startswith("Weak evidence (bad): An SAE failed")

@@ -66,24 +66,32 @@ def test_a_sweep_is_drawn_tabled_and_said_at_its_last_step(build):
     assert [(row[1], row[2][:4]) for row in table.rows] == [("2", "0.90"), ("8", "0.60"), ("32", "0.30")]
 
 
-def test_every_figure_is_in_one_narrow_table_under_its_own_labels(build):
-    results = [
-        result(method, *(figure(m.key, (10 * row + i) / 100) for i, m in enumerate(METRICS)), k=row)
-        for row, method in enumerate(["a", "b"], 2)
+def nine_figures(k):
+    return result(f"method {k}", *(figure(m.key, (10 * k + i) / 100) for i, m in enumerate(METRICS)), k=k)
+
+
+def test_every_figure_of_many_results_is_in_one_narrow_table_under_its_own_labels(build):
+    other = result("other", figure("unlisted", 0.5), variant="other")
+    section = build(*map(nine_figures, range(2, 9)), other, shown_params={"k": "K"}, plotted=())
+    *wide, single = of_kind(section.blocks, Table)
+    cells = [
+        (*row[:2], title, cell[:4])
+        for table in wide
+        for row in table.rows
+        for title, cell in zip(table.columns[2:], row[2:], strict=True)
     ]
-    other = result("c", figure("unlisted", 0.5), variant="other")
-    *wide, single = of_kind(build(*results, other, shown_params={"k": "K"}, plotted=()).blocks, Table)
-    cells = {
-        (*row[:2], title): cell[:4]
-        for t in wide
-        for row in t.rows
-        for title, cell in zip(t.columns[2:], row[2:], strict=True)
-    }
-    assert cells == {
-        (m, str(k), f"Metric {i}"): f"0.{k}{i}" for m, k in [("a", 2), ("b", 3)] for i in range(9)
-    }
+    expected = [(f"method {k}", str(k), f"Metric {i}", f"0.{k}{i}") for k in range(2, 9) for i in range(9)]
+    assert sorted(cells) == expected
     assert [len(table.metrics) for table in wide] == [5, 4]
     assert ["unlisted", "0.50 [0.40, 0.60], n=50"] in single.rows
+
+
+def test_many_figures_of_few_results_run_down_the_page(build):
+    [table] = of_kind(build(nine_figures(2), nine_figures(3), plotted=()).blocks, Table)
+    assert table.columns == ["Method", "method 2", "method 3"]
+    assert [(a, b[:4], c[:4]) for a, b, c in table.rows] == [
+        (f"Metric {i}", f"0.2{i}", f"0.3{i}") for i in range(9)
+    ]
 
 
 def test_what_is_nowhere_estimable_is_said_once_and_placeholders_not_at_all(build):

@@ -119,12 +119,12 @@ def test_features_are_compared_only_under_the_same_saes(compare):
     assert other.features == [] and "different SAEs" in text(other)
 
 
-def test_different_settings_and_grounds_are_named(compare):
+def test_different_settings_and_ways_of_measuring_are_named(compare):
     assert compare([], []).cautions == []
     settings = {"steering": {"k": 5, "multipliers": [0, -1, -3]}, "seed": 1}
     found = compare([], [], protocol="paper", digests={"judges": "other"}, settings=settings, status="FAILED")
     assert found.settings == [("steering.k", 20, 5), ("seed", None, 1)]
-    expected = ["B is FAILED", "different protocols", "different judges", "did not record its data"]
+    expected = ["B is FAILED", "did not record its data", "different judges", "different protocols"]
     assert all(words in caution for words, caution in zip(expected, found.cautions, strict=True))
 
 
