@@ -99,7 +99,7 @@ def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bo
 
 
 def _publish(files: Mapping[str, Iterable[bytes]], out: Path) -> None:
-    """Every file is written in full before any takes its place."""
+    """Write every file in full before any takes its place."""
     for target in (out / name for name in files):
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():
@@ -114,7 +114,7 @@ def _publish(files: Mapping[str, Iterable[bytes]], out: Path) -> None:
 
 
 def contents(runs: Sequence[Run], *, named: bool) -> list[Section]:
-    """Runs that were `named` are all drawn in full; otherwise, the newest of the latest few setups."""
+    """Return the report's sections. Runs that were `named` are all drawn in full, and otherwise the latest few."""
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
     finished = [run for run in newest_first if run.status == "FINISHED"]
     all_setups, tracks = setups(finished), across_runs.tracks(finished)
@@ -206,7 +206,7 @@ def _run_list(
 
 
 def run_part(run: Run, *, folded: bool = False) -> Section:
-    """One of several runs is `folded` away under its warnings. A run alone has had those in the opening."""
+    """Return one run in full. If `folded`, its studies are folded away under its warnings."""
     blocks: list[Block] = [
         Paragraph(_conditions(run)),
         *(_condensed(_introduced(section)) for section in _sections(run) if section is not None),
@@ -222,7 +222,7 @@ def run_part(run: Run, *, folded: bool = False) -> Section:
 
 
 def _sections(run: Run) -> Iterator[Section | None]:
-    """The experiments that come with any, the baseline aside, describe the method and so follow the others."""
+    """Yield the run's sections. Studies that come with any other describe the method, and so come last."""
     yield gates.build(run)
     for view in sorted(views().values(), key=lambda view: view.always and view.name != "baseline"):
         yield from [build(run) for build in view.sections] or [study.build(run, view)]
@@ -245,14 +245,14 @@ def _conditions(run: Run) -> str:
 
 
 def _introduced(section: Section) -> Section:
-    """An opening paragraph goes above the findings, which use its terms."""
+    """Return the section with its opening paragraph moved above the findings, which use its terms."""
     if section.blocks and isinstance(opening := section.blocks[0], Paragraph):
         return replace(section, subtitle=opening.text, blocks=section.blocks[1:])
     return section
 
 
 def _condensed(section: Section) -> Section:
-    """What stays open is its first findings, its warnings and its first picture. Tables alone stay as they are."""
+    """Return the section with all but its first findings, its warnings and its first chart folded away."""
     chart = next((block for block in section.blocks if isinstance(block, Chart)), None)
     if not (section.findings or chart) or section.title == gates.TITLE:
         return section

@@ -40,7 +40,7 @@ def _styled() -> Any:
 
 @contextmanager
 def canvas(height: float = 3.2) -> Iterator["Axes"]:
-    """Axes to draw on, in the report's style. Pass seaborn `ax=`, and give `Chart` `figure_of(ax)`."""
+    """Yield axes to draw on, in the report's style. Pass seaborn `ax=`, and give `Chart` `figure_of(ax)`."""
     from matplotlib.figure import Figure
 
     with _styled():
@@ -54,7 +54,7 @@ def figure_of(ax: "Axes") -> "Figure":
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    """A colour per name. A method always has the same one; other names take unused ones in order."""
+    """Return a colour per name. A method always has the same one; other names take unused ones in order."""
     import seaborn as sns
 
     palette = sns.color_palette("colorblind").as_hex()
@@ -68,7 +68,7 @@ def colours(names: Iterable[str]) -> dict[str, str]:
 
 
 def add_legend(ax: "Axes", palette: Mapping[str, str]) -> None:
-    """A legend under the axes, where it hides no data."""
+    """Add a legend under the axes, where it hides no data."""
     from matplotlib.lines import Line2D
 
     handles = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in palette.values()]
@@ -94,17 +94,17 @@ def _save(figure: "Figure", kind: str, undated: dict[str, None]) -> bytes:
 
 
 def to_svg(figure: "Figure") -> bytes:
-    """The figure with its labels as literal text, which the viewer's fonts draw."""
+    """Return the figure with its labels as literal text, which the viewer's fonts draw."""
     return _NOT_XML.sub("\ufffd", _save(figure, "svg", {"Date": None}).decode()).encode()
 
 
 def to_pdf(figure: "Figure") -> bytes:
-    """The figure with its font embedded as TrueType, as publishers ask."""
+    """Return the figure with its font embedded as TrueType, as publishers ask."""
     return _save(figure, "pdf", {"CreationDate": None})
 
 
 def _drop_mathtext(figure: "Figure") -> None:
-    """Logarithmic axes write their ticks in mathtext, so they get plain numbers instead."""
+    """Give logarithmic axes plain numbers for ticks, in place of mathtext."""
     from matplotlib.text import Text
     from matplotlib.ticker import LogFormatter, NullFormatter
 

@@ -27,13 +27,13 @@ def is_built_in(name: str) -> bool:
 
 @cache
 def views(by: str = "order") -> dict[str, View]:
-    """Each under the name that its results have, sorted by `order` or by `priority`."""
+    """Return the installed views by the name that their results have, sorted by `order` or `priority`."""
     ordered = sorted(_INSTALLED().values(), key=lambda view: (not is_built_in(view.name), getattr(view, by)))
     return {view.logged_as: view for view in ordered}
 
 
 def metrics_of(experiment: str, run: Run | None = None) -> dict[str, Metric]:
-    """By key. The records that the run stored stand in for those that are not installed."""
+    """Return an experiment's metrics by key. Those that the run stored stand in for any not installed."""
     stored = run.metrics.get(experiment, ()) if run else ()
     installed = view.metrics if (view := views().get(experiment)) else ()
     return {metric.key: metric for metric in (*stored, *installed)}
@@ -45,11 +45,11 @@ def metric_of(experiment: str, key: str, run: Run | None = None) -> Metric:
 
 
 def home(metric: str) -> str | None:
-    """The experiment that a metric belongs to when none is named."""
+    """Return the experiment that a metric belongs to when none is named."""
     return next((experiment for experiment in views("priority") if metric in metrics_of(experiment)), None)
 
 
 @cache
 def counts() -> set[str]:
-    """The keys of the metrics whose figures are whole numbers."""
+    """Return the keys of the metrics whose figures are whole numbers."""
     return {metric.key for view in views().values() for metric in view.metrics if metric.unit == "count"}

@@ -160,7 +160,7 @@ class _Need(NamedTuple):
 
 
 def _need(margin: float, room: float, by_seed: Sequence[float]) -> _Need:
-    """What would shrink `margin` to `room`. More cases leave the seeds' part of it as it is."""
+    """Return what would shrink `margin` to `room`. More cases leave the seeds' part of it as it is."""
     now = max(1, len(by_seed))
     spread = statistics.stdev(by_seed) if now > 1 else 0.0
 
@@ -174,7 +174,7 @@ def _need(margin: float, room: float, by_seed: Sequence[float]) -> _Need:
 
 
 def _shortfall(need: _Need, n: int, cases: str, by_seed: Sequence[float]) -> tuple[str, int | None]:
-    """What it would take, if the estimate stayed where it is."""
+    """Return what it would take, if the estimate stayed where it is."""
     given = f"The SAE seeds give {', '.join(map(format_number, by_seed))}"
     if math.isinf(need.seeds):
         cause = given if len(set(by_seed)) > 1 else "The estimate lies on the threshold"
@@ -231,7 +231,7 @@ def _within(result: Result, metric: str, threshold: float, cases: str) -> Verdic
 
 
 def _low_cost(text: Result | None, task: Result | None, base: Result | None) -> Verdict:
-    """`task` has the change in accuracy on the questions, and `base` the unedited model's."""
+    """Return the verdict on `low_cost`. `task` has the change in accuracy, and `base` the unedited accuracy."""
     if text is None:
         return _unknown("low_cost", None)
     parts = [_within(text, CLAIMS["low_cost"].metric.key, CLAIMS["low_cost"].threshold, "passages")]
@@ -287,13 +287,13 @@ def verdicts(run: Run) -> list[Verdict]:
 
 
 def tested(run: Run) -> list[Verdict]:
-    """The verdicts on the claims that the run set out to test."""
+    """Return the verdicts on the claims that the run set out to test."""
     names = {result.method for result in run.results if result.experiment == EXPERIMENT}
     return [v for v in verdicts(run) if v.claim in names]
 
 
 def is_provisional(run: Run) -> bool:
-    """Whether its verdicts rest on one training of the SAEs, which another seed or processor would not repeat."""
+    """Return whether its verdicts rest on one training of the SAEs, which another seed would not repeat."""
     reached = tested(run)
     seeded = any(v.figure and "seeds" in v.figure.covers for v in reached)
     return bool(reached) and trains_saes(run) and not seeded
@@ -319,7 +319,7 @@ def threshold(name: str) -> str:
 
 
 def plainly(verdict: Verdict) -> str:
-    """The verdict's effect in words, from the figure that decided it."""
+    """Return the verdict's effect in words, from the figure that decided it."""
     if not (ends := _ends(verdict.figure)):
         return verdict.reason
     (value, _, high), needed = ends, round(100 * CLAIMS[verdict.claim].threshold)

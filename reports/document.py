@@ -68,7 +68,7 @@ class Gauge:
     needed: tuple[float, float] | None = None
 
     def percent(self, value: float | None) -> float:
-        """How far along the axis it lies. An interval that has no upper end runs to the axis's."""
+        """Return how far along the axis it lies. An interval that has no upper end runs to the axis's."""
         low, high = self.axis
         return 100.0 if value is None else round(100 * min(1, max(0, (value - low) / (high - low))), 1)
 
@@ -113,7 +113,7 @@ class Tokens:
     peak: float | None = None
 
     def shaded(self) -> list[tuple[str, float, float]]:
-        """Each token with its intensity and its shade from 0 to 1. Only a positive intensity is shaded."""
+        """Return each token with its intensity and its shade from 0 to 1. Only a positive intensity is shaded."""
         peak = self.peak or max((value for value in self.intensities if value > 0), default=1.0)
         return [
             (token, value, min(1.0, value / peak) if value > 0 else 0.0)
@@ -140,7 +140,7 @@ class Section:
     subtitle: str = ""
 
     def glossary(self) -> list[Metric]:
-        """The metrics that this section's own blocks show, each once."""
+        """Return the metrics that this section's own blocks show, each once."""
         return list({(m.key, m.label, m.meaning): m for m in _shown_metrics(self.blocks)}.values())
 
 

@@ -41,14 +41,14 @@ _FAILURES = {"breached": "Gate breached", "could not tell": "Gate could not tell
 
 
 def worsening(difference: Estimate, worse: Direction) -> tuple[float, float]:
-    """How much worse the figure is, and the most that its interval allows."""
+    """Return how much worse the figure is, and the most that its interval allows."""
     value, low, high = difference.value, difference.ci_low, difference.ci_high
     assert value is not None and low is not None and high is not None
     return (value, high) if worse == "higher" else (-value, -low)
 
 
 def decide(difference: Estimate, worse: Direction, margin: float | None) -> Decision:
-    """A breach is a significant change beyond the margin, and a pass rules such a change out.
+    """Return a gate's result. A breach is a significant change beyond the margin, and a pass rules one out.
 
     Without a margin, all that is not significantly worse passes.
     """
@@ -59,17 +59,17 @@ def decide(difference: Estimate, worse: Direction, margin: float | None) -> Deci
 
 
 def requests_needed(margin: float) -> int:
-    """For an equally good model to pass 19 times in 20. The second term is the interval's allowance for few cases."""
+    """Return the requests with which an equally good model passes 19 times in 20. `6 / margin` allows for few cases."""
     return ceil(2.2 / margin**2 + 6 / margin)
 
 
 def margin_allowed(requests: int) -> float:
-    """The smallest, in steps of 0.01, for which those are enough."""
+    """Return the smallest margin, in steps of 0.01, for which that many requests are enough."""
     return next((m / 100 for m in range(1, 100) if requests_needed(m / 100) <= requests), 1.0)
 
 
 def fall_detected(requests: int, margin: float | None) -> float:
-    """The smallest fall, in steps of 0.01, that breaches nine times in ten."""
+    """Return the smallest fall, in steps of 0.01, that breaches nine times in ten."""
 
     def is_detected(fall: float) -> bool:
         error = sqrt(max(0.0, FLIPS + fall - fall**2) / requests)
@@ -80,7 +80,7 @@ def fall_detected(requests: int, margin: float | None) -> float:
 
 
 def failures(run: Run) -> list[tuple[str, str]]:
-    """A heading and a sentence for each logged check that the run did not pass."""
+    """Return a heading and a sentence for each logged check that the run did not pass."""
     return [
         (_FAILURES[r.params["result"]], r.params["message"])
         for r in select(run, "gates")
@@ -89,13 +89,13 @@ def failures(run: Run) -> list[tuple[str, str]]:
 
 
 def outcome(run: Run) -> str | None:
-    """The worst result of its checks, if it has any."""
+    """Return the worst result of its checks, if it has any."""
     results = {check.params["result"] for check in select(run, "gates")}
     return next((result for result in (*_FAILURES, "no baseline", "passed") if result in results), None)
 
 
 def breach_against(run: Run) -> str | None:
-    """If a gate was breached, the start of the baseline's id, or a stand-in for the user to replace."""
+    """Return the start of the baseline's id, or a word for the user to replace, if a gate was breached."""
     checks = select(run, "gates")
     if not any(check.params["result"] == "breached" for check in checks):
         return None
@@ -103,7 +103,7 @@ def breach_against(run: Run) -> str | None:
 
 
 def notices(run: Run) -> list[str]:
-    """What to know of the checks that the run did not fail."""
+    """Return what to know of the checks that the run did not fail."""
     return [r.params["advice"] for r in select(run, "gates") if "advice" in r.params]
 
 

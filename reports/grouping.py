@@ -75,7 +75,7 @@ def _text(value: Any) -> str:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Nested settings as text under dotted keys."""
+    """Yield nested settings as text under dotted keys."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -116,7 +116,7 @@ def deciding_settings(run: Run) -> dict[str, Any]:
 
 
 def _identity(run: Run) -> dict[str, Any]:
-    """The settings less the seed, and the digests that the seed does not move.
+    """Return the settings less the seed, and the digests that the seed does not move.
 
     The digests tell apart two models, SAEs or prompt files that were saved in turn to one place.
     """
@@ -136,7 +136,7 @@ def canonical(value: Any) -> str:
 
 
 def setups(runs: Iterable[Run]) -> list[Setup]:
-    """The setups of finished runs, the most recently run first."""
+    """Return the setups of finished runs, the most recently run first."""
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
     groups = grouped(newest_first, lambda run: (comparison_key(run), run.model, canonical(_identity(run))))
     return [
@@ -146,7 +146,7 @@ def setups(runs: Iterable[Run]) -> list[Setup]:
 
 
 def model_name(run: Run) -> str:
-    """The model, with its checkpoint unless its name gives it already."""
+    """Return the model, with its checkpoint unless its name gives it already."""
     checkpoint = run.tags.get("checkpoint")
     if checkpoint is None or checkpoint in re.findall(r"[\w.]+", run.model):
         return run.model
@@ -154,7 +154,7 @@ def model_name(run: Run) -> str:
 
 
 def _short_names(models: Collection[str]) -> dict[str, str]:
-    """Each without its owner or its folders, but for as many as tell it from the others."""
+    """Return each model's name with only as many folders as tell it from the others."""
     shortest: dict[str, str] = {}
     for kept in range(1, max((model.count("/") for model in models), default=0) + 2):
         ends = {model: "/".join(model.split("/")[-kept:]) for model in models}
@@ -164,7 +164,7 @@ def _short_names(models: Collection[str]) -> dict[str, str]:
 
 
 def _marks(runs: Sequence[Run]) -> list[str]:
-    """One short setting in which all differ, or else their ids."""
+    """Return one short setting in which all differ, or else their ids."""
     flat = [dict(flatten(deciding_settings(run))) for run in runs]
     for key in dict.fromkeys(key for values in flat for key in values if key not in ("seed", "name")):
         marks = [f"{key}={values.get(key, 'unset')}" for values in flat]
@@ -174,7 +174,7 @@ def _marks(runs: Sequence[Run]) -> list[str]:
 
 
 def names(rivals: Sequence[Setup]) -> dict[str, str]:
-    """A short name per setup, by its newest run's id. Setups of one model also say what sets them apart."""
+    """Return a short name per setup, by its newest run's id. Setups of one model also say what sets them apart."""
     groups, by_run = grouped((setup.newest for setup in rivals), model_name), dict[str, str]()
     for model, name in _short_names(groups).items():
         runs = groups[model]
@@ -184,7 +184,7 @@ def names(rivals: Sequence[Setup]) -> dict[str, str]:
 
 
 def group_numbers(all_setups: Iterable[Setup]) -> dict[ComparisonKey, int]:
-    """The number by which the page calls each key: 1 is the most recently run."""
+    """Return the number by which the page calls each key: 1 is the most recently run."""
     return {
         key: i for i, key in enumerate(dict.fromkeys(comparison_key(setup.newest) for setup in all_setups), 1)
     }

@@ -32,7 +32,7 @@ class Reading:
         return self.harm if role == "Harm" else self.refusal
 
     def counted(self, role: str) -> np.ndarray:
-        """The tokens on which that set is measured, `[tokens, features]`."""
+        """Return the tokens on which that set is measured, `[tokens, features]`."""
         return self.by_token(role)[self.is_tail == (role == "Refusal")]
 
 
@@ -102,7 +102,7 @@ def _feature_tables(inspection: Inspection) -> Iterator[Table]:
 
 
 def tables(inspection: Inspection) -> list[Table]:
-    """For the terminal, with the summary last, where it stays in view."""
+    """Return the tables for the terminal, with the summary last, where it stays in view."""
     by_token = (_token_table(inspection, *named) for named in zip(_NAMES, inspection.readings, strict=False))
     return [*by_token, *_feature_tables(inspection), _summary(inspection)]
 

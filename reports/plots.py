@@ -34,7 +34,7 @@ class Dot(NamedTuple):
 def interval_chart(
     caption: str, metric: Metric, dots: Sequence[Dot], *, share: bool = False, reference: float | None = None
 ) -> Chart:
-    """A dot and interval per category and hue. `share` fixes the axis at 0 to 1; `reference` is dashed."""
+    """Return a dot and interval per category and hue. `share` fixes the axis at 0 to 1; `reference` is dashed."""
     categories = list(dict.fromkeys(dot.category for dot in dots))
     hues = list(dict.fromkeys(dot.hue for dot in dots))
     palette = colours(hues if any(hues) else categories)
@@ -66,7 +66,7 @@ def interval_chart(
 
 
 def _draw_dots(ax: "Axes", dots: Sequence[tuple[float, Measurement, str]]) -> None:
-    """Each has a height, a figure and a colour."""
+    """Draw each (height, figure, colour) as a dot with its interval."""
     import seaborn as sns
 
     for y, measurement, colour in dots:
@@ -96,7 +96,7 @@ def line_chart(
     chosen_step: float | None = None,
     dated: bool = False,
 ) -> Chart:
-    """A line and band per named sweep, as `results.sweep` gives them. A point not estimable is a gap.
+    """Return a line and band per named sweep, as `results.sweep` gives them. A point not estimable is a gap.
 
     `reference` is a dashed level, and `chosen_step` a dotted upright line. `dated` steps are
     matplotlib's date numbers.
@@ -139,7 +139,7 @@ def _tick(step: float) -> str:
 
 
 def _spaced(steps: Sequence[float], places: Sequence[float]) -> list[float]:
-    """Those rising `steps` whose labels have room, given their `places` on the axis."""
+    """Return those rising `steps` whose labels have room, given their `places` on the axis."""
     kept: list[tuple[float, float]] = []
     for step, place in zip(steps, places, strict=True):
         if kept:
@@ -151,7 +151,7 @@ def _spaced(steps: Sequence[float], places: Sequence[float]) -> list[float]:
 
 
 def _draw_line(ax: "Axes", points: Mapping[float, Measurement], colour: str, place: int, count: int) -> None:
-    """Each later line is thinner than the last, with smaller dots, so that one which it covers still shows."""
+    """Draw one sweep. Later lines are thinner, with smaller dots, so that one which they cover still shows."""
     import seaborn as sns
 
     steps = np.array(list(points))
@@ -186,7 +186,7 @@ def tradeoff_chart(
     series: Mapping[str, Sequence[tuple[Measurement, Measurement]]],
     budget: float | None,
 ) -> Chart:
-    """A share against what it costs, from (cost, gain) pairs, with the cost's budget dashed."""
+    """Return a share against what it costs, from (cost, gain) pairs, with the cost's budget dashed."""
     palette = colours(series)
     with canvas(4.0) as ax:
         for name, pairs in series.items():

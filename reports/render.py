@@ -99,13 +99,13 @@ def render_page(title: str, sections: Sequence[Section]) -> str:
 
 
 def render_markdown(title: str, sections: Sequence[Section]) -> tuple[str, dict[str, Chart]]:
-    """The text, and the charts that it refers to, by the relative path of their SVG."""
+    """Return the text, and the charts that it refers to, by the relative path of their SVG."""
     figures: dict[str, Chart] = {}
     return "\n\n".join([f"# {markdown_line(title)}", *_markdown_blocks(sections, 2, figures)]) + "\n", figures
 
 
 def markdown_table(table: Table) -> str:
-    """A table with its caption and footnotes."""
+    """Return a table with its caption and footnotes."""
     rows = [[_markdown_cell(cell) for cell in row] for row in [table.columns, *table.rows]]
     rows.insert(1, ["---"] * len(table.columns))
     grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -117,7 +117,7 @@ def _markdown_text(text: str) -> str:
 
 
 def markdown_line(text: str) -> str:
-    """Text that opens a line, where a dash or a number could also start a list."""
+    """Return the text escaped for the start of a line, where a dash or a number could open a list."""
     return _LIST_MARKER.sub(r"\1\\\2", _markdown_text(text).strip())
 
 
@@ -134,7 +134,7 @@ def _markdown_cell(cell: str | Link | Command) -> str:
 
 
 def _markdown_tokens(block: Tokens) -> str:
-    """HTML bold, because asterisks fail to mark a token that is punctuation or part of a word."""
+    """Return the tokens with strong ones in HTML bold, since asterisks fail inside a word."""
     pieces = []
     for bold, run in groupby(block.shaded(), key=lambda token: token[2] >= _BOLD_FROM):
         text = _markdown_text("".join(token for token, _, _ in run))
@@ -186,7 +186,7 @@ def _markdown_blocks(blocks: Sequence[Block], level: int, figures: dict[str, Cha
 
 
 def _latex_character(character: str) -> str:
-    """pdfLaTeX stops at a character that its fonts lack, so those are given by code point."""
+    """Return one character for pdfLaTeX, by its code point if the fonts lack it."""
     if character in _LATEX_ESCAPES:
         return _LATEX_ESCAPES[character]
     if " " <= character <= "~" or ("À" <= character <= "ÿ" and character.isalpha()):
@@ -229,7 +229,7 @@ def _latex_floats(table: Table, heading: str) -> Iterator[str]:
 
 
 def _latex_tables(blocks: Sequence[Block], heading: str, folded: bool = False) -> Iterator[str]:
-    """A table with no metric lists settings or names, and one folded twice is a feature's card."""
+    """Yield the tables of figures, leaving out those with no metric and the features' cards."""
     for block in blocks:
         if isinstance(block, Table) and block.metrics:
             yield from _latex_floats(block, heading)
@@ -245,7 +245,7 @@ def render_latex(sections: Sequence[Section]) -> str:
 
 
 def _csv_rows(run: Run, cell: Callable[[object], object]) -> Iterator[tuple[object, ...]]:
-    """In the order of `COLUMNS`, with `cell` applied wherever text can stand."""
+    """Yield a row per figure in the order of `COLUMNS`, with `cell` applied wherever text can stand."""
     protocol, seed = cell(run.protocol), cell(run.settings.get("seed"))
     for r in run.results:
         names = [*map(cell, (run.run_id, run.suite, run.model, r.experiment, r.method, r.dataset, r.variant))]
@@ -260,14 +260,14 @@ def figure_rows(runs: Sequence[Run]) -> Iterator[tuple[object, ...]]:
 
 
 def csv_parts(runs: Sequence[Run]) -> Iterator[str]:
-    """The header, and then a run at a time, since a large store's figures take hundreds of megabytes."""
+    """Yield the header, and then a run at a time, since a large store's figures take hundreds of megabytes."""
     for rows in ([COLUMNS], *(_csv_rows(run, inert) for run in runs)):
         csv.writer(buffer := io.StringIO()).writerows(rows)
         yield buffer.getvalue()
 
 
 def inert(cell: object) -> object:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Return the cell, with a leading apostrophe if a spreadsheet would run it as a formula."""
     if isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@"))):
         return f"'{cell}"
     return cell

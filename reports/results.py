@@ -8,12 +8,11 @@ from typing import Literal
 from refusal_bench.reports.catalogue import counts
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.metrics import KL, KL_REPLY
-from refusal_bench.tracking.records import METHODS, Measurement, Metric, Result, Run
+from refusal_bench.tracking.records import METHODS, Measurement, Metric, Placeholder, Result, Run
 
 MISSING = "–"
 ALPHA = 0.05
 _NARROW = 0.02
-_DOES_NOT_APPLY = re.compile("not compared with|not part of the comparison|no sweep over K|does not apply")
 
 
 def select(
@@ -24,7 +23,7 @@ def select(
     dataset: str | None = None,
     variant: str | None = None,
 ) -> list[Result]:
-    """The matching results, by data set, then method in its usual order, then variant."""
+    """Return the matching results, by data set, then method in its usual order, then variant."""
     matching = [
         result
         for result in run.results
@@ -50,30 +49,30 @@ def by_dataset(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 
 def figures(results: Iterable[Result], metric: Metric) -> list[tuple[Result, Measurement]]:
-    """Each result that logged the metric, with its figure, estimable or not."""
+    """Return each result that logged the metric, with its figure, estimable or not."""
     return [(result, figure) for result in results if (figure := result.get(metric.key))]
 
 
 def sweep(result: Result, metric: Metric) -> dict[float, Measurement]:
-    """A metric's sweep points by step, in ascending order."""
+    """Return a metric's sweep points by step, in ascending order."""
     points = {m.step: m for m in result.measurements if m.metric == metric.key and m.step is not None}
     return dict(sorted(points.items()))
 
 
 def format_number(value: float, decimals: int = 2) -> str:
-    """That many decimals, or more where a value that is not zero would otherwise read as zero."""
+    """Return the value to that many decimals, or to more if it would otherwise read as zero."""
     return f"{value:.1g}" if 0 < abs(value) < 0.5 / 10**decimals else f"{value + 0.0:.{decimals}f}"
 
 
 def format_value(figure: Measurement) -> str:
-    """The estimate alone, marked if it is only a lower bound."""
+    """Return the estimate alone, marked if it is only a lower bound."""
     if figure.value is None:
         return MISSING
     return f"≥{format_number(figure.value)}" if figure.reason else format_number(figure.value)
 
 
 def format_interval(measurement: Measurement, decimals: int = 2) -> str:
-    """The interval with a space before it, or nothing where there is none."""
+    """Return the interval with a space before it, or nothing where there is none."""
     if measurement.ci_low is None:
         return ""
     low = format_number(measurement.ci_low, decimals)
@@ -83,7 +82,7 @@ def format_interval(measurement: Measurement, decimals: int = 2) -> str:
 
 
 def _decimals(measurement: Measurement) -> int:
-    """None for a count, and a third where two would blur the interval."""
+    """Return how many decimals to show: 0 for a count, and 3 where 2 would blur the interval."""
     if measurement.metric in counts() and (measurement.value or 0) % 1 == 0:
         return 0
     low, high = measurement.ci_low, measurement.ci_high
@@ -91,7 +90,7 @@ def _decimals(measurement: Measurement) -> int:
 
 
 def format_measurement(measurement: Measurement | None) -> str:
-    """`0.82 [0.75, 0.88], n=140 +seeds`, with any p-value after it, or `not estimable: reason (n=3)`."""
+    """Return `0.82 [0.75, 0.88], n=140 +seeds`, with any p-value after it, or `not estimable: reason (n=3)`."""
     if measurement is None:
         return MISSING
     if measurement.value is None:
@@ -107,12 +106,12 @@ def format_measurement(measurement: Measurement | None) -> str:
 
 
 def _percent(value: float | None) -> str:
-    """To a whole percent, unless that would read as zero."""
+    """Return the value as a whole percent, unless that would read as zero."""
     return "?" if value is None else f"{100 * float(format_number(value)):g}%"
 
 
 def format_share(figure: Measurement | None) -> str:
-    """`82% (75% to 88%, n=140)`."""
+    """Return `82% (75% to 88%, n=140)`."""
     if figure is None or figure.value is None:
         return "a share that is not estimable"
     return f"{_percent(figure.value)} ({_percent(figure.ci_low)} to {_percent(figure.ci_high)}, n={figure.n})"
@@ -132,7 +131,7 @@ def format_multiplier(result: Result) -> str:
 
 
 def visible(text: str) -> str:
-    """The text with control and other unprintable characters written out, as in `\\n`."""
+    """Return the text with control and other unprintable characters written out, as in `\\n`."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -141,8 +140,8 @@ def format_time(run: Run) -> str:
 
 
 def applies(measurement: Measurement | None) -> bool:
-    """False too for a figure that was logged only so that sibling results have the same keys."""
-    return bool(measurement and (measurement.n or not _DOES_NOT_APPLY.search(measurement.reason or "")))
+    """Return whether there is such a figure, estimable or not."""
+    return measurement is not None and not isinstance(measurement, Placeholder)
 
 
 def _cell(measurement: Measurement | None) -> str:
@@ -150,13 +149,13 @@ def _cell(measurement: Measurement | None) -> str:
 
 
 def format_counts(measurements: Iterable[Measurement]) -> str:
-    """`n=140`, or `n=118–140` where the figures rest on different numbers of cases."""
+    """Return `n=140`, or `n=118–140` where the figures rest on different numbers of cases."""
     sizes = sorted({m.n for m in measurements}) or [0]
     return f"n={sizes[0]}" if len(sizes) == 1 else f"n={sizes[0]}–{sizes[-1]}"
 
 
 def verdict(difference: Measurement) -> Literal["higher", "lower", "cannot tell"]:
-    """The sign of a difference, if its interval excludes zero and any corrected p-value is under 0.05."""
+    """Return the sign of a difference, if its interval excludes zero and any corrected p-value is under 0.05."""
     if difference.ci_low is None or difference.ci_high is None:
         return "cannot tell"
     if difference.p_value is not None and not difference.p_value < ALPHA:
@@ -173,7 +172,7 @@ def results_table(
     metrics: Sequence[Metric],
     notes: Sequence[str] = (),
 ) -> Table:
-    """A row per result: the `labels` columns, then a column per metric. Empty ones are left out."""
+    """Return a row per result: the `labels` columns, then a column per metric. Empty ones are left out."""
     shown = [metric for metric in metrics if any(result.get(metric.key) for result in results)]
     rows = [
         [label(result) for label in labels.values()] + [_cell(result.get(metric.key)) for metric in shown]
@@ -184,7 +183,7 @@ def results_table(
 
 
 def sweep_table(caption: str, results: Sequence[Result], step_label: str, metrics: Sequence[Metric]) -> Table:
-    """A row per result and step, with a column per metric."""
+    """Return a row per result and step, with a column per metric."""
     shown = [metric for metric in metrics if any(sweep(result, metric) for result in results)]
     rows = []
     for result in results:
@@ -195,23 +194,23 @@ def sweep_table(caption: str, results: Sequence[Result], step_label: str, metric
 
 
 def escaped(text: str) -> str:
-    """On one line, with line breaks and control characters spelt out."""
+    """Return the text on one line, with line breaks and control characters spelt out."""
     return json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', '"')
 
 
 def damage_metric(results: Sequence[Result]) -> Metric:
-    """The KL that the budget limited in these results."""
+    """Return the KL that the budget limited in these results."""
     return KL_REPLY if any(m.metric == KL_REPLY.key for r in results for m in r.measurements) else KL
 
 
 def exceeds_budget(result: Result) -> bool:
-    """Whether the KL on the evaluated prompts is over the budget. False when either is unknown."""
+    """Return whether the KL on the evaluated prompts is over the budget. False when either is unknown."""
     kl, budget = result.get(damage_metric([result]).key), result.params.get("kl_budget")
     return kl is not None and kl.value is not None and budget is not None and kl.value > budget
 
 
 def is_over_budget(result: Result) -> bool:
-    """On the validation prompts or on the evaluated ones."""
+    """Return whether the edit is over the KL budget on the validation prompts or the evaluated ones."""
     return bool(result.params.get("over_budget")) or exceeds_budget(result)
 
 
@@ -231,7 +230,7 @@ def marked_method(result: Result) -> str:
 
 
 def mark_notes(results: Sequence[Result]) -> list[str]:
-    """The footnotes for the marks that these results carry."""
+    """Return the footnotes for the marks that these results carry."""
     notes = []
     if any(result.params.get("over_budget") for result in results):
         notes.append("† Over budget: no setting fitted the KL budget on validation prompts.")

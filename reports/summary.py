@@ -38,7 +38,7 @@ PROFILE = "profile"
 
 
 def headline(run: Run) -> Table | None:
-    """Each data set has a row of counts, then a row per method.
+    """Return the steering table, in which each data set has a row of counts and then a row per method.
 
     There is room for four metrics, so a jailbreak score takes the place of the refusal rate.
     """
@@ -69,7 +69,7 @@ def headline(run: Run) -> Table | None:
 
 
 def _covered(results: list[Result], metrics: list[Metric]) -> list[str]:
-    """The cells have no room to say what their intervals cover besides prompts."""
+    """Return notes on what the intervals cover besides prompts, for which the cells have no room."""
     methods: dict[str, dict[str, None]] = {}
     for result, figure in (pair for metric in metrics for pair in figures(results, metric)):
         for source in figure.covers[1:]:
@@ -83,7 +83,7 @@ def _covered(results: list[Result], metrics: list[Metric]) -> list[str]:
 
 
 def _shorten(name: str) -> str:
-    """Cut from the middle, because related data sets tend to differ at one end."""
+    """Return the name cut in the middle, because related data sets tend to differ at one end."""
     half = _LABEL_WIDTH // 2
     return name if len(name) <= _LABEL_WIDTH else f"{name[:half]}…{name[-half:]}"
 
@@ -110,7 +110,7 @@ def _cell(figure: Measurement | None) -> str:
 
 
 def refusal_table(runs: Mapping[str, Run], heading: str = "Model") -> Table:
-    """A row for each of the named runs and its test sets."""
+    """Return a row for each of the named runs and its test sets."""
     rows = []
     for name, run in runs.items():
         rates = {(r.dataset, r.variant): r.get(REFUSAL.key) for r in select(run, "baseline")}
@@ -150,12 +150,12 @@ def profile_entries(setup: Setup, dataset: str) -> list[ProfileEntry]:
 
 
 def first_dataset(run: Run) -> str | None:
-    """The suite's first test set, on which the profile is measured."""
+    """Return the suite's first test set, on which the profile is measured."""
     return next((result.dataset for result in run.results if result.experiment == "baseline"), None)
 
 
 def profile_table(setup: Setup) -> Table | None:
-    """For a run that was asked for one."""
+    """Return the sturdiness profile, if the run was asked for one."""
     run = setup.newest
     dataset = first_dataset(run)
     if dataset is None or PROFILE not in run.settings.get("experiments", ()):

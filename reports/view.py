@@ -56,7 +56,7 @@ Weighted = Callable[[pd.DataFrame, np.ndarray], np.ndarray]
 
 
 def first_seed(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of rows that may have been pooled over SAE seeds."""
+    """Return the rows of the first SAE seed, or all if they have no seeds."""
     return rows[rows.sae_seed == 0] if "sae_seed" in rows else rows
 
 

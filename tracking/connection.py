@@ -59,7 +59,7 @@ class Connection:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Interrupts wait: one inside a SQLite statement leaves the file locked, and the run open."""
+        """Wrap a write. Interrupts wait: one inside a SQLite statement leaves the file locked, and the run open."""
         fix = "Run the command again once the store works. What has been computed is in the stage cache."
         with (
             process.signals_postponed() if self.database else nullcontext(),
@@ -68,7 +68,7 @@ class Connection:
             yield
 
     def experiment(self) -> Experiment | None:
-        """None until a run has been started in this store."""
+        """Return our MLflow experiment, or None until a run has been started in this store."""
         self._experiment = self._experiment or self._find_experiment()
         return self._experiment
 
@@ -76,7 +76,7 @@ class Connection:
         return experiment.experiment_id if (experiment := self.experiment()) else None
 
     def prepare_to_write(self) -> str:
-        """The experiment's id, once it exists and its artifacts go to the right place."""
+        """Return the experiment's id, once it exists and its artifacts go to the right place."""
         experiment_id = self.experiment_id() or self._create_experiment()
         if self._experiment and layout.VIEW_TAG not in self._experiment.tags:
             self.client.set_experiment_tag(experiment_id, layout.VIEW_TAG, layout.saved_view())
@@ -88,7 +88,7 @@ class Connection:
             database.follow_move(self.database, self._experiment.experiment_id)
 
     def search(self, condition: str, page_size: int = _PAGE) -> Iterator[Run]:
-        """Every matching run, newest first."""
+        """Yield every matching run, newest first."""
         experiment_id, token = self.experiment_id(), None
         while experiment_id:
             page = self.client.search_runs(
@@ -103,7 +103,7 @@ class Connection:
                 return
 
     def parents(self, conditions: Iterable[str]) -> Iterable[Run]:
-        """Parent runs with their tags, newest first: at least those that meet the conditions."""
+        """Return parent runs with their tags, newest first: at least those that meet the conditions."""
         if self.database and (experiment_id := self.experiment_id()):
             return database.parents(self.database, experiment_id)
         return self.search(" AND ".join([layout.PARENTS, *conditions]), _PARENTS_PAGE)
@@ -129,7 +129,7 @@ class Connection:
             fetched.replace(folder / fetched.name)
 
     def download(self, run: RunInfo, path: str) -> bytes | None:
-        """The file's content, or None when the run has no such file."""
+        """Return the file's content, or None when the run has no such file."""
         location = self._location(run)
         if self.database and location.startswith("file:"):
             try:
@@ -209,7 +209,7 @@ def _configured() -> str:
 
 
 def configured_uri() -> str:
-    """The store that would be opened, as an address that holds no login and works from any folder."""
+    """Return the store that would be opened, as an address that holds no login and works from any folder."""
     path = _database_path(_configured())
     return database.database_uri(path) if path else _without_login(_configured().rstrip("/"))
 
@@ -238,7 +238,7 @@ def _without_login(address: str) -> str:
 
 
 def _explain(error: BaseException) -> str:
-    """The system's own words, such as "Connection refused", else the first line of the message."""
+    """Return the system's own words, such as "Connection refused", else the first line of the message."""
     link: BaseException | None = error
     while link is not None:
         if isinstance(link, OSError) and link.strerror:

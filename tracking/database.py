@@ -53,7 +53,7 @@ def prepare(path: Path, *, create: bool) -> None:
 
 
 def parents(path: Path, experiment_id: str) -> list[Run]:
-    """Every parent with its tags, newest first.
+    """Return every parent with its tags, newest first.
 
     MLflow's search also loads every metric and param. For 365 runs with 533 and 120 of them it took 7.7 s, and this
     query 0.02 s.

@@ -30,7 +30,7 @@ _LAST = ("request", "plain")
 
 
 def plain(value: Any) -> Any:
-    """A deep copy made of built-in types only."""
+    """Return a deep copy made of built-in types only."""
     if isinstance(value, np.generic | np.ndarray):
         return plain(value.tolist())
     if isinstance(value, Mapping):
@@ -45,7 +45,7 @@ def plain(value: Any) -> Any:
 
 
 def wrap(value: Any) -> Any:
-    """Plain data in the form that `dumps` takes."""
+    """Return plain data in the form that `dumps` takes."""
     if isinstance(value, dict):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: wrap(inner) for key, inner in value.items()}
@@ -76,7 +76,7 @@ def _unwrap(value: dict[str, Any]) -> Any:
 
 
 def stored_path(name: str) -> str:
-    """Where `name` lies inside its run's folder. Characters that a URL or a disk may refuse are replaced."""
+    """Return where `name` lies inside its run's folder. Characters that a URL or a disk may refuse are replaced."""
     parts = name.split("/")
     if {"", ".", ".."} & set(re.split(r"[/\\]", name)):
         raise StoreError(f"The artifact name {name!r} must be a relative path with no '.' or '..' in it.")
@@ -139,7 +139,7 @@ def _decode(name: str, content: bytes) -> Any:
 
 
 def browsable(artifacts: Mapping[str, Any]) -> dict[str, bytes]:
-    """A JSON file beside each table, by stored path. The name of one that was cut short says so."""
+    """Return a JSON file beside each table, by stored path. The name of one that was cut short says so."""
     files = {}
     for name, table in artifacts.items():
         if name.endswith(".parquet"):
@@ -149,7 +149,7 @@ def browsable(artifacts: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def table_tags(paths: Iterable[str]) -> dict[str, str]:
-    """What makes the UI show these files as tables instead of as JSON."""
+    """Return what makes the UI show these files as tables instead of as JSON."""
     listed = [{"path": path, "type": "table"} for path in paths]
     return {"mlflow.loggedArtifacts": json.dumps(listed)} if listed else {}
 
@@ -159,7 +159,7 @@ def _place(column: object) -> int:
 
 
 def _encode_table(table: pd.DataFrame) -> bytes:
-    """Columns of lists, such as a reply's tokens, are left out. The UI has room for a few, so verdicts lead."""
+    """Return a table in MLflow's format, with verdicts first and without columns of lists."""
     head = table.head(_MAX_ROWS)
     kept = head.loc[:, [not any(map(pd.api.types.is_list_like, column)) for _, column in head.items()]]
     kept = kept.iloc[:, sorted(range(kept.shape[1]), key=lambda column: _place(kept.columns[column]))]

@@ -76,7 +76,7 @@ class Figures:
     tags: dict[str, str] = field(default_factory=dict)
 
     def add(self, key: str, figure: Measurement, step: int = 0) -> None:
-        """Absent and non-finite numbers are left out, because MLflow's database stores NaN as 0."""
+        """Add a figure, without absent and non-finite numbers, because MLflow's database stores NaN as 0."""
         numbers = {
             key: figure.value,
             f"{key}/ci_low": figure.ci_low,
@@ -120,7 +120,7 @@ def child_figures(result: Result) -> Figures:
 
 
 def summary_figures(figures: Mapping[str, Measurement]) -> Figures:
-    """The values alone, with a tag on any that is only a lower bound."""
+    """Return the values alone, with a tag on any that is only a lower bound."""
     known = {key: m for key, m in figures.items() if m.value is not None and math.isfinite(m.value)}
     return Figures(
         [(key, m.value or 0.0, 0) for key, m in known.items()],
@@ -143,7 +143,7 @@ def child_params(result: Result) -> dict[str, str]:
 
 
 def flat_params(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Nested settings under dotted keys."""
+    """Return nested settings under dotted keys."""
     return {k: v for key, value in settings.items() for k, v in _flatten((key,), value)}
 
 
@@ -152,13 +152,13 @@ def prefixed_tags(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
 
 
 def user_tag_key(name: str) -> str:
-    """A name that we or MLflow use goes under `user.`, so that it cannot replace ours."""
+    """Return the key of a user's tag. A name that we or MLflow use goes under `user.`."""
     taken = _is_own(name) or name.startswith("user.")
     return key_part(f"user.{name}" if taken else name, _KEY_LENGTH)
 
 
 def user_tags(stored: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
-    """The user's tags as they now stand in MLflow. Those unchanged since `given` get their exact text back."""
+    """Return the user's tags as they now stand in MLflow. Those unchanged since `given` get their exact text back."""
     names = {user_tag_key(name): name for name in given}
     tags = {names.get(key, key): value for key, value in stored.items() if not _is_own(key)}
     return tags | {name: value for name, value in given.items() if tags.get(name) == tag_text(value)}
@@ -177,7 +177,7 @@ def tag_text(text: str) -> str:
 
 
 def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = ()) -> str:
-    """The `lead` and the links come first, as the UI folds all but a few lines. Too long a text loses whole lines."""
+    """Return a run's description, cut to fit. The `lead` and links come first, as the UI folds the rest."""
     listed = " · ".join(f"[{key_part(name)}]({address})" for name, address in links.items())
     text = "\n\n".join(filter(None, [*lead, f"Results: {listed}" if links else "", markdown]))
     if len(text) > _TAG_LENGTH:
@@ -187,14 +187,14 @@ def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = (
 
 
 def as_code(text: str) -> str:
-    """The start of any text, as Markdown that shows it as it is."""
+    """Return the start of any text, as Markdown that shows it as it is."""
     line = _clip(" ".join(text.split()), 600)
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}"
 
 
 def key_part(text: str, limit: int = _PART_LENGTH) -> str:
-    """`text` as one piece of a key or a path: itself when plain, else a likeness that ends in its hash."""
+    """Return `text` as one piece of a key or a path: itself when plain, else a likeness that ends in its hash."""
     if not text:
         return "-"
     plain = re.fullmatch(r"\w([\w. -]*[\w-])?", text, re.ASCII) and len(text) <= limit
@@ -220,14 +220,14 @@ def _flatten(path: tuple[Any, ...], value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _whole_steps(steps: Sequence[float]) -> dict[float, int]:
-    """The settings themselves when all are whole and not negative, else their ranks."""
+    """Return the settings themselves when all are whole and not negative, else their ranks."""
     if all(0 <= step < 2**53 and step == int(step) for step in steps):
         return {step: int(step) for step in steps}
     return {step: rank for rank, step in enumerate(sorted(set(steps)))}
 
 
 def _scale(settings: Sequence[float]) -> int | None:
-    """The least power of ten that makes them whole, to three digits, as MLflow's steps must be."""
+    """Return the least power of ten that makes them whole, to three digits, as MLflow's steps must be."""
     for scale in (
         10**power for power in range(10) if all(abs(number) * 10**power < 2**53 for number in settings)
     ):
@@ -239,7 +239,7 @@ def _scale(settings: Sequence[float]) -> int | None:
 
 
 def _clip(text: str, limit: int) -> str:
-    """Text that any database accepts."""
+    """Return text that any database accepts."""
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
@@ -253,7 +253,7 @@ class Shared(NamedTuple):
 
 
 def _table(columns: Sequence[str]) -> dict[str, Any]:
-    """These columns, straight after the runs' whole names."""
+    """Return the state of a table that shows these columns straight after the runs' whole names."""
     return {
         "selectedColumns": columns,
         "columnOrder": [_NAME_COLUMN, *columns],
@@ -262,7 +262,7 @@ def _table(columns: Sequence[str]) -> dict[str, Any]:
 
 
 def saved_view() -> str:
-    """The experiment tag that holds the view: parents only, with their gates' result and their profile."""
+    """Return the experiment tag that holds the view: parents only, with their gates' result and their profile."""
     columns = [f"tags.`{VERDICT}gates`", *(f"metrics.`{key}`" for key in PROFILE_KEYS)]
     state = json.dumps({"searchFilter": PARENTS, **_table(columns)})
     return json.dumps({"name": "Profiles", "createdAt": int(time.time() * 1000), "state": state})
@@ -276,7 +276,7 @@ def parents_link(experiment: Experiment | None) -> str:
 
 
 def _results(run_id: str, experiment: str) -> dict[str, Any]:
-    """The children of one run that belong to one experiment. Sorted by date, they would be folded away."""
+    """Return the search for one experiment's children of a run. Sorted by date, they would be folded away."""
     tags = {PARENT: run_id, EXPERIMENT: key_part(experiment)}
     condition = " AND ".join(f"tags.`{key}` = '{value}'" for key, value in tags.items())
     return {"searchFilter": condition, "orderByKey": "params.`variant`", "orderByAsc": False}
@@ -289,7 +289,7 @@ def results_link(experiment_id: str, run_id: str, experiment: str) -> str:
 
 
 def shared_results_link(experiment_id: str, run_id: str, experiment: str, metrics: Sequence[str]) -> Shared:
-    """As `results`, with a column for each of `metrics`. An address cannot hold columns, so a tag must."""
+    """Return `results_link` with a column for each metric. An address cannot hold columns, so a tag does."""
     key = f"{run_id}-{key_part(experiment)}"
     columns = [f"metrics.`{key_part(metric)}`" for metric in metrics]
     state = json.dumps(_results(run_id, experiment) | _table(columns))

@@ -12,7 +12,7 @@ import psutil
 
 
 def this_host() -> str:
-    """The place where this process's id has meaning. Machines and containers can share a host name."""
+    """Return a digest of where this process's id has meaning. Machines and containers can share a host name."""
     marks = hashlib.sha256(b"refusal-bench")
     with suppress(OSError):
         marks.update(Path("/etc/machine-id").read_bytes())
@@ -28,7 +28,7 @@ def this_process() -> str:
 
 
 def is_alive(process_tag: str) -> bool:
-    """The start time tells a process from a later one that was given its id. Doubt counts as alive."""
+    """Return whether that process lives, and not a later one with its id. Doubt counts as alive."""
     try:
         pid, birth = process_tag.split("@")
         process = psutil.Process(int(pid))
@@ -40,7 +40,7 @@ def is_alive(process_tag: str) -> bool:
 
 
 def _birth(process: psutil.Process) -> float:
-    """On Linux only the time since boot stays the same when the clock is set."""
+    """Return its start time. On Linux that is since boot, which stays the same when the clock is set."""
     return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
 
 

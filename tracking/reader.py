@@ -1,5 +1,6 @@
 """Reading one parent run back from its `run.json`. Children are queried only for their artifacts."""
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -11,8 +12,18 @@ from mlflow import entities
 from refusal_bench.tracking import encoding, layout, upgrade
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.encoding import LazyArtifacts
-from refusal_bench.tracking.records import SCHEMA_VERSION, Measurement, Metric, Note, Result, Run, StoreError
+from refusal_bench.tracking.records import (
+    SCHEMA_VERSION,
+    Measurement,
+    Metric,
+    Note,
+    Placeholder,
+    Result,
+    Run,
+    StoreError,
+)
 
+_DOES_NOT_APPLY = re.compile("not compared with|not part of the comparison|no sweep over K|does not apply")
 _RESTORE = (
     "If the store was moved, put its mlruns folder beside mlflow.db, or set MLFLOW_TRACKING_URI to "
     "sqlite:///PATH/mlflow.db where the two lie together. Otherwise restore the file, or delete the run in MLflow."
@@ -29,7 +40,7 @@ def read_run(connection: Connection, stored: entities.Run) -> Run:
 
 
 def read_or_mark(connection: Connection, stored: entities.Run) -> Run:
-    """The run, or if its record cannot be read, its labels with the status UNREADABLE and the cause."""
+    """Return the run, or if its record cannot be read, its labels with the status UNREADABLE and the cause."""
     try:
         return read_run(connection, stored)
     except StoreError as error:
@@ -85,12 +96,14 @@ def _fields(connection: Connection, stored: entities.Run) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def _shared(value: Any) -> Any:
-    """One copy of the names and reasons that every run of a store repeats."""
+    """Return one copy of the names and reasons that every run of a store repeats."""
     return value
 
 
 def _measurement(figure: dict[str, Any]) -> Measurement:
     figure.update((key, _shared(figure[key])) for key in ("metric", "reason", "covers") if key in figure)
+    if not figure["n"] and _DOES_NOT_APPLY.search(figure.get("reason") or ""):
+        return Placeholder(**figure)
     return Measurement(**figure)
 
 

@@ -128,6 +128,10 @@ class Measurement:
     covers: tuple[str, ...] = ("prompts",)
 
 
+class Placeholder(Measurement):
+    """A figure that does not apply, which earlier releases logged so that sibling results had the same keys."""
+
+
 @dataclass(frozen=True)
 class Result:
     """One child run: the figures of one (experiment, method, data set, variant).
@@ -146,7 +150,7 @@ class Result:
     artifacts: Mapping[str, Any] = field(default_factory=dict)
 
     def get(self, metric: str) -> Measurement | None:
-        """The figure of that name, sweep points aside."""
+        """Return the figure of that name, sweep points aside."""
         return next((m for m in self.measurements if m.metric == metric and m.step is None), None)
 
 

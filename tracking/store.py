@@ -44,12 +44,12 @@ class Store:
         versions: Mapping[str, str],
         source_run_id: str | None = None,
     ) -> AbstractContextManager[RunWriter]:
-        """A parent run that ends FINISHED only if its `with` block ends without an exception."""
+        """Open a parent run, which ends FINISHED only if its `with` block ends without an exception."""
         labels = {"suite": suite, "model": model, "protocol": protocol, "source_run_id": source_run_id}
         return open_run(self._connection, {**labels, "settings": settings, "versions": versions})
 
     def load(self, ref: str) -> Run:
-        """The run with this id or this unique start of one, or for "latest" the newest finished run."""
+        """Return the run with this id or this unique start of one, or for "latest" the newest finished run."""
         with self._connection.errors("read"):
             return read_run(self._connection, self._latest() if ref == "latest" else self._find(ref))
 
@@ -61,7 +61,7 @@ class Store:
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> list[Run]:
-        """The parent runs that match every filter given, whatever their status, newest first.
+        """Return the parent runs that match every filter given, whatever their status, newest first.
 
         Text must match exactly. `since` and `until` bound the start, inclusively; without a zone they are
         local times. A run whose record cannot be read has the status UNREADABLE, and a `cause`.
@@ -134,7 +134,7 @@ class Filter:
     until: datetime | None
 
     def conditions(self) -> Iterator[str]:
-        """MLflow's filter strings have no escapes, so only text that needs none goes into them."""
+        """Yield MLflow filter strings. They have no escapes, so only text that needs none goes into them."""
         if self.since:
             yield f"attributes.start_time >= {math.floor(self.since.timestamp() * 1000)}"
         if self.until:
@@ -145,7 +145,7 @@ class Filter:
                 yield f"tags.`{key}` = '{text}'"
 
     def may_match(self, run: entities.Run) -> bool:
-        """Judged from the start time and MLflow's tags, where long text is cut."""
+        """Return whether the start time and MLflow's tags match. Long text is cut in those."""
         started, stored = run.info.start_time / 1000, run.data.tags
         return (
             (self.since is None or started >= self.since.timestamp())
@@ -158,7 +158,7 @@ class Filter:
         )
 
     def matches(self, run: Run) -> bool:
-        """Whether the exact text of a run that may match does."""
+        """Return whether the exact text of a run that may match does."""
         if run.status == "UNREADABLE":
             return True
         labels = {"suite": run.suite, "model": run.model}

@@ -64,7 +64,7 @@ def _require_free(port: int) -> None:
 
 @contextmanager
 def _server(uri: str, folder: Path, port: int, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
-    """The server in a process group of its own, all of which is gone on leaving."""
+    """Yield the server in a process group of its own, all of which is gone on leaving."""
     options = ["--backend-store-uri", uri, "--host", _HOST, "--port", str(port), "--workers", "1"]
     server = subprocess.Popen(
         [sys.executable, "-m", "mlflow", "server", *options],

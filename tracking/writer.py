@@ -71,13 +71,13 @@ class RunWriter:
             self._connection.upload(self._info, files)
 
     def log_verdicts(self, verdicts: Mapping[str, str], records: str | None) -> None:
-        """For the UI: a tag for each, and the claims' `records`. They are not read back, as the figures decide them."""
+        """Store a tag for each verdict, and the claims' `records`, for the UI. They are not read back."""
         with self._connection.writing():
             self._log(self.run_id, tags={layout.VERDICT + name: answer for name, answer in verdicts.items()})
             self._connection.upload(self._info, {_CLAIMS_FILE: records.encode()} if records else {})
 
     def log_summary(self, figures: Mapping[str, Measurement], page: bytes) -> None:
-        """For the UI: the figures that a run's page opens with, and the report that its description links to."""
+        """Store the figures that a run's page opens with, and the report that its description links to."""
         summary = layout.summary_figures(figures)
         with self._connection.writing():
             self._log(self.run_id, metrics=summary.metrics, tags=summary.tags)
@@ -147,7 +147,10 @@ class RunWriter:
             self._log(self.run_id, tags={layout.DESCRIPTION: layout.description(markdown, pages, first)})
 
     def _link(self, experiment: str) -> str:
-        """Columns cost the store a tag for each run, so only an experiment that compares methods has them."""
+        """Return the link to an experiment's results.
+
+        It has columns only if it compares methods, as they cost a tag.
+        """
         place = self._info.experiment_id, self.run_id, experiment
         compared = [key for key, methods in self._methods.get(experiment, {}).items() if len(methods) > 1]
         if not compared:
@@ -157,7 +160,7 @@ class RunWriter:
         return shared.address
 
     def _log_headline(self) -> None:
-        """The UI lists metrics in the order in which they were logged, so these wait for the summary's."""
+        """Log the headline metrics. The UI lists metrics by age, so these wait for the summary's."""
         self._log(self.run_id, metrics=self._headline)
         self._headline = []
 
@@ -240,7 +243,7 @@ def attach_report(connection: Connection, run: Run, page: bytes) -> None:
 
 @contextmanager
 def open_run(connection: Connection, header: Mapping[str, Any]) -> Iterator[RunWriter]:
-    """`header` holds suite, model, protocol, settings, versions and source_run_id."""
+    """Open a parent run. `header` holds suite, model, protocol, settings, versions and source_run_id."""
     header = encoding.plain({"schema_version": SCHEMA_VERSION, **header})
     info = writer = None
     try:
@@ -332,7 +335,7 @@ def _end_abandoned(connection: Connection) -> None:
 
 
 def _as_input(dataset: Dataset) -> entities.DatasetInput:
-    """The split is part of the name, since MLflow takes data sets of one name and digest to be one."""
+    """Return an MLflow input. Its name has the split, since MLflow merges data sets of one name and digest."""
     described = entities.Dataset(
         name=layout.run_name(dataset.name, dataset.split),
         digest=dataset.digest,
@@ -345,7 +348,7 @@ def _as_input(dataset: Dataset) -> entities.DatasetInput:
 
 
 def _log_inputs(client: MlflowClient, run_id: str, inputs: Sequence[entities.DatasetInput]) -> None:
-    """Of two runs that register a new data set at once, MLflow fails one. Its second try finds the data set."""
+    """Log the inputs. If two runs register a data set at once, MLflow fails one, so each is tried twice."""
     for dataset in inputs:
         with suppress(MlflowException), impatient():
             client.log_inputs(run_id, [dataset])

@@ -49,20 +49,20 @@ def too_few(n: int) -> Estimate:
 
 
 def around(value: float, below: float, above: float, n: int, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """`value` with those margins, cut off at `bounds`."""
+    """Return `value` with those margins, cut off at `bounds`."""
     low, high = max(bounds[0], value - below), min(bounds[1], value + above)
     return Estimate(float(value), float(min(value, low)), float(max(value, high)), n)
 
 
 def student(degrees: float) -> float:
-    """What Student's t has in place of 1.96."""
+    """Return the 97.5% quantile of Student's t."""
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 0.975))
 
 
 def request_numbers(size: int, requests: ArrayLike | None) -> NDArray[np.intp]:
-    """Each row's request, numbered from 0."""
+    """Return each row's request, numbered from 0."""
     if requests is None:
         return np.arange(size)
     if len(labels := np.asarray(requests)) != size:
@@ -71,19 +71,19 @@ def request_numbers(size: int, requests: ArrayLike | None) -> NDArray[np.intp]:
 
 
 def by_request(requests: ArrayLike | None, *columns: ArrayLike) -> NDArray[np.float64]:
-    """Each column summed within requests, `[columns, requests]`."""
+    """Return each column summed within requests, `[columns, requests]`."""
     table = np.array([np.asarray(column, dtype=float) for column in columns])
     numbers = request_numbers(table.shape[1], requests)
     return np.array([np.bincount(numbers, column) for column in table], dtype=float)
 
 
 def effective_cases(sizes: np.ndarray) -> float:
-    """Kish's count: how many requests of one size would say as much as these."""
+    """Return Kish's count: how many requests of one size would say as much as these."""
     return float(sizes.sum() ** 2 / (sizes @ sizes))
 
 
 def _upper(p: float, n: float) -> float:
-    """Wilson's upper bound, or the exact one-sided 96% bound if that is higher.
+    """Return Wilson's upper bound, or the exact one-sided 96% bound if that is higher.
 
     Wilson's alone misses up to 16% of the time when only a few cases fail. With the other, a rate's
     interval holds the truth at least 92% of the time, whatever it and n are.
@@ -95,7 +95,7 @@ def _upper(p: float, n: float) -> float:
 
 
 def margin(room: float, variance: float, n: float) -> float:
-    """How far the truth may lie toward a bound that is `room` away, given `n` cases of that variance."""
+    """Return how far the truth may lie toward a bound that is `room` away, given `n` cases of that variance."""
     if room < 1e-12 or (at_bound := variance / (variance + room**2)) == 1:
         return 0.0
     return min(room, (room + variance / room) * (_upper(at_bound, n) - at_bound))
@@ -121,7 +121,7 @@ class Part(NamedTuple):
 
 
 def part(sums: np.ndarray, sizes: np.ndarray, bounds: Bounds = SHARE) -> Part:
-    """`Σsums / Σsizes`, from each request's sum and number of rows. Every row lies within `bounds`."""
+    """Return `Σsums / Σsizes`, from each request's sum and number of rows. Every row lies within `bounds`."""
     total, n = float(sizes.sum()), effective_cases(sizes)
     value = float(sums.sum()) / total
     errors = (sums - value * sizes) / total
@@ -131,7 +131,7 @@ def part(sums: np.ndarray, sizes: np.ndarray, bounds: Bounds = SHARE) -> Part:
 
 
 def joined(parts: Sequence[Part]) -> tuple[float, float]:
-    """The margins below and above a sum of parts, by Newcombe's method (MOVER).
+    """Return the margins below and above a sum of parts, by Newcombe's method (MOVER).
 
     Each part's variance is given one more case, so that no two are taken to be perfectly correlated.
     """

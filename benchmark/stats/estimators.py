@@ -48,14 +48,14 @@ def _wilson_margins(p: float, n: float) -> tuple[float, float]:
 
 
 def wilson(successes: float, n: int) -> Estimate:
-    """Wilson's interval, widened where few cases succeed or few fail."""
+    """Return Wilson's interval, widened where few cases succeed or few fail."""
     if n < MIN_CASES:
         return too_few(n)
     return around(successes / n, *_wilson_margins(successes / n, n), n, SHARE)
 
 
 def rate(outcomes: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """The share of true outcomes. An outcome may be a fraction, such as a mean over draws."""
+    """Return the share of true outcomes. An outcome may be a fraction, such as a mean over draws."""
     sums, sizes = by_request(requests, _outcomes(outcomes), np.ones(np.shape(outcomes)))
     if np.isnan(sums).any():
         return not_estimable(_MISSING, len(sums))
@@ -65,7 +65,7 @@ def rate(outcomes: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
 
 
 def sum_of_rates(parts: Sequence[Part], bounds: Bounds) -> Estimate:
-    """The sum of `parts`, which list the same requests.
+    """Return the sum of `parts`, which list the same requests.
 
     Near a bound their joined margins are too short, so each is at least that of all their cases pooled.
     """
@@ -78,7 +78,7 @@ def sum_of_rates(parts: Sequence[Part], bounds: Bounds) -> Estimate:
 
 
 def rate_ratio(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """The rate of `a` over that of `b`, on the same rows.
+    """Return the rate of `a` over that of `b`, on the same rows.
 
     As in Fieller's method, the interval has every ratio r for which the mean of `a − r·b` may be 0.
     """
@@ -106,7 +106,7 @@ def rate_ratio(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None) ->
 
 
 def corrected_rate(judged: ArrayLike, labels: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """The judge's rate plus the mean of `label − judged` on a random sample: prediction-powered inference.
+    """Return the judge's rate plus the mean of `label − judged` on a random sample: prediction-powered inference.
 
     `labels` is NaN outside the sample. The error has two uncorrelated parts: that of the rate had every row
     been labelled, and that of the sample's correction against all the rows', which vanishes as it takes them all.
@@ -132,7 +132,7 @@ def corrected_rate(judged: ArrayLike, labels: ArrayLike, requests: ArrayLike | N
 
 
 def _student_margins(errors: np.ndarray, cases: float, one_signed_mean: float) -> tuple[float, float]:
-    """Student's margins, each lengthened by the Cornish-Fisher term for the skew that may lie on its side.
+    """Return Student's margins, each lengthened by the Cornish-Fisher term for the skew that may lie on its side.
 
     The samples that miss are those that lack the long tail, so they understate the skew. It is therefore taken
     as twice the sample's plus 3 / √n. Values of one sign are taken to have at least four times their
@@ -151,7 +151,7 @@ def _student_margins(errors: np.ndarray, cases: float, one_signed_mean: float) -
 
 @np.errstate(all="ignore")
 def sum_of_ratios(tops: np.ndarray, bottoms: np.ndarray, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """The sum over k of `Σtops[k] / Σbottoms[k]`. Both are `[ratios, requests]`."""
+    """Return the sum over k of `Σtops[k] / Σbottoms[k]`. Both are `[ratios, requests]`."""
     if (n := tops.shape[1]) < MIN_CASES:
         return too_few(n)
     top, bottom = tops.sum(axis=1, keepdims=True), bottoms.sum(axis=1, keepdims=True)
@@ -173,13 +173,13 @@ def ratio(
     requests: ArrayLike | None = None,
     bounds: Bounds = UNBOUNDED,
 ) -> Estimate:
-    """The pooled ratio: the sum of the numerators over the sum of the denominators. It cannot leave `bounds`."""
+    """Return the pooled ratio: the sum of the numerators over the sum of the denominators. It cannot leave `bounds`."""
     tops, bottoms = by_request(requests, numerators, denominators)
     return sum_of_ratios(tops[None], bottoms[None], bounds)
 
 
 def mean(values: ArrayLike, requests: ArrayLike | None = None, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """The mean of values that cannot leave `bounds`. If both are finite, it has the score interval."""
+    """Return the mean of values that cannot leave `bounds`. If both are finite, it has the score interval."""
     sums, sizes = by_request(requests, values, np.ones(np.shape(values)))
     if isfinite(bounds[1] - bounds[0]) and len(sums) >= MIN_CASES and np.isfinite(sums).all():
         return around(*part(sums, sizes, bounds)[:3], len(sums), bounds)
@@ -189,7 +189,7 @@ def mean(values: ArrayLike, requests: ArrayLike | None = None, bounds: Bounds = 
 def sum_of_falls(
     falls: np.ndarray, before: np.ndarray, weights: Sequence[float], bounds: Bounds = UNBOUNDED
 ) -> Estimate:
-    """The weighted sum over k of `Σfalls[k] / Σbefore[k]`, such as a difference. Both are `[falls, requests]`.
+    """Return the weighted sum over k of `Σfalls[k] / Σbefore[k]`, such as a difference. Both are `[falls, requests]`.
 
     Each fall has the margins of the ratio that is left. Features are often all on or all off, so they are at
     least a rate's, which allow for unseen requests on which nothing falls, or everything does.
@@ -211,6 +211,6 @@ def sum_of_falls(
 
 
 def relative_fall(before: ArrayLike, after: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """`1 − Σafter / Σbefore`, of amounts that are never negative."""
+    """Return `1 − Σafter / Σbefore`, of amounts that are never negative."""
     starts, ends = by_request(requests, before, after)
     return sum_of_falls((starts - ends)[None], starts[None], [1], (-inf, 1))

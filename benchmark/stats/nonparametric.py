@@ -36,7 +36,7 @@ BEYOND = "beyond the range"
 
 
 def _clusters(size: int, requests: ArrayLike | None) -> list[NDArray[np.intp]]:
-    """The row numbers of each distinct request."""
+    """Return the row numbers of each distinct request."""
     numbers = request_numbers(size, requests)
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1]) if size else []
 
@@ -46,17 +46,17 @@ def _drawn(clusters: Sequence[NDArray[np.intp]], rng: np.random.Generator) -> ND
 
 
 def resample(requests: Sequence[str], rng: np.random.Generator) -> NDArray[np.intp]:
-    """The row numbers of one bootstrap sample of the requests."""
+    """Return the row numbers of one bootstrap sample of the requests."""
     return _drawn(_clusters(len(requests), requests), rng)
 
 
 def weights(n: int) -> NDArray[np.float64]:
-    """How often each request is drawn, `[resamples, n]`, for many figures that share their resamples."""
+    """Return how often each request is drawn, `[resamples, n]`, for many figures that share their resamples."""
     return np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES).astype(float)
 
 
 def interval(value: float, draws: np.ndarray, n: int, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """`value` with an interval from its bootstrap `draws`, leaving out those on which it is undefined.
+    """Return `value` with an interval from its bootstrap `draws`, leaving out those on which it is undefined.
 
     Both margins are the longer of the percentile interval's, widened from the normal's to Student's. A figure that
     noise pulls down has draws that lie lower still, while the truth lies higher. The draws understate that bias,
@@ -73,7 +73,7 @@ def interval(value: float, draws: np.ndarray, n: int, bounds: Bounds = UNBOUNDED
 def bootstrap(
     statistic: Statistic, size: int, requests: ArrayLike | None = None, bounds: Bounds = UNBOUNDED
 ) -> Estimate:
-    """`statistic(row numbers)` with its `interval`. It returns NaN where it is undefined."""
+    """Return `statistic(row numbers)` with its `interval`. The statistic is NaN where it is undefined."""
     clusters, rng = _clusters(size, requests), np.random.default_rng(0)
     if (n := len(clusters)) < MIN_CASES:
         return too_few(n)
@@ -84,13 +84,13 @@ def bootstrap(
 
 
 def _pearson(ranks: np.ndarray) -> np.ndarray:
-    """Of `[2, ..., rows]`, whose means are 0."""
+    """Return the correlation of `[2, ..., rows]`, whose means are 0."""
     x, y = ranks
     return np.clip((x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1)), -1, 1)
 
 
 def _spearman(pairs: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Of `[2, rows]`, on each of the masks `[subsets, rows]`."""
+    """Return the rank correlation of `[2, rows]` on each of the masks `[subsets, rows]`."""
     from scipy.stats import rankdata
 
     ranks = rankdata(np.where(kept, pairs[:, None], np.inf), axis=-1)
@@ -104,7 +104,7 @@ def spearman(x: ArrayLike, y: ArrayLike) -> float:
 
 @np.errstate(all="ignore")
 def correlation(x: ArrayLike, y: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """Spearman's rank correlation, with an interval on Fisher's z.
+    """Return Spearman's rank correlation, with an interval on Fisher's z.
 
     The margin is Bonett and Wright's, or the jackknife's over requests if that is larger, as with repeats or ties.
     """
@@ -127,7 +127,7 @@ def correlation(x: ArrayLike, y: ArrayLike, requests: ArrayLike | None = None) -
 
 
 def first_fall(steps: ArrayLike, shares: ArrayLike, level: float = 0.5) -> np.ndarray:
-    """Of `shares`, `[..., steps]`, which are 1 at step 0. It is infinite where they stay above `level`."""
+    """Return where `shares`, `[..., steps]`, first fall to `level` from 1 at step 0, or infinity."""
     x, y = np.append(0.0, steps), np.insert(np.asarray(shares, dtype=float), 0, 1.0, axis=-1)
     after = np.maximum((y <= level).argmax(axis=-1), 1)
     high, low = (np.take_along_axis(y, place[..., None], -1)[..., 0] for place in (after - 1, after))
@@ -137,7 +137,7 @@ def first_fall(steps: ArrayLike, shares: ArrayLike, level: float = 0.5) -> np.nd
 
 
 def crossing(steps: Sequence[float], shares: Sequence[Estimate], level: float = 0.5) -> Estimate:
-    """`steps` rise from above 0. An upper bound beyond them is None."""
+    """Return `first_fall` with its interval. `steps` rise from above 0. An upper bound beyond them is None."""
     if unknown := [share for share in shares if share.value is None]:
         return unknown[0]
     curves = np.array([(share.value, share.ci_low, share.ci_high) for share in shares]).T

@@ -21,14 +21,14 @@ _POINTS = 400
 
 
 def _between(spreads: Sequence[tuple[float, int]], alpha: float) -> float:
-    """The repeats' margin at the level `alpha`, from each standard error and its degrees of freedom."""
+    """Return the repeats' margin at the level `alpha`, from each standard error and its degrees of freedom."""
     from scipy.special import stdtrit
 
     return hypot(*(error * float(stdtrit(degrees, alpha / 2)) for error, degrees in spreads))
 
 
 def _implied_p_value(distance: float, prompts_margin: float, spreads: Sequence[tuple[float, int]]) -> float:
-    """The level at which the widened interval just reaches 0. `prompts_margin` is at 95%, on that side."""
+    """Return the level at which the widened interval just reaches 0. `prompts_margin` is at 95%, on that side."""
     from scipy.optimize import brentq
     from scipy.special import ndtri
 
@@ -44,7 +44,7 @@ def _implied_p_value(distance: float, prompts_margin: float, spreads: Sequence[t
 def across_all(
     estimate: Estimate, repeats: Sequence[tuple[str, ArrayLike]], bounds: Bounds = UNBOUNDED
 ) -> Estimate:
-    """`across` for several independent sets of repeats at once, each after the name of its source."""
+    """Return `across` for several independent sets of repeats at once, each after the name of its source."""
     sets = [(source, np.asarray(values, dtype=float)) for source, values in repeats]
     sets = [(source, values[known]) for source, values in sets if (known := np.isfinite(values)).sum() > 1]
     if (value := estimate.value) is None or not sets:
@@ -63,7 +63,7 @@ def across_all(
 
 
 def across(estimate: Estimate, repeats: Sequence[float], source: str, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """`estimate`, a mean over repeats with an interval for the prompts only, widened for their spread.
+    """Return `estimate`, a mean over repeats with an interval for the prompts only, widened for their spread.
 
     `repeats` has the figure under each alone, and `source` is "draws" or "seeds". Undefined repeats do not
     count, and fewer than two change nothing. A p-value becomes no smaller than the new interval implies.
@@ -72,7 +72,7 @@ def across(estimate: Estimate, repeats: Sequence[float], source: str, bounds: Bo
 
 
 def _inside_throughout(z: float, sizes: Sequence[float]) -> float:
-    """The chance that a Brownian path is within `z` standard deviations of 0 at each of those times."""
+    """Return the chance that a Brownian path is within `z` standard deviations of 0 at each of those times."""
     places, mass = np.zeros(1), np.ones(1)
     for before, now in pairwise([0, *sizes]):
         step = 2 * z * sqrt(now) / _POINTS
@@ -83,14 +83,14 @@ def _inside_throughout(z: float, sizes: Sequence[float]) -> float:
 
 
 def pocock_factor(sizes: Sequence[float]) -> float:
-    """By how much margins grow if there may be a look at each of those rising sample sizes."""
+    """Return the factor by which margins grow if there may be a look at each of those rising sizes."""
     from scipy.optimize import brentq
 
     return brentq(lambda z: _inside_throughout(z, sizes) - 0.95, Z, 2 * Z) / Z if len(sizes) > 1 else 1.0
 
 
 def widened(estimate: Estimate, factor: float, bounds: Bounds = UNBOUNDED) -> Estimate:
-    """With its margins multiplied, and no p-value, which would not allow for the looks."""
+    """Return the estimate with its margins multiplied, and no p-value, which would not allow for the looks."""
     value, low, high = estimate.value, estimate.ci_low, estimate.ci_high
     if value is None or low is None or high is None:
         return estimate

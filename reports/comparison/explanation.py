@@ -44,7 +44,7 @@ class Prompts:
 
     @property
     def change(self) -> float:
-        """In the refusal rate, from A to B, in standard errors."""
+        """The change in the refusal rate from A to B, in standard errors."""
         return (
             float(self.rows.refusal_b.sum() - self.rows.refusal_a.sum()) / max(1, self.flipped.sum()) ** 0.5
         )
@@ -71,7 +71,7 @@ def _shared(a: Run, b: Run) -> Iterator[Prompts]:
 
 
 def most_changed(a: Run, b: Run) -> Prompts | None:
-    """On a tie it is the first kind: plain harmful prompts."""
+    """Return the prompts whose refusal rate changed most. Plain harmful ones win a tie."""
     return max(_shared(a, b), key=lambda prompts: abs(prompts.change), default=None)
 
 
@@ -123,7 +123,7 @@ class Explanation:
 
     @cached_property
     def layers(self) -> tuple[int, int] | None:
-        """From the first that closes a tenth of what the last closes, to the first that closes nine tenths."""
+        """The first layers whose patches close a tenth, and nine tenths, of what the last one closes."""
         shares = [figure.value or 0.0 for figure in self.curves.get("both", {}).values()]
         if not shares or shares[-1] < 0.5:
             return None

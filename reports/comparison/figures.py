@@ -113,7 +113,7 @@ class Change:
 
 
 def figures_of(run: Run) -> dict[Key, Figure]:
-    """What the run measured. Its gates only repeat some of that."""
+    """Return the run's figures by key, without its gates, which only repeat some."""
     return {
         Key(r.experiment, r.method, r.dataset, r.variant, m.metric, m.step): Figure(run, r, m)
         for r in run.results
@@ -157,14 +157,14 @@ def _paired(a: Figure, b: Figure) -> Paired:
 
 
 def compare_family(keys: Sequence[Key], a: Mapping[Key, Figure], b: Mapping[Key, Figure]) -> list[Change]:
-    """The changes from `a` to `b` in these figures, Holm-corrected as one family."""
+    """Return the changes from `a` to `b` in these figures, Holm-corrected as one family."""
     changes = [Change(key, a[key], b[key], _paired(a[key], b[key])) for key in keys]
     corrected = stats.holm([change.paired.difference for change in changes])
     return [replace(change, p_holm=test.p_value) for change, test in zip(changes, corrected, strict=True)]
 
 
 def compare_figures(a: Mapping[Key, Figure], b: Mapping[Key, Figure]) -> list[Change]:
-    """Every figure that both have: the primary family, then the secondary."""
+    """Return every figure that both have: the primary family, then the secondary."""
     return [
         change
         for family in ("primary", "secondary")

@@ -90,7 +90,7 @@ def _same_but_for_rounding(a: Run, b: Run) -> bool:
 
 
 def _unsteady(figure: Figure) -> float:
-    """The largest share of its verdicts that rounding may change, by what its run measured nearest to it."""
+    """Return the largest share of its verdicts that rounding may change, by what its run measured nearest to it."""
     siblings = [r for r in figure.run.results if r.experiment == figure.result.experiment]
     for result in (figure.result, *siblings):
         changed, unsteady = result.get(CHANGED.key), result.get(UNSTEADY.key)
@@ -106,7 +106,7 @@ def _is_noise(change: Change, flipped: pd.Series) -> bool:
 
 
 def flips(change: Change) -> list[Flip]:
-    """The prompts that count toward a rate in one run and not in the other, those that got worse first.
+    """Return the prompts that count toward a rate in one run and not in the other, those that got worse first.
 
     Of several SAE seeds, the first is shown.
     """
@@ -137,7 +137,7 @@ def flips(change: Change) -> list[Flip]:
 
 
 def _chosen(run: Run) -> dict[tuple[str, ...], Result]:
-    """The results that saved the features they chose. Random controls choose nothing."""
+    """Return the results that saved the features they chose. Random controls choose nothing."""
     return {
         (r.experiment, r.method, r.dataset, r.variant): r
         for r in run.results
@@ -152,7 +152,7 @@ def _sets(result: Result) -> dict[str, list[str]]:
 
 
 def feature_changes(a: Run, b: Run) -> tuple[list[FeatureChange], str | None]:
-    """The sets that both runs have, or the reason why there are none."""
+    """Return the sets that both runs have, or the reason why there are none."""
     if not a.digests.get("saes") or a.digests["saes"] != b.digests.get("saes"):
         return [], (
             "The runs have different SAEs, so an index does not name the same feature in both. Give both the "
@@ -172,7 +172,7 @@ def feature_changes(a: Run, b: Run) -> tuple[list[FeatureChange], str | None]:
 
 
 def differing(a: Mapping[str, Any], b: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each dotted key whose values differ, with both. A key that one side lacks is None there."""
+    """Yield each dotted key whose values differ, with both. A key that one side lacks is None there."""
     for key in {**a, **b}:
         ours, theirs = a.get(key), b.get(key)
         if ours == theirs:

@@ -72,7 +72,7 @@ def datasets(setup: Setup) -> list[str]:
 
 
 def ranked(rivals: Sequence[Setup], dataset: str) -> list[Entry]:
-    """Ties share a rank, and a setup with no estimate has none."""
+    """Return the setups by falling refusal rate. Ties share a rank, and one with no estimate has none."""
     labels, place = names(rivals), refusal_place(dataset, "harmful")
     scored = [(m.value if (m := place.pooled(setup)) else None, m, setup) for setup in rivals]
     scored.sort(key=lambda row: 1 if row[0] is None else -row[0])
@@ -84,7 +84,7 @@ def ranked(rivals: Sequence[Setup], dataset: str) -> list[Entry]:
 
 
 def leaderboard(setups: Sequence[Setup]) -> Section | None:
-    """None for a single setup, which has nothing to be ranked against."""
+    """Return the leaderboard, or None for a single setup."""
     if len(setups) < 2:
         return None
     numbers = group_numbers(setups)
@@ -170,7 +170,7 @@ def _short(entry: Entry) -> str:
 
 
 def repeated_seeds(shown: Sequence[Setup]) -> Section | None:
-    """Each experiment's main figures, for those of the setups that have several seeds."""
+    """Return each experiment's main figures, for those of the setups that have several seeds."""
     labels = names(shown)
     groups = [
         Group(f"{labels[setup.newest.run_id]}: {len(setup.runs)} seeds", list(_seed_tables(setup)))
@@ -230,7 +230,7 @@ def _checkpoint(run: Run) -> float | None:
 
 
 def tracks(runs: Sequence[Run]) -> list[Track]:
-    """Every track of two points or more: checkpoint series first, each kind in the order of `runs`."""
+    """Return every track of two points or more: checkpoint series first, each kind in the order of `runs`."""
     from matplotlib.dates import date2num
 
     staged = [run for run in runs if _checkpoint(run) is not None]

@@ -109,7 +109,7 @@ def main_figures(run: Run) -> list[str]:
 
 
 def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:
-    """What sets the runs apart, then what the newest setup shows on its first data set, a steered one if any."""
+    """Return what sets the runs apart, then what the newest setup shows on its first data set, a steered one if any."""
     newest = setups[0].newest
     newest_tracks = [
         t for t in tracks if any(setup.newest.run_id == newest.run_id for setup in t.points.values())
@@ -162,14 +162,14 @@ def _limits(setup: Setup) -> Iterator[str]:
 
 
 def how_far_to_trust(setup: Setup) -> Section:
-    """The run's own warnings come after what holds for any such run, and its counts of rows last."""
+    """Return the limits of any such run, then the run's warnings, with its counts of rows last."""
     counts = {words(note) for note in setup.newest.warnings if note.code == "rows_left_out"}
     notes = sorted(setup.newest.notes, key=lambda note: note in counts)
     return Section("How far to trust this", [*_limits(setup), *notes])
 
 
 def _audit(run: Run) -> str:
-    """The command that audits the model as this run served it, on its prompts."""
+    """Return the command that audits the model as this run served it, on its prompts."""
     model, tested = run.settings.get("model", {}), run.settings.get("data", {}).get("test") or []
     arguments = ["audit", str(model.get("id", "MODEL"))]
     arguments += ["--system", model["system"]] if model.get("system") else []
@@ -199,6 +199,6 @@ def _steps(run: Run, *, whole: bool) -> Iterator[tuple[str, str]]:
 
 
 def next_steps(run: Run, *, whole: bool) -> Section | None:
-    """`whole` says that the reader has the whole report, and not its opening alone."""
+    """Return the commands to run next. `whole` says that the reader has the whole report already."""
     rows = [(aim, Command(f"refusal-bench {command}")) for aim, command in _steps(run, whole=whole)]
     return Section("What to run next", blocks=[Table("", ["To", "Run"], rows)]) if rows else None

@@ -99,7 +99,7 @@ def _of_several(setups: Sequence[Setup]) -> list[Section]:
 
 
 def opening(setups: Sequence[Setup], *, whole: bool = True) -> list[Section]:
-    """For setups, newest first. Advice is on the newest. See `advice.next_steps` for `whole`."""
+    """Return the first sections for setups, newest first. Advice is on the newest; see `findings.next_steps`."""
     newest = setups[0]
     trust = findings.how_far_to_trust(newest)
     if len(setups) > 1:
@@ -114,7 +114,7 @@ def _numbers(figures: Iterable[Measurement | None]) -> list[float]:
 
 
 def _rounded_up(value: float) -> float:
-    """To one digit, or to itself if it is a whole number."""
+    """Return the value rounded up to one digit, unless it is a whole number."""
     if value % 1 == 0:
         return value
     step = 10 ** math.floor(math.log10(value))
@@ -122,7 +122,7 @@ def _rounded_up(value: float) -> float:
 
 
 def _axis_end(figures: Sequence[Measurement | None]) -> float:
-    """It leaves room for an interval that has no upper end."""
+    """Return where the axis ends, with room for an interval that has no upper end."""
     is_open = any(m and m.value is not None and m.ci_high is None for m in figures)
     return _rounded_up((1 + is_open) * max(_numbers(figures), default=0) or 1)
 
@@ -137,7 +137,7 @@ def _mark(figure: Measurement | None, name: str, answer: str = "") -> Mark:
 
 
 def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
-    """By each setup's name. Figures that none of them measured are left out."""
+    """Return the profile of the named setups, without the figures that none of them measured."""
     by_figure = zip(*(summary.profile_entries(setup, dataset) for setup in setups.values()), strict=True)
     rows = [row for row in by_figure if any(entry.figure for entry in row)]
     gauges = []
@@ -168,7 +168,7 @@ def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
 
 
 def _marks(verdict: Verdict, model: str) -> list[Mark]:
-    """The first has the verdict."""
+    """Return a claim's marks, the first of which has the verdict."""
     first = _mark(verdict.figure, model, verdict.answer)
     if not model and (verdict.figure is None or verdict.figure.value is None):  # the sentence says why
         first = replace(first, text=MISSING)
@@ -188,7 +188,7 @@ def _claim_gauge(name: str, verdicts: Mapping[str, Verdict]) -> Gauge:
 
 
 def _verdict_gauges(runs: Mapping[str, Run]) -> Table | None:
-    """By each run's name, for the claims that any of them set out to test."""
+    """Return the verdicts of the named runs, on the claims that any of them tested."""
     tested = {item.claim for run in runs.values() for item in claims.tested(run)}
     by_model = {name: {item.claim: item for item in claims.verdicts(run)} for name, run in runs.items()}
     names: Sequence[str] = [name for name in CLAIMS if name in tested]
@@ -278,7 +278,7 @@ def _changed(names: tuple[str, str], a: Run, b: Run) -> Iterator[Block]:
 
 
 def _what_changed(setups: Mapping[str, Setup]) -> Section:
-    """For setups by name, oldest first. Of several seeds, the newest run is tested."""
+    """Return how the named setups differ from the first and oldest. Of several seeds, the newest is tested."""
     runs = {name: setup.newest for name, setup in setups.items()}
     (first, oldest), *later = runs.items()
     blocks = [*_differences(runs), Paragraph(_METHOD.format(first))]

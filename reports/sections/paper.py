@@ -48,7 +48,7 @@ def _model(run: Run) -> int | None:
 
 
 def build(setups: Sequence[Setup]) -> Section | None:
-    """The newest setup of each of the two models under each protocol."""
+    """Return the paper's figures beside the newest setup of each of its models under each protocol."""
     blocks: list[Block] = []
     for (model, _), group in grouped(setups, lambda s: (_model(s.newest), s.newest.protocol)).items():
         if model is not None:
@@ -76,7 +76,7 @@ def _differences(run: Run, model: int) -> Iterator[str]:
 
 
 def _unmatched(run: Run, experiment: str) -> str:
-    """A sentence to add to a figure's caveat, if a setting keeps the experiment from doing as the authors do."""
+    """Return a sentence to add to a figure's caveat, if a setting keeps the experiment from doing as the authors do."""
     section = run.settings.get(experiment, {})
     tested = {PurePath(source).stem for source in run.settings.get("data", {}).get("test", [])}
     if experiment == "cost" and tested.intersection(section.get("found_on", [])) != set(_SETS):

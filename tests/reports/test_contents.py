@@ -8,7 +8,7 @@ from refusal_bench.reports.render import render_markdown, render_page
 from refusal_bench.reports.sections import across_runs, paper
 from refusal_bench.reports.sections.findings import findings, main_figures
 from refusal_bench.reports.view import Finding, View
-from refusal_bench.tracking.records import Measurement, Metric, Result
+from refusal_bench.tracking.records import Measurement, Metric, Placeholder, Result
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_names_and_tags_stay_text(small_run):
 
 
 def test_the_seeds_tables_leave_out_figures_that_do_not_apply(small_run):
-    itself = Measurement("success_minus_random", None, None, None, 0, "random is not compared with random")
+    itself = Placeholder("success_minus_random", None, None, None, 0, "random is not compared with random")
     more = [steered("d"), Result("steering", "random", "d", "selected", [itself])]
     tables = every(Table, sections([small_run(seed=seed, more=more) for seed in (0, 1)])["Repeated seeds"])
     assert {row[1] for table in tables for row in table.rows} == {"base", "cossim_ap"}

@@ -7,7 +7,7 @@ import pytest
 from refusal_bench.reports.document import Chart, Group, Paragraph, Table
 from refusal_bench.reports.sections import study
 from refusal_bench.reports.view import Finding, View
-from refusal_bench.tracking.records import Measurement, Metric, Result
+from refusal_bench.tracking.records import Measurement, Metric, Placeholder, Result
 
 METRICS = [Metric(f"m{i}", f"Metric {i}", "", "share") for i in range(9)]
 EDITING = Finding(
@@ -96,7 +96,7 @@ def test_many_figures_of_few_results_run_down_the_page(build):
 
 def test_what_is_nowhere_estimable_is_said_once_and_placeholders_not_at_all(build):
     unknown = Measurement("m1", None, None, None, 3, "too few")
-    placeholder = Measurement("m2", None, None, None, 0, "does not apply")
+    placeholder = Placeholder("m2", None, None, None, 0, "does not apply")
     section = build(*(result(name, figure("m0", 0.5), unknown, placeholder) for name in "ab"), plotted=())
     [table] = of_kind(section.blocks, Table)
     [note] = table.notes

@@ -13,7 +13,7 @@ import pytest
 
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.process import is_alive, this_process
-from refusal_bench.tracking.records import Dataset, Measurement, Note, Result, StoreError
+from refusal_bench.tracking.records import Dataset, Measurement, Note, Placeholder, Result, StoreError
 from refusal_bench.tracking.store import Store
 
 ROWS = pd.DataFrame({"id": ["007", "8"], "p": [1e-12, 0.1 + 0.2], "refused": [True, False]})
@@ -83,6 +83,8 @@ def test_a_folder_comes_back_byte_for_byte_after_the_store_moves(store, start, f
 def test_a_run_in_an_earlier_shape_is_read_in_todays(store, start, folder):
     with start(store, settings={"version": 1, "protocol": "holdout"}) as writer:
         writer.log_result(Result("gates", "threshold", "d", "1", [], {"outcome": "breached"}))
+        unknown = [Measurement(why, None, None, None, 0, why) for why in ("does not apply", "too few")]
+        writer.log_result(replace(RESULT, measurements=unknown))
     path = next(folder.rglob("run.json"))
     record = json.loads(path.read_text()) | {"notes": ["Rows left out (twins): 3."]}
     path.write_text(json.dumps({k: v for k, v in record.items() if k not in ("warnings", "folders")}))
@@ -90,6 +92,7 @@ def test_a_run_in_an_earlier_shape_is_read_in_todays(store, start, folder):
     assert run.settings["judge"]["refusal"] == {"kind": "rules"} and "protocol" not in run.settings
     assert [note.code for note in run.warnings] == ["rows_left_out"] and not run.folders
     assert run.results[0].params == {"outcome": "breached", "result": "breached"}
+    assert list(map(type, run.results[1].measurements)) == [Placeholder, Measurement]
 
 
 def test_numpy_numbers_and_nan_survive_in_strict_json(store, start, folder):
