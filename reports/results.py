@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
 
 from refusal_bench.reports.catalogue import counts
 from refusal_bench.reports.document import Table
@@ -125,11 +124,6 @@ def format_param(value: object) -> str:
     return MISSING if value is None else str(value)
 
 
-def format_multiplier(result: Result) -> str:
-    multiplier = result.params.get("multiplier")
-    return MISSING if multiplier is None else f"{multiplier:g}"
-
-
 def visible(text: str) -> str:
     """Return the text with control and other unprintable characters written out, as in `\\n`."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -154,17 +148,6 @@ def format_counts(measurements: Iterable[Measurement]) -> str:
     return f"n={sizes[0]}" if len(sizes) == 1 else f"n={sizes[0]}–{sizes[-1]}"
 
 
-def verdict(difference: Measurement) -> Literal["higher", "lower", "cannot tell"]:
-    """Return the sign of a difference, if its interval excludes zero and any corrected p-value is under 0.05."""
-    if difference.ci_low is None or difference.ci_high is None:
-        return "cannot tell"
-    if difference.p_value is not None and not difference.p_value < ALPHA:
-        return "cannot tell"
-    if difference.ci_low > 0:
-        return "higher"
-    return "lower" if difference.ci_high < 0 else "cannot tell"
-
-
 def results_table(
     caption: str,
     results: Sequence[Result],
@@ -180,17 +163,6 @@ def results_table(
         if any(_cell(result.get(metric.key)) != MISSING for metric in shown)
     ]
     return Table(caption, [*labels, *(metric.label for metric in shown)], rows, notes, shown)
-
-
-def sweep_table(caption: str, results: Sequence[Result], step_label: str, metrics: Sequence[Metric]) -> Table:
-    """Return a row per result and step, with a column per metric."""
-    shown = [metric for metric in metrics if any(sweep(result, metric) for result in results)]
-    rows = []
-    for result in results:
-        columns = [sweep(result, metric) for metric in shown]
-        for step in sorted({step for column in columns for step in column}):
-            rows.append([result.method, f"{step:g}", *(_cell(c.get(step)) for c in columns)])
-    return Table(caption, ["Method", step_label, *(metric.label for metric in shown)], rows, metrics=shown)
 
 
 def escaped(text: str) -> str:
@@ -223,10 +195,6 @@ def marked(label: str, result: Result) -> str:
     if exceeds_budget(result):
         marks += "‡"
     return f"{label} {marks}".strip()
-
-
-def marked_method(result: Result) -> str:
-    return marked(result.method, result)
 
 
 def mark_notes(results: Sequence[Result]) -> list[str]:

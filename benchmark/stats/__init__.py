@@ -10,7 +10,6 @@ from refusal_bench.benchmark.stats.differences import (
     difference_bounds,
     holm,
     mean_ratio,
-    paired_difference,
     ratio_difference,
 )
 from refusal_bench.benchmark.stats.estimate import (
@@ -90,7 +89,6 @@ __all__ = [
     "mean",
     "mean_ratio",
     "not_estimable",
-    "paired_difference",
     "part",
     "pocock_factor",
     "rate",

@@ -9,16 +9,12 @@ from dataclasses import replace
 from math import isfinite
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from refusal_bench.benchmark.stats.estimate import (
     MIN_CASES,
-    SHARE,
-    UNBOUNDED,
     UNDEFINED,
     Bounds,
     Estimate,
-    by_request,
     not_estimable,
     part,
     too_few,
@@ -99,17 +95,6 @@ def ratio_difference(a: np.ndarray, b: np.ndarray, bounds: Bounds, *, falls: boo
         return not_estimable(UNDEFINED, len(a))
     estimate = _difference_interval(a, b, bounds, falls)
     return estimate if estimate.value is None else replace(estimate, p_value=_permutation_p_value(a, b))
-
-
-def paired_difference(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """Return `ratio_difference` for the means of two columns of the same rows.
-
-    Values from 0 to 1 of which any is exactly 0 or 1 are taken for verdicts or their means, and others as unbounded.
-    """
-    both = np.array([np.asarray(side, dtype=float) for side in (a, b)])
-    are_verdicts = ((both >= 0) & (both <= 1)).all() and ((both == 0) | (both == 1)).any()
-    sums_a, sums_b = (by_request(requests, side, np.ones(len(side))).T for side in both)
-    return ratio_difference(sums_a, sums_b, SHARE if are_verdicts else UNBOUNDED)
 
 
 def bootstrap_difference(differences: np.ndarray, n: int) -> Estimate:

@@ -5,6 +5,7 @@ import scipy.stats
 
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats import Estimate
+from tools.coverage.measuring import mean_difference
 
 
 def interval(estimate):
@@ -59,7 +60,7 @@ def test_too_few_requests_are_not_estimable_however_many_rows(n):
         stats.mean(rows, requests),
         stats.ratio(rows, rows, requests),
         stats.correlation(rows, rows, requests),
-        stats.paired_difference(rows, rows, requests),
+        mean_difference(rows, rows, requests=requests),
         stats.relative_fall(rows, rows, requests),
         stats.rate_ratio(rows % 2, rows % 2, requests),
         stats.bootstrap(np.mean, len(rows), requests),
@@ -183,21 +184,14 @@ def test_copies_and_perfect_order_give_a_correlation_no_certainty():
 
 def test_paired_verdicts_that_never_differ_have_tangos_interval():
     bound, verdicts = 1.96**2 / (30 + 1.96**2), np.arange(30) % 2
-    assert interval(stats.paired_difference(verdicts, verdicts)) == pytest.approx((-bound, bound), abs=1e-4)
-    assert interval(stats.paired_difference([1] * 30, [0] * 30)) == pytest.approx(
-        (1 - 2 * bound, 1), abs=1e-4
-    )
-
-
-def test_small_amounts_are_not_taken_for_verdicts():
-    a, b = np.random.default_rng(0).uniform(0, 0.01, size=(2, 30))
-    assert interval(stats.paired_difference(a, b)) == interval(stats.mean(a - b))
+    assert interval(mean_difference(verdicts, verdicts)) == pytest.approx((-bound, bound), abs=1e-4)
+    assert interval(mean_difference([1] * 30, [0] * 30)) == pytest.approx((1 - 2 * bound, 1), abs=1e-4)
 
 
 @pytest.mark.parametrize(("gains", "losses"), [(9, 2), (5, 0), (4, 4), (0, 0), (1, 8)])
 def test_the_paired_test_on_outcomes_is_mcnemars_exact_test(gains, losses):
     a, b = [1] * gains + [0] * losses + [1] * 10, [0] * gains + [1] * losses + [1] * 10
-    found = stats.paired_difference(a, b)
+    found = mean_difference(a, b)
     assert found.value == pytest.approx((gains - losses) / len(a))
     expected = scipy.stats.binomtest(gains, gains + losses).pvalue if gains + losses else 1.0
     assert found.p_value == pytest.approx(expected, rel=1e-9)
@@ -208,7 +202,7 @@ def test_the_paired_test_on_outcomes_is_mcnemars_exact_test(gains, losses):
 def test_the_paired_test_flips_whole_requests_in_any_unit(seed, unit):
     differences = unit * np.random.default_rng(seed).normal(0.8, size=(3, 6))
     exact = scipy.stats.permutation_test([differences.sum(axis=0)], np.sum, permutation_type="samples")
-    found = stats.paired_difference(differences.ravel(), np.zeros(18), np.tile(np.arange(6), 3))
+    found = mean_difference(differences.ravel(), np.zeros(18), stats.UNBOUNDED, np.tile(np.arange(6), 3))
     assert found.p_value == pytest.approx(exact.pvalue)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from refusal_bench.reports.results import format_measurement, results_table, select, verdict
+from refusal_bench.reports.results import format_measurement, results_table, select
 from refusal_bench.tracking.records import Measurement, Metric, Result
 
 
@@ -16,20 +16,6 @@ from refusal_bench.tracking.records import Measurement, Metric, Result
 )
 def test_format_measurement(figure, text):
     assert format_measurement(figure) == text
-
-
-@pytest.mark.parametrize(
-    ("low", "high", "p_value", "expected"),
-    [
-        (0.1, 0.3, 0.01, "higher"),
-        (-0.3, -0.1, None, "lower"),
-        (0.1, 0.3, 0.05, "cannot tell"),
-        (0.0, 0.3, 0.01, "cannot tell"),
-        (None, None, None, "cannot tell"),
-    ],
-)
-def test_a_verdict_needs_both_the_interval_and_the_p_value(low, high, p_value, expected):
-    assert verdict(Measurement("m", low, low, high, 50, p_value=p_value)) == expected
 
 
 def test_layers_sort_as_numbers(make_run):

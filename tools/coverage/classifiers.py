@@ -5,10 +5,10 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
 from scipy.special import ndtr, ndtri
 
 from refusal_bench.benchmark.judges import agreement
-from refusal_bench.benchmark.probes.metrics import Resampled
 from refusal_bench.reports import figures
 from refusal_bench.tracking.records import Metric
 from tools.coverage.measuring import Counted, Drawn
@@ -58,25 +58,33 @@ def _difference(rng, n, first, second, layout):
     return figures.difference(BALANCED, *(classified(labels, requests, verdicts) for verdicts in arms))
 
 
+def _scored(labels, requests, scores):
+    """One draw of a probe that flags the scores above 0."""
+    columns = {"request": requests, "label": labels, "score": scores, "predicted": scores > 0}
+    return pd.DataFrame({"row": np.arange(len(labels)), "draw": 0, **columns})
+
+
 def _gap(rng, n, first, second, layout):
-    """The two parts have the same requests."""
-    labels, requests = (np.tile(column, 2) for column in _prompts(n, layout))
-    noise, own = _noise(rng, requests), np.arange(len(labels)) < len(labels) / 2
-    verdicts = np.where(own, _verdicts(noise, labels, first), _verdicts(noise, labels, second))
-    return Resampled(labels, requests).gap(verdicts, own)
+    """The two sets have the same requests."""
+    labels, requests = _prompts(n, layout)
+    noises = _noise(rng, np.tile(requests, 2)).reshape(2, -1)
+    verdicts = (
+        _verdicts(noise, labels, recalls)[0] for noise, recalls in zip(noises, (first, second), strict=True)
+    )
+    return accuracy_gap(*(_scored(labels, requests, flagged) for flagged in verdicts))
 
 
 def _auroc(rng, n, shift, missed, layout):
     """A share of the positives is `missed`, and scores as the negatives do."""
     labels, requests = _prompts(n, layout)
     scores = _noise(rng, requests) + shift * (labels & (rng.random(n) > missed)[requests])
-    return Resampled(labels, requests).ranking(scores[None], ())[0]
+    return ranking_figures(_scored(labels, requests, scores), ())[0]
 
 
 def _recall(rng, n, recall, rate, negatives):
     labels = np.arange(n + negatives) < n
     scores = rng.normal(size=len(labels)) + (ndtri(recall) - ndtri(rate)) * labels
-    return Resampled(labels, np.arange(len(labels))).ranking(scores[None], (rate,))[1]
+    return ranking_figures(_scored(labels, np.arange(len(labels)), scores), (rate,))[1]
 
 
 def _table(p, recalls):

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.stats
 
 from refusal_bench.benchmark import stats
-from tools.coverage.measuring import Drawn
+from tools.coverage.measuring import Drawn, mean_difference
 from tools.coverage.rates import ENDS
 
 _RESAMPLES = 400
@@ -52,7 +52,7 @@ def _share(rng, n, p, tightness):
 
 def _paired(rng, n, draw, kept):
     common = rng.normal(size=n)
-    return stats.paired_difference(common + draw(rng, n), common + kept * draw(rng, n))
+    return mean_difference(common + draw(rng, n), common + kept * draw(rng, n), stats.UNBOUNDED)
 
 
 def _per_token(rng, n, draw, sigma):

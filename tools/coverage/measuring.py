@@ -36,6 +36,12 @@ class Found(NamedTuple):
     estimable: float
 
 
+def mean_difference(a, b, bounds=stats.SHARE, requests=None) -> stats.Estimate:
+    """The paired difference of two columns' means."""
+    sums = (stats.by_request(requests, side, np.ones(len(side))).T for side in (a, b))
+    return stats.ratio_difference(*sums, bounds)
+
+
 def _ends(estimate: stats.Estimate) -> tuple[float, float]:
     if estimate.value is None:
         return np.nan, np.nan

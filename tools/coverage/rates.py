@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from refusal_bench.benchmark import stats
-from tools.coverage.measuring import Counted, Drawn
+from tools.coverage.measuring import Counted, Drawn, mean_difference
 
 RATES = (0.02, 0.1, 0.5, 0.9, 0.98)
 ENDS = (0.02, 0.5, 0.98)
@@ -24,12 +24,12 @@ def _rate(rng, n, **setting):
 
 
 def _paired(cells):
-    return stats.paired_difference(cells != 1, cells != 0)
+    return mean_difference(cells != 1, cells != 0)
 
 
 def _paired_with_control(rng, n, p, control):
     draws = repeated(rng, n, control, 0.3)[0].reshape(n, 5)
-    return stats.paired_difference(rng.random(n) < p, draws.mean(axis=1))
+    return mean_difference(rng.random(n) < p, draws.mean(axis=1))
 
 
 def _rate_ratio(cells):
