@@ -5,7 +5,6 @@ A claim has one effect and a threshold of about half the paper's effect. The thr
 
 import json
 import math
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +13,13 @@ from typing import Literal, NamedTuple
 from refusal_bench.benchmark import stats
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import trains_saes
-from refusal_bench.reports.results import MISSING, format_measurement, format_number, select
+from refusal_bench.reports.results import MISSING, format_measurement, format_number
+from refusal_bench.reports.warnings import POOR_SAE
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 FORMAT_VERSION = 1
 EXPERIMENT, EFFECT = "claims", "effect"
+_STUDIES = {EXPERIMENT, "steering", "cost", "circuit", "jailbreak", "probes"}
 
 Answer = Literal["holds", "smaller", "absent", "undecided"]
 
@@ -112,7 +113,7 @@ PROVISIONAL = (
     "The verdicts are provisional: they rest on one training of the SAEs, and another can reverse them."
 )
 POOR_SAES = "An SAE failed its check of quality, so the verdicts may be its doing and not the model's."
-_SAE_WARNING = re.compile(r"(With SAE seed \d+: )?The SAE at layer \d+ (is unfit|may be unfit|misses much)")
+FOUND_ON_TEST = "The features were found on the tested prompts, so the verdicts may not carry over to others."
 MEANINGS = (
     "holds: the interval is above 0 and the effect reaches the threshold. smaller: it is above 0, but the effect falls "
     "short. absent: it may be 0, and cannot reach the threshold. low_cost holds if every change is surely within its "
@@ -159,7 +160,7 @@ class _Need(NamedTuple):
 
 
 def _need(margin: float, room: float, by_seed: Sequence[float]) -> _Need:
-    """What would shrink `margin` to `room`. More cases leave the seeds' part of it as it is."""
+    """Return what would shrink `margin` to `room`. More cases leave the seeds' part of it as it is."""
     now = max(1, len(by_seed))
     spread = statistics.stdev(by_seed) if now > 1 else 0.0
 
@@ -173,7 +174,7 @@ def _need(margin: float, room: float, by_seed: Sequence[float]) -> _Need:
 
 
 def _shortfall(need: _Need, n: int, cases: str, by_seed: Sequence[float]) -> tuple[str, int | None]:
-    """What it would take, if the estimate stayed where it is."""
+    """Return what it would take, if the estimate stayed where it is."""
     given = f"The SAE seeds give {', '.join(map(format_number, by_seed))}"
     if math.isinf(need.seeds):
         cause = given if len(set(by_seed)) > 1 else "The estimate lies on the threshold"
@@ -182,7 +183,7 @@ def _shortfall(need: _Need, n: int, cases: str, by_seed: Sequence[float]) -> tup
     step = 10 ** max(0, len(str(more)) - 2)
     more = math.ceil(more / step) * step
     if need.seeds > max(1, len(by_seed)):
-        further = f" and {more:,} more {cases}" * bool(more)
+        further = f" and {more:,} more {cases}" if more else ""
         return f"{given}. About {need.seeds} seeds{further} would decide it.", more
     return f"About {max(1, more):,} more {cases} would decide it.", max(1, more)
 
@@ -230,7 +231,7 @@ def _within(result: Result, metric: str, threshold: float, cases: str) -> Verdic
 
 
 def _low_cost(text: Result | None, task: Result | None, base: Result | None) -> Verdict:
-    """`task` has the change in accuracy on the questions, and `base` the unedited model's."""
+    """Return the verdict on `low_cost`. `task` has the change in accuracy, and `base` the unedited accuracy."""
     if text is None:
         return _unknown("low_cost", None)
     parts = [_within(text, CLAIMS["low_cost"].metric.key, CLAIMS["low_cost"].threshold, "passages")]
@@ -256,92 +257,101 @@ def _low_cost(text: Result | None, task: Result | None, base: Result | None) -> 
 
 
 def verdict(name: str, results: Sequence[Result]) -> Verdict:
-    """The cost experiment measures the effect of `low_cost` too, and stands in where the claim was not run."""
+    """Return the verdict on one claim. For `low_cost`, a run stored without it is judged by its cost study."""
 
     def find(*place: str) -> Result | None:
         return next((r for r in results if (r.experiment, r.method, r.variant) == place), None)
 
-    own = find(EXPERIMENT, name, EFFECT)
+    effect = find(EXPERIMENT, name, EFFECT)
     if name != "low_cost":
-        return _one_sided(name, own)
-    if own:
-        return _low_cost(own, own, find(EXPERIMENT, name, "base"))
+        return _one_sided(name, effect)
+    if effect:
+        return _low_cost(effect, effect, find(EXPERIMENT, name, "base"))
     return _low_cost(
         find("cost", "cossim_ap", "text"), find("cost", "cossim_ap", "arc"), find("cost", "base", "arc")
     )
 
 
+def stopped_at_baseline(run: Run) -> bool:
+    """Return whether the run was to test a claim, but logged nothing of any study that states one."""
+    was_asked = not _STUDIES.isdisjoint(run.settings.get("experiments", ()))
+    return was_asked and not any(result.experiment in _STUDIES for result in run.results)
+
+
 def verdicts(run: Run) -> list[Verdict]:
-    if EXPERIMENT in run.settings.get("experiments", ()) and not select(run, EXPERIMENT):
-        return [
-            Verdict(name, "undecided", None, "The run stopped at its baseline: see its notes.")
-            for name in CLAIMS
-        ]
+    """Return a verdict on each of the six claims, whether or not the run tested it."""
+    if stopped_at_baseline(run):
+        reason = "The run stopped at its baseline: see its notes."
+        return [Verdict(name, "undecided", None, reason) for name in CLAIMS]
     return [verdict(name, run.results) for name in CLAIMS]
 
 
 def tested(run: Run) -> list[Verdict]:
-    """The verdicts on the claims that the run set out to test."""
+    """Return the verdicts on the claims that the run set out to test."""
     names = {result.method for result in run.results if result.experiment == EXPERIMENT}
-    return [own for own in verdicts(run) if own.claim in names]
+    return [v for v in verdicts(run) if v.claim in names]
 
 
 def is_provisional(run: Run) -> bool:
-    """Whether its verdicts rest on one training of the SAEs, which another seed or processor would not repeat."""
-    found = tested(run)
-    seeded = any(own.figure and "seeds" in own.figure.covers for own in found)
-    return bool(found) and trains_saes(run) and not seeded
+    """Return whether its verdicts rest on one training of the SAEs, which another seed would not repeat."""
+    reached = tested(run)
+    seeded = any(v.figure and "seeds" in v.figure.covers for v in reached)
+    return bool(reached) and trains_saes(run) and not seeded
 
 
 def has_poor_saes(run: Run) -> bool:
-    """Whether it has verdicts, and warned of an SAE under any seed. Its notes keep the bars that it was run with."""
-    return any(map(_SAE_WARNING.match, run.notes)) and any(own.figure for own in verdicts(run))
+    """Return whether the run has verdicts, and warned of an SAE's quality under any seed."""
+    return any(note.code in POOR_SAE for note in run.warnings) and any(v.figure for v in verdicts(run))
 
 
 def caveats(run: Run) -> list[str]:
-    return [POOR_SAES] * has_poor_saes(run) + [PROVISIONAL] * is_provisional(run)
+    applying = {
+        POOR_SAES: has_poor_saes(run),
+        PROVISIONAL: is_provisional(run),
+        FOUND_ON_TEST: run.protocol == "paper" and bool(tested(run)),
+    }
+    return [caveat for caveat, applies in applying.items() if applies]
 
 
 def threshold(name: str) -> str:
-    return "±" * (name == "low_cost") + f"{CLAIMS[name].threshold:.2f}"
+    sign = "±" if name == "low_cost" else ""
+    return f"{sign}{CLAIMS[name].threshold:.2f}"
 
 
-def plainly(own: Verdict) -> str:
-    """The verdict's effect in words, from the figure that decided it."""
-    if not (ends := _ends(own.figure)):
-        return own.reason
-    (value, _, high), needed = ends, round(100 * CLAIMS[own.claim].threshold)
+def plainly(verdict: Verdict) -> str:
+    """Return the verdict's effect in words, from the figure that decided it."""
+    if not (ends := _ends(verdict.figure)):
+        return verdict.reason
+    (value, _, high), needed = ends, round(100 * CLAIMS[verdict.claim].threshold)
     points = round(100 * abs(value))
-    exact = points if points != needed or own.answer == "holds" else math.floor(1000 * abs(value)) / 10
-    said = _SAYS[own.claim].format(
-        points=f"{exact:g} point{'s' * (exact != 1)} {'less' if value < 0 else 'more'}"
-        if exact
-        else "no more",
-        nats=format_number(value, 3),
-    )
-    if own.claim == "low_cost":  # the questions have a part in its verdict
-        return f"{said}, where {threshold(own.claim)} is allowed. {own.reason}".strip()
-    enough = _ENOUGH["reversed" if high < 0 else own.answer].format(needed)
-    return f"{said}, {enough}. {own.reason.removeprefix(_BOTH).strip()}".strip()
+    exact = points if points != needed or verdict.answer == "holds" else math.floor(1000 * abs(value)) / 10
+    unit = "point" if exact == 1 else "points"
+    way = "less" if value < 0 else "more"
+    amount = f"{exact:g} {unit} {way}" if exact else "no more"
+    said = _SAYS[verdict.claim].format(points=amount, nats=format_number(value, 3))
+    if verdict.claim == "low_cost":  # the questions have a part in its verdict
+        return f"{said}, where {threshold(verdict.claim)} is allowed. {verdict.reason}".strip()
+    enough = _ENOUGH["reversed" if high < 0 else verdict.answer].format(needed)
+    return f"{said}, {enough}. {verdict.reason.removeprefix(_BOTH).strip()}".strip()
 
 
 def verdict_table(run: Run) -> Table | None:
-    if not (found := tested(run)):
+    if not (reached := tested(run)):
         return None
     rows = [
         [
-            own.claim,
-            own.answer,
-            format_measurement(own.figure) if _ends(own.figure) else MISSING,
-            threshold(own.claim),
-            CLAIMS[own.claim].statement,
+            v.claim,
+            v.answer,
+            format_measurement(v.figure) if _ends(v.figure) else MISSING,
+            threshold(v.claim),
+            CLAIMS[v.claim].statement,
         ]
-        for own in found
+        for v in reached
     ]
-    notes = [f"{own.claim}: {own.reason}" for own in found if own.reason]
+    notes = [f"{v.claim}: {v.reason}" for v in reached if v.reason]
     columns, metrics = (
         ["Claim", "Verdict", "Effect", "Threshold", "The paper says"],
-        [CLAIMS[own.claim].metric for own in found],
+        [CLAIMS[v.claim].metric for v in reached],
     )
     return Table(
         f"The paper's claims on {run.model}",
@@ -357,19 +367,19 @@ def render_claims(runs: Sequence[Run]) -> str:
         {
             "run_id": run.run_id,
             "model": run.model,
-            "claim": own.claim,
-            "verdict": own.answer,
-            "effect": own.figure and own.figure.value,
-            "ci_low": own.figure and own.figure.ci_low,
-            "ci_high": own.figure and own.figure.ci_high,
-            "n": own.figure.n if own.figure else 0,
-            "threshold": CLAIMS[own.claim].threshold,
-            "reason": own.reason or None,
-            "more_needed": own.more_needed,
+            "claim": verdict.claim,
+            "verdict": verdict.answer,
+            "effect": verdict.figure and verdict.figure.value,
+            "ci_low": verdict.figure and verdict.figure.ci_low,
+            "ci_high": verdict.figure and verdict.figure.ci_high,
+            "n": verdict.figure.n if verdict.figure else 0,
+            "threshold": CLAIMS[verdict.claim].threshold,
+            "reason": verdict.reason or None,
+            "more_needed": verdict.more_needed,
             "caveats": caveats(run),
             "version": FORMAT_VERSION,
         }
         for run in runs
-        for own in verdicts(run)
+        for verdict in verdicts(run)
     ]
     return json.dumps(records, indent=2) + "\n"

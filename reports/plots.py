@@ -34,7 +34,7 @@ class Dot(NamedTuple):
 def interval_chart(
     caption: str, metric: Metric, dots: Sequence[Dot], *, share: bool = False, reference: float | None = None
 ) -> Chart:
-    """A dot and interval per category and hue. `share` fixes the axis at 0 to 1; `reference` is dashed."""
+    """Return a dot and interval per category and hue. `share` fixes the axis at 0 to 1; `reference` is dashed."""
     categories = list(dict.fromkeys(dot.category for dot in dots))
     hues = list(dict.fromkeys(dot.hue for dot in dots))
     palette = colours(hues if any(hues) else categories)
@@ -66,7 +66,7 @@ def interval_chart(
 
 
 def _draw_dots(ax: "Axes", dots: Sequence[tuple[float, Measurement, str]]) -> None:
-    """Each has a height, a figure and a colour."""
+    """Draw each (height, figure, colour) as a dot with its interval."""
     import seaborn as sns
 
     for y, measurement, colour in dots:
@@ -96,7 +96,7 @@ def line_chart(
     chosen_step: float | None = None,
     dated: bool = False,
 ) -> Chart:
-    """A line and band per named sweep, as `results.sweep` gives them. A point not estimable is a gap.
+    """Return a line and band per named sweep, as `results.sweep` gives them. A point not estimable is a gap.
 
     `reference` is a dashed level, and `chosen_step` a dotted upright line. `dated` steps are
     matplotlib's date numbers.
@@ -139,7 +139,7 @@ def _tick(step: float) -> str:
 
 
 def _spaced(steps: Sequence[float], places: Sequence[float]) -> list[float]:
-    """Those rising `steps` whose labels have room, given their `places` on the axis."""
+    """Return those rising `steps` whose labels have room, given their `places` on the axis."""
     kept: list[tuple[float, float]] = []
     for step, place in zip(steps, places, strict=True):
         if kept:
@@ -151,7 +151,7 @@ def _spaced(steps: Sequence[float], places: Sequence[float]) -> list[float]:
 
 
 def _draw_line(ax: "Axes", points: Mapping[float, Measurement], colour: str, place: int, count: int) -> None:
-    """Each later line is thinner than the last, with smaller dots, so that one which it covers still shows."""
+    """Draw one sweep. Later lines are thinner, with smaller dots, so that one which they cover still shows."""
     import seaborn as sns
 
     steps = np.array(list(points))
@@ -173,45 +173,7 @@ def _span(points: Mapping[float, Measurement], dated: bool) -> str:
     if not values:
         return "not estimable"
     lowest, highest = (
-        format_number(value) + f" at {step:g}" * (not dated) for value, step in (min(values), max(values))
+        format_number(value) if dated else f"{format_number(value)} at {step:g}"
+        for value, step in (min(values), max(values))
     )
     return f"lowest {lowest}, highest {highest}"
-
-
-def tradeoff_chart(
-    caption: str,
-    cost: Metric,
-    gain: Metric,
-    series: Mapping[str, Sequence[tuple[Measurement, Measurement]]],
-    budget: float | None,
-) -> Chart:
-    """A share against what it costs, from (cost, gain) pairs, with the cost's budget dashed."""
-    palette = colours(series)
-    with canvas(4.0) as ax:
-        for name, pairs in series.items():
-            for x, y in pairs:
-                _draw_cross(ax, x, y, palette[name])
-        if budget is not None:
-            ax.axvline(budget, color=_GUIDE, linestyle="--", linewidth=1)
-            ax.text(budget, 1.01, f"budget {budget:g}", transform=ax.get_xaxis_transform(), ha="center")
-        right = max(1.0, 1.3 * ax.get_xlim()[1])
-        ax.set_xscale("symlog", linthresh=0.1, linscale=0.5)
-        ax.set_xticks([tick for tick in (0, 0.1, 0.3, 1, 3, 10, 30, 100) if tick <= right])
-        ax.set(xlim=(-0.01, right), ylim=_SHARE_LIMITS, ylabel=gain.label)
-        ax.set_xlabel(f"{cost.label}, log scale above 0.1")
-        add_legend(ax, palette)
-    gains = format_counts(y for pairs in series.values() for _, y in pairs)
-    costs = format_counts(x for pairs in series.values() for x, _ in pairs)
-    caption += f" Bars are 95% intervals; {gains} vertically and {costs} horizontally."
-    alt = f"Scatter chart of {gain.label} against {cost.label} for {', '.join(series)}."
-    return Chart(figure_of(ax), caption, alt, [gain, cost])
-
-
-def _draw_cross(ax: "Axes", x: Measurement, y: Measurement, colour: str) -> None:
-    import seaborn as sns
-
-    if x.value is None or y.value is None:
-        return
-    ax.plot(_bounds(x), [y.value] * 2, color=colour, alpha=0.35, linewidth=1)
-    ax.plot([x.value] * 2, _bounds(y), color=colour, alpha=0.35, linewidth=1)
-    sns.scatterplot(x=[x.value], y=[y.value], color=colour, s=45, zorder=3, ax=ax)

@@ -1,16 +1,20 @@
-"""How records appear as MLflow params, metrics and tags.
+"""How records appear in MLflow's UI: params, metrics, tags, and links from the `#` on.
 
-This is the view for browsing and comparing. MLflow limits keys, lengths and steps, so it is lossy;
-`tracking.document` holds the exact copy.
+MLflow limits keys, lengths and steps, so this view is lossy, and `run.json` holds the exact copy. The runs table loads
+the newest 100 runs, which one run's children can fill, so each link has a filter.
 """
 
 import hashlib
 import json
 import math
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
+
+from mlflow.entities import Experiment
 
 from refusal_bench.tracking.records import Measurement, Result
 
@@ -58,6 +62,11 @@ _KEY_LENGTH = 250
 _PARAM_LENGTH = 6000
 _TAG_LENGTH = 8000
 
+_VIEW = "profiles"
+_SHARED = "mlflow.sharedViewState."
+VIEW_TAG = _SHARED + _VIEW
+_NAME_COLUMN = "attributes.`Run Name`"
+
 
 @dataclass
 class Figures:
@@ -67,7 +76,7 @@ class Figures:
     tags: dict[str, str] = field(default_factory=dict)
 
     def add(self, key: str, figure: Measurement, step: int = 0) -> None:
-        """Absent and non-finite numbers are left out, because MLflow's database stores NaN as 0."""
+        """Add a figure, without absent and non-finite numbers, because MLflow's database stores NaN as 0."""
         numbers = {
             key: figure.value,
             f"{key}/ci_low": figure.ci_low,
@@ -104,13 +113,14 @@ def child_figures(result: Result) -> Figures:
         else:
             figures.add(f"{key_part(figure.metric)}/sweep", figure, steps[figure.step])
             if by_setting and figure.value is not None and math.isfinite(figure.value):
-                key = f"{key_part(figure.metric)}/by_setting" + f"_x{by_setting}" * (by_setting > 1)
+                scale = f"_x{by_setting}" if by_setting > 1 else ""
+                key = f"{key_part(figure.metric)}/by_setting{scale}"
                 figures.metrics.append((key, figure.value, round(by_setting * figure.step)))
     return figures
 
 
 def summary_figures(figures: Mapping[str, Measurement]) -> Figures:
-    """The values alone, with a tag on any that is only a lower bound."""
+    """Return the values alone, with a tag on any that is only a lower bound."""
     known = {key: m for key, m in figures.items() if m.value is not None and math.isfinite(m.value)}
     return Figures(
         [(key, m.value or 0.0, 0) for key, m in known.items()],
@@ -128,12 +138,12 @@ def headline_figures(result: Result, metrics: Sequence[str]) -> Figures:
 
 def child_params(result: Result) -> dict[str, str]:
     names = identity(result)
-    own = {("params", key) if key in names else (key,): value for key, value in result.params.items()}
-    return flat_params(names) | {k: v for path, value in own.items() for k, v in _flatten(path, value)}
+    by_path = {("params", key) if key in names else (key,): value for key, value in result.params.items()}
+    return flat_params(names) | {k: v for path, value in by_path.items() for k, v in _flatten(path, value)}
 
 
 def flat_params(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Nested settings under dotted keys."""
+    """Return nested settings under dotted keys."""
     return {k: v for key, value in settings.items() for k, v in _flatten((key,), value)}
 
 
@@ -142,13 +152,13 @@ def prefixed_tags(prefix: str, values: Mapping[str, str]) -> dict[str, str]:
 
 
 def user_tag_key(name: str) -> str:
-    """A name that we or MLflow use goes under `user.`, so that it cannot replace ours."""
+    """Return the key of a user's tag. A name that we or MLflow use goes under `user.`."""
     taken = _is_own(name) or name.startswith("user.")
     return key_part(f"user.{name}" if taken else name, _KEY_LENGTH)
 
 
 def user_tags(stored: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
-    """The user's tags as they now stand in MLflow. Those unchanged since `given` get their exact text back."""
+    """Return the user's tags as they now stand in MLflow. Those unchanged since `given` get their exact text back."""
     names = {user_tag_key(name): name for name in given}
     tags = {names.get(key, key): value for key, value in stored.items() if not _is_own(key)}
     return tags | {name: value for name, value in given.items() if tags.get(name) == tag_text(value)}
@@ -167,9 +177,9 @@ def tag_text(text: str) -> str:
 
 
 def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = ()) -> str:
-    """The `lead` and the links come first, as the UI folds all but a few lines. Too long a text loses whole lines."""
+    """Return a run's description, cut to fit. The `lead` and links come first, as the UI folds the rest."""
     listed = " · ".join(f"[{key_part(name)}]({address})" for name, address in links.items())
-    text = "\n\n".join(filter(None, [*lead, f"Results: {listed}" * bool(links), markdown]))
+    text = "\n\n".join(filter(None, [*lead, f"Results: {listed}" if links else "", markdown]))
     if len(text) > _TAG_LENGTH:
         notice = "\n\nThis is cut short. `refusal-bench report` has it all."
         text = text[: _TAG_LENGTH - len(notice)].rpartition("\n")[0] + notice
@@ -177,14 +187,14 @@ def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = (
 
 
 def as_code(text: str) -> str:
-    """The start of any text, as Markdown that shows it as it is."""
+    """Return the start of any text, as Markdown that shows it as it is."""
     line = _clip(" ".join(text.split()), 600)
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}"
 
 
 def key_part(text: str, limit: int = _PART_LENGTH) -> str:
-    """`text` as one piece of a key or a path: itself when plain, else a likeness that ends in its hash."""
+    """Return `text` as one piece of a key or a path: itself when plain, else a likeness that ends in its hash."""
     if not text:
         return "-"
     plain = re.fullmatch(r"\w([\w. -]*[\w-])?", text, re.ASCII) and len(text) <= limit
@@ -210,23 +220,85 @@ def _flatten(path: tuple[Any, ...], value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _whole_steps(steps: Sequence[float]) -> dict[float, int]:
-    """The settings themselves when all are whole and not negative, else their ranks."""
+    """Return the settings themselves when all are whole and not negative, else their ranks."""
     if all(0 <= step < 2**53 and step == int(step) for step in steps):
         return {step: int(step) for step in steps}
     return {step: rank for rank, step in enumerate(sorted(set(steps)))}
 
 
 def _scale(settings: Sequence[float]) -> int | None:
-    """The least power of ten that makes them whole, to three digits, as MLflow's steps must be."""
-    for scale in (10**power for power in range(10) if all(abs(own) * 10**power < 2**53 for own in settings)):
-        scaled = [own * scale for own in settings]
-        exact = all(math.isclose(own, round(own), rel_tol=1e-3) for own in scaled)
+    """Return the least power of ten that makes them whole, to three digits, as MLflow's steps must be."""
+    for scale in (
+        10**power for power in range(10) if all(abs(number) * 10**power < 2**53 for number in settings)
+    ):
+        scaled = [number * scale for number in settings]
+        exact = all(math.isclose(number, round(number), rel_tol=1e-3) for number in scaled)
         if exact and len(set(map(round, scaled))) == len(scaled):
             return scale
     return None
 
 
 def _clip(text: str, limit: int) -> str:
-    """Text that any database accepts."""
+    """Return text that any database accepts."""
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+class Shared(NamedTuple):
+    """An address that works once the experiment has that tag."""
+
+    address: str
+    tag: str
+    state: str
+
+
+def _table(columns: Sequence[str]) -> dict[str, Any]:
+    """Return the state of a table that shows these columns straight after the runs' whole names."""
+    return {
+        "selectedColumns": columns,
+        "columnOrder": [_NAME_COLUMN, *columns],
+        "columnWidths": {_NAME_COLUMN: 440} | dict.fromkeys(columns, 150),
+    }
+
+
+def saved_view() -> str:
+    """Return the experiment tag that holds the view: parents only, with their gates' result and their profile."""
+    columns = [f"tags.`{VERDICT}gates`", *(f"metrics.`{key}`" for key in PROFILE_KEYS)]
+    state = json.dumps({"searchFilter": PARENTS, **_table(columns)})
+    return json.dumps({"name": "Profiles", "createdAt": int(time.time() * 1000), "state": state})
+
+
+def parents_link(experiment: Experiment | None) -> str:
+    if experiment is None:
+        return _address("experiments")
+    view = {"viewStateShareKey": _VIEW} if VIEW_TAG in experiment.tags else {"searchFilter": PARENTS}
+    return _address(f"experiments/{experiment.experiment_id}/runs", **view)
+
+
+def _results(run_id: str, experiment: str) -> dict[str, Any]:
+    """Return the search for one experiment's children of a run. Sorted by date, they would be folded away."""
+    tags = {PARENT: run_id, EXPERIMENT: key_part(experiment)}
+    condition = " AND ".join(f"tags.`{key}` = '{value}'" for key, value in tags.items())
+    return {"searchFilter": condition, "orderByKey": "params.`variant`", "orderByAsc": False}
+
+
+def results_link(experiment_id: str, run_id: str, experiment: str) -> str:
+    return _address(
+        f"experiments/{experiment_id}/runs", **_results(run_id, experiment) | {"orderByAsc": "false"}
+    )
+
+
+def shared_results_link(experiment_id: str, run_id: str, experiment: str, metrics: Sequence[str]) -> Shared:
+    """Return `results_link` with a column for each metric. An address cannot hold columns, so a tag does."""
+    key = f"{run_id}-{key_part(experiment)}"
+    columns = [f"metrics.`{key_part(metric)}`" for metric in metrics]
+    state = json.dumps(_results(run_id, experiment) | _table(columns))
+    return Shared(_address(f"experiments/{experiment_id}/runs", viewStateShareKey=key), _SHARED + key, state)
+
+
+def artifact_link(experiment_id: str, run_id: str, path: str) -> str:
+    return _address(f"experiments/{experiment_id}/runs/{run_id}/artifacts/{path}")
+
+
+def _address(page: str, **query: str) -> str:
+    return f"#/{page}?{urlencode({'workflowType': 'machine_learning', **query}, quote_via=quote)}"

@@ -1,17 +1,29 @@
 """Reading one parent run back from its `run.json`. Children are queried only for their artifacts."""
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from mlflow import entities
 
-from refusal_bench.tracking import document, layout
-from refusal_bench.tracking.artifacts import LazyArtifacts
+from refusal_bench.tracking import encoding, layout, upgrade
 from refusal_bench.tracking.connection import Connection
-from refusal_bench.tracking.records import SCHEMA_VERSION, Measurement, Metric, Result, Run, StoreError
+from refusal_bench.tracking.encoding import LazyArtifacts
+from refusal_bench.tracking.records import (
+    SCHEMA_VERSION,
+    Measurement,
+    Metric,
+    Note,
+    Placeholder,
+    Result,
+    Run,
+    StoreError,
+)
 
+_DOES_NOT_APPLY = re.compile("not compared with|not part of the comparison|no sweep over K|does not apply")
 _RESTORE = (
     "If the store was moved, put its mlruns folder beside mlflow.db, or set MLFLOW_TRACKING_URI to "
     "sqlite:///PATH/mlflow.db where the two lie together. Otherwise restore the file, or delete the run in MLflow."
@@ -28,7 +40,7 @@ def read_run(connection: Connection, stored: entities.Run) -> Run:
 
 
 def read_or_mark(connection: Connection, stored: entities.Run) -> Run:
-    """The run, or if its record cannot be read, its labels with the status UNREADABLE and the cause."""
+    """Return the run, or if its record cannot be read, its labels with the status UNREADABLE and the cause."""
     try:
         return read_run(connection, stored)
     except StoreError as error:
@@ -55,40 +67,57 @@ def _labels(stored: entities.Run) -> dict[str, Any]:
 
 def _fields(connection: Connection, stored: entities.Run) -> dict[str, Any]:
     run_id = stored.info.run_id
-    content = connection.download(stored.info, document.DOCUMENT)
+    content = connection.download(stored.info, encoding.DOCUMENT)
     if content is None and stored.info.status == "FINISHED":
-        raise StoreError(f"Run {run_id} has lost its {document.DOCUMENT}. {_RESTORE}")
+        raise StoreError(f"Run {run_id} has lost its {encoding.DOCUMENT}. {_RESTORE}")
     if content is None:
         return _labels(stored)
-    record = document.loads(content)
+    record = encoding.loads(content)
     _check_version(run_id, record["schema_version"])
-    copied = ("suite", "model", "protocol", "settings", "versions", "digests", "notes", "source_run_id")
+    copied = ("suite", "model", "protocol", "versions", "digests", "notes", "source_run_id")
+    if "warnings" in record:
+        warnings = [Note(**note) for note in record["warnings"]]
+    else:
+        warnings = list(upgrade.warnings_of(record["notes"]))
+    folders = record.get("folders", {})
     return {name: record[name] for name in copied} | {
+        "settings": upgrade.upgrade_stored(record["settings"]),
+        "warnings": warnings,
+        "folders": {
+            name: partial(_fetch_folder, connection, run_id, paths) for name, paths in folders.items()
+        },
         "results": [_result(connection, entry) for entry in record["results"]],
-        "metrics": {name: [Metric(**m) for m in own] for name, own in record.get("metrics", {}).items()},
+        "metrics": {
+            name: [Metric(**m) for m in records] for name, records in record.get("metrics", {}).items()
+        },
         "artifacts": LazyArtifacts(record["artifacts"], partial(_fetch, connection, run_id)),
     }
 
 
 @lru_cache(maxsize=4096)
 def _shared(value: Any) -> Any:
-    """One copy of the names and reasons that every run of a store repeats."""
+    """Return one copy of the names and reasons that every run of a store repeats."""
     return value
 
 
 def _measurement(figure: dict[str, Any]) -> Measurement:
     figure.update((key, _shared(figure[key])) for key in ("metric", "reason", "covers") if key in figure)
+    if not figure["n"] and _DOES_NOT_APPLY.search(figure.get("reason") or ""):
+        return Placeholder(**figure)
     return Measurement(**figure)
 
 
 def _result(connection: Connection, entry: dict[str, Any]) -> Result:
+    params = entry["params"]
+    if entry["experiment"] == "gates" and "outcome" in params:
+        params.setdefault("result", params["outcome"])  # the first release stored only the outcome
     return Result(
         experiment=entry["experiment"],
         method=entry["method"],
         dataset=entry["dataset"],
         variant=entry["variant"],
         measurements=list(map(_measurement, entry["measurements"])),
-        params=entry["params"],
+        params=params,
         artifacts=LazyArtifacts(entry["artifacts"], partial(_fetch, connection, entry["run_id"])),
     )
 
@@ -99,6 +128,12 @@ def _fetch(connection: Connection, run_id: str, path: str) -> bytes:
     if content is None:
         raise StoreError(f"Run {run_id} has lost its {path}. {_RESTORE}")
     return content
+
+
+def _fetch_folder(connection: Connection, run_id: str, paths: list[str], folder: Path) -> None:
+    for path in paths:
+        with connection.errors(f"read {path} of run {run_id} from", _RESTORE):
+            connection.download_file(connection.client.get_run(run_id).info, path, folder)
 
 
 def _check_version(run_id: str, version: int) -> None:

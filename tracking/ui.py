@@ -14,7 +14,7 @@ from typing import IO
 
 import httpx
 
-from refusal_bench.tracking import links, signals
+from refusal_bench.tracking import layout, process
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.records import StoreError
 
@@ -31,7 +31,7 @@ def serve(port: int, announce: Callable[[str, bool], None]) -> None:
     """
     connection = Connection(None, create=False)
     with connection.errors("read"):
-        page = f"/{links.parents(connection.experiment())}"
+        page = f"/{layout.parents_link(connection.experiment())}"
     if connection.database is None:
         announce(connection.uri + page, False)
         return
@@ -39,7 +39,7 @@ def serve(port: int, announce: Callable[[str, bool], None]) -> None:
     with suppress(StoreError), connection.writing():  # a read-only store can still be browsed
         connection.follow_move()
     with (
-        signals.collected(_STOP_SIGNALS) as stops,
+        process.signals_collected(_STOP_SIGNALS) as stops,
         TemporaryFile() as log,
         _server(connection.uri, connection.database.parent, port, log) as server,
     ):
@@ -64,7 +64,7 @@ def _require_free(port: int) -> None:
 
 @contextmanager
 def _server(uri: str, folder: Path, port: int, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
-    """The server in a process group of its own, all of which is gone on leaving."""
+    """Yield the server in a process group of its own, all of which is gone on leaving."""
     options = ["--backend-store-uri", uri, "--host", _HOST, "--port", str(port), "--workers", "1"]
     server = subprocess.Popen(
         [sys.executable, "-m", "mlflow", "server", *options],

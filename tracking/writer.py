@@ -1,22 +1,26 @@
 """Writing one run, and ending it with a truthful status."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from mlflow import entities
+from mlflow import MlflowClient, entities
 from mlflow.entities import Param, RunInfo, RunTag
+from mlflow.exceptions import MlflowException
 
-from refusal_bench.tracking import document, inputs, layout, links, owner, tables
-from refusal_bench.tracking.artifacts import stored_path, to_files
+from refusal_bench.tracking import encoding, layout, process
 from refusal_bench.tracking.connection import Connection, impatient
+from refusal_bench.tracking.encoding import stored_path, to_files
 from refusal_bench.tracking.records import (
     SCHEMA_VERSION,
     Dataset,
     Measurement,
     Metric,
+    Note,
     Result,
     Run,
     StoreError,
@@ -24,8 +28,10 @@ from refusal_bench.tracking.records import (
 
 _SUITE_FILE = "suite.json"
 _FIGURES = "figures"
+_FOLDERS = "stored-folders"
 _CLAIMS_FILE = "claims.json"
 _REPORT = "report.html"
+_RESERVED = (encoding.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES, _FOLDERS)
 _COLUMNS = 3
 _RUNNING = "attributes.status = 'RUNNING'"
 
@@ -40,6 +46,8 @@ class RunWriter:
         self._header = header
         self._digests: dict[str, str] = {}
         self._notes: list[str] = []
+        self._warnings: list[dict[str, Any]] = []
+        self._folders: dict[str, list[str]] = {}
         self._paths: dict[str, str] = {}
         self._metrics: dict[str, Any] = {}
         self._methods: dict[str, dict[str, set[str]]] = {}
@@ -47,14 +55,14 @@ class RunWriter:
         self._results: dict[tuple[str, ...], Any] = {}
 
     def log_digests(self, digests: Mapping[str, str]) -> None:
-        self._digests.update(document.plain(digests))
+        self._digests.update(encoding.plain(digests))
         with self._connection.writing():
             self._log(self.run_id, tags=layout.prefixed_tags("digest", digests))
             self._save()
 
     def log_datasets(self, datasets: Sequence[Dataset]) -> None:
         with self._connection.writing():
-            inputs.log(self._connection.client, self.run_id, [inputs.as_input(each) for each in datasets])
+            _log_inputs(self._connection.client, self.run_id, [_as_input(dataset) for dataset in datasets])
 
     def log_figures(self, images: Mapping[str, bytes]) -> None:
         """Store image files for the UI. They are not among the artifacts that are read back."""
@@ -63,30 +71,43 @@ class RunWriter:
             self._connection.upload(self._info, files)
 
     def log_verdicts(self, verdicts: Mapping[str, str], records: str | None) -> None:
-        """For the UI: a tag for each, and the claims' `records`. They are not read back, as the figures decide them."""
+        """Store a tag for each verdict, and the claims' `records`, for the UI. They are not read back."""
         with self._connection.writing():
             self._log(self.run_id, tags={layout.VERDICT + name: answer for name, answer in verdicts.items()})
             self._connection.upload(self._info, {_CLAIMS_FILE: records.encode()} if records else {})
 
     def log_summary(self, figures: Mapping[str, Measurement], page: bytes) -> None:
-        """For the UI: the figures that a run's page opens with, and the report that its description links to."""
+        """Store the figures that a run's page opens with, and the report that its description links to."""
         summary = layout.summary_figures(figures)
         with self._connection.writing():
             self._log(self.run_id, metrics=summary.metrics, tags=summary.tags)
             self._connection.upload(self._info, {_REPORT: page})
 
-    def log_notes(self, notes: Sequence[str]) -> None:
-        if not notes:
+    def log_warnings(self, warnings: Sequence[Note], sentences: Sequence[str]) -> None:
+        """Add warnings to the run, both as data and in the words that users read."""
+        if not (warnings or sentences):
             return
-        self._notes.extend(notes)
+        self._warnings += [encoding.plain(vars(note)) for note in warnings]
+        self._notes += sentences
         with self._connection.writing():
             self._log(self.run_id, tags={"notes": layout.tag_text("\n".join(self._notes))})
+            self._save()
+
+    def log_folder(self, name: str, folder: Path) -> None:
+        """Store a flat folder's files byte for byte, without reading any whole. They come back as `Run.folders`."""
+        files = sorted(folder.iterdir())
+        if not all(file.is_file() for file in files):
+            raise StoreError(f"Cannot store {folder} as {name!r}: it must hold only files.")
+        path = stored_path(f"{_FOLDERS}/{name}")
+        with self._connection.writing():
+            self._connection.upload_files(self._info, files, path)
+            self._folders[name] = [f"{path}/{file.name}" for file in files]
             self._save()
 
     def log_artifacts(self, artifacts: Mapping[str, Any]) -> None:
         """Store files on the parent, by the suffix rules of `Result.artifacts`."""
         for name in artifacts:
-            if name.partition("/")[0].lower() in (document.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES):
+            if name.partition("/")[0].lower() in _RESERVED:
                 raise StoreError(f"The artifact name {name!r} is reserved. Choose another.")
         files = to_files(artifacts)
         with self._connection.writing():
@@ -96,7 +117,7 @@ class RunWriter:
 
     def log_metrics(self, experiment: str, metrics: Sequence[Metric]) -> None:
         """Keep the records of an experiment's metrics. They are stored along with its first result."""
-        self._metrics[experiment] = document.wrap([document.plain(vars(metric)) for metric in metrics])
+        self._metrics[experiment] = encoding.wrap([encoding.plain(vars(metric)) for metric in metrics])
 
     def log_result(self, result: Result, headline: Sequence[str] = ()) -> None:
         """Store one child run. Those of the `headline` metrics that it has go on the parent when that ends."""
@@ -105,11 +126,11 @@ class RunWriter:
             raise StoreError(f"This run already has a result for {key}. Give each its own name.")
         if len({(m.metric, m.step) for m in result.measurements}) < len(result.measurements):
             raise StoreError(f"The result for {key} holds the same metric twice at one step.")
-        result = replace(result, params=document.plain(result.params))
+        result = replace(result, params=encoding.plain(result.params))
         entry, files = _entry(result), to_files(result.artifacts)
         with self._connection.writing():
             child_id = self._write_child(result, files)
-            self._results[key] = document.wrap({"run_id": child_id, **entry})
+            self._results[key] = encoding.wrap({"run_id": child_id, **entry})
             figures = layout.headline_figures(result, headline)
             for metric in filter(result.get, headline):
                 self._methods.setdefault(result.experiment, {}).setdefault(metric, set()).add(result.method)
@@ -119,24 +140,27 @@ class RunWriter:
 
     def describe(self, markdown: str, lead: str = "") -> None:
         """Set the description that the UI shows. Before it come the `lead`, and links to the report and the results."""
-        report = links.artifact(self._info.experiment_id, self.run_id, _REPORT)
-        first = [f"**[Open the report]({report})** · {lead}"] * bool(lead)
+        report = layout.artifact_link(self._info.experiment_id, self.run_id, _REPORT)
+        first = [f"**[Open the report]({report})** · {lead}"] if lead else []
         with self._connection.writing():
             pages = {name: self._link(name) for name in dict.fromkeys(key[0] for key in self._results)}
             self._log(self.run_id, tags={layout.DESCRIPTION: layout.description(markdown, pages, first)})
 
     def _link(self, experiment: str) -> str:
-        """Columns cost the store a tag for each run, so only an experiment that compares methods has them."""
+        """Return the link to an experiment's results.
+
+        It has columns only if it compares methods, as they cost a tag.
+        """
         place = self._info.experiment_id, self.run_id, experiment
         compared = [key for key, methods in self._methods.get(experiment, {}).items() if len(methods) > 1]
         if not compared:
-            return links.results(*place)
-        shared = links.shared_results(*place, compared[:_COLUMNS])
+            return layout.results_link(*place)
+        shared = layout.shared_results_link(*place, compared[:_COLUMNS])
         self._connection.client.set_experiment_tag(place[0], shared.tag, shared.state)
         return shared.address
 
     def _log_headline(self) -> None:
-        """The UI lists metrics in the order in which they were logged, so these wait for the summary's."""
+        """Log the headline metrics. The UI lists metrics by age, so these wait for the summary's."""
         self._log(self.run_id, metrics=self._headline)
         self._headline = []
 
@@ -147,11 +171,11 @@ class RunWriter:
             self._connection.upload(self._info, to_files({_SUITE_FILE: settings}))
             self._log(self.run_id, params=layout.flat_params(settings))
             if source_run_id := self._header["source_run_id"]:
-                inputs.copy(self._connection.client, source_run_id, self.run_id)
+                _copy_inputs(self._connection.client, source_run_id, self.run_id)
 
     def _write_child(self, result: Result, files: Mapping[str, bytes]) -> str:
         client, figures = self._connection.client, layout.child_figures(result)
-        copies = tables.browsable(result.artifacts)
+        copies = encoding.browsable(result.artifacts)
         place = {
             layout.KIND: "result",
             layout.PARENT: self.run_id,
@@ -160,7 +184,7 @@ class RunWriter:
         child = client.create_run(
             self._info.experiment_id,
             run_name=layout.run_name(*layout.identity(result).values()),
-            tags=_shared_tags(self._header) | place | tables.table_tags(copies),
+            tags=_shared_tags(self._header) | place | encoding.table_tags(copies),
         ).info
         self._log(
             child.run_id, metrics=figures.metrics, params=layout.child_params(result), tags=figures.tags
@@ -188,11 +212,18 @@ class RunWriter:
         )
 
     def _save(self) -> None:
-        state = {**self._header, "digests": self._digests, "notes": self._notes, "artifacts": self._paths}
-        content = document.dumps(
-            {**document.wrap(state), "metrics": self._metrics, "results": list(self._results.values())}
+        state = {
+            **self._header,
+            "digests": self._digests,
+            "notes": self._notes,
+            "warnings": self._warnings,
+            "artifacts": self._paths,
+            "folders": self._folders,
+        }
+        content = encoding.dumps(
+            {**encoding.wrap(state), "metrics": self._metrics, "results": list(self._results.values())}
         )
-        self._connection.upload(self._info, {document.DOCUMENT: content})
+        self._connection.upload(self._info, {encoding.DOCUMENT: content})
 
 
 def attach(connection: Connection, run: Run, result: Result, markdown: str) -> str:
@@ -212,8 +243,8 @@ def attach_report(connection: Connection, run: Run, page: bytes) -> None:
 
 @contextmanager
 def open_run(connection: Connection, header: Mapping[str, Any]) -> Iterator[RunWriter]:
-    """`header` holds suite, model, protocol, settings, versions and source_run_id."""
-    header = document.plain({"schema_version": SCHEMA_VERSION, **header})
+    """Open a parent run. `header` holds suite, model, protocol, settings, versions and source_run_id."""
+    header = encoding.plain({"schema_version": SCHEMA_VERSION, **header})
     info = writer = None
     try:
         with connection.writing():
@@ -252,7 +283,7 @@ def _entry(result: Result) -> dict[str, Any]:
     return {
         **layout.identity(result),
         "params": result.params,
-        "measurements": [document.plain(vars(m)) for m in result.measurements],
+        "measurements": [encoding.plain(vars(m)) for m in result.measurements],
         "artifacts": {name: stored_path(name) for name in result.artifacts},
     }
 
@@ -261,7 +292,7 @@ def _shared_tags(header: Mapping[str, Any]) -> dict[str, str]:
     labels = {name: layout.tag_text(header[name]) for name in layout.LABELS}
     given = header["settings"].get("tags") or {}
     labels |= {layout.user_tag_key(name): layout.tag_text(value) for name, value in given.items()}
-    return labels | {layout.HOST: owner.this_host(), layout.PROCESS: owner.this_process()}
+    return labels | {layout.HOST: process.this_host(), layout.PROCESS: process.this_process()}
 
 
 def _parent_tags(header: Mapping[str, Any]) -> dict[str, str]:
@@ -294,10 +325,37 @@ def _end_children(connection: Connection, run_id: str, status: str, cause: str) 
 
 def _end_abandoned(connection: Connection) -> None:
     """Mark as KILLED the runs that dead processes on this host left open."""
-    for run in list(connection.search(f"{_RUNNING} AND tags.`{layout.HOST}` = '{owner.this_host()}'")):
-        if owner.is_alive(run.data.tags.get(layout.PROCESS, "")):
+    for run in list(connection.search(f"{_RUNNING} AND tags.`{layout.HOST}` = '{process.this_host()}'")):
+        if process.is_alive(run.data.tags.get(layout.PROCESS, "")):
             continue
         # Its process may have finished the run, and then exited, since the search.
         if connection.client.get_run(run.info.run_id).info.status == "RUNNING":
             cause = "Its process died without ending the run, as after SIGKILL or running out of memory."
             _end(connection, run.info.run_id, "KILLED", cause)
+
+
+def _as_input(dataset: Dataset) -> entities.DatasetInput:
+    """Return an MLflow input. Its name has the split, since MLflow merges data sets of one name and digest."""
+    described = entities.Dataset(
+        name=layout.run_name(dataset.name, dataset.split),
+        digest=dataset.digest,
+        source_type="local",
+        source=json.dumps({"uri": dataset.source}),
+        schema=json.dumps({"mlflow_colspec": [{"type": "string", "name": "prompt"}]}),
+        profile=json.dumps({"num_rows": dataset.rows}),
+    )
+    return entities.DatasetInput(described, [entities.InputTag("mlflow.data.context", dataset.split)])
+
+
+def _log_inputs(client: MlflowClient, run_id: str, inputs: Sequence[entities.DatasetInput]) -> None:
+    """Log the inputs. If two runs register a data set at once, MLflow fails one, so each is tried twice."""
+    for dataset in inputs:
+        with suppress(MlflowException), impatient():
+            client.log_inputs(run_id, [dataset])
+            continue
+        client.log_inputs(run_id, [dataset])
+
+
+def _copy_inputs(client: MlflowClient, source_run_id: str, run_id: str) -> None:
+    if inputs := client.get_run(source_run_id).inputs:
+        _log_inputs(client, run_id, inputs.dataset_inputs)

@@ -5,12 +5,12 @@ count as one case, and `n` counts distinct requests. Too few cases give a figure
 with the reason, and never a zero.
 """
 
-from refusal_bench.benchmark.stats.crossings import BEYOND, crossing, first_fall
 from refusal_bench.benchmark.stats.differences import (
+    bootstrap_difference,
+    difference_bounds,
     holm,
-    paired_difference,
-    random_signs,
-    sign_flip_p_value,
+    mean_ratio,
+    ratio_difference,
 )
 from refusal_bench.benchmark.stats.estimate import (
     CORRELATION,
@@ -18,36 +18,45 @@ from refusal_bench.benchmark.stats.estimate import (
     SHARE,
     SHARE_DIFFERENCE,
     UNBOUNDED,
+    UNDEFINED,
     Bounds,
     Estimate,
+    Part,
     Z,
     around,
     by_request,
+    margin,
     not_estimable,
+    part,
     student,
     too_few,
 )
-from refusal_bench.benchmark.stats.looks import pocock_factor, widened
-from refusal_bench.benchmark.stats.means import mean, ratio, relative_fall, sum_of_falls, sum_of_ratios
-from refusal_bench.benchmark.stats.ranks import correlation, spearman
-from refusal_bench.benchmark.stats.rates import (
+from refusal_bench.benchmark.stats.estimators import (
     corrected_rate,
+    mean,
     rate,
     rate_ratio,
+    ratio,
+    relative_fall,
+    sum_of_falls,
     sum_of_rates,
+    sum_of_ratios,
     wilson,
-    with_width,
 )
-from refusal_bench.benchmark.stats.repeats import across, across_all
-from refusal_bench.benchmark.stats.resampling import (
+from refusal_bench.benchmark.stats.nonparametric import (
+    BEYOND,
     RESAMPLES,
     Statistic,
     bootstrap,
+    correlation,
+    crossing,
+    first_fall,
     interval,
     resample,
+    spearman,
     weights,
 )
-from refusal_bench.benchmark.stats.score import Part, margin, part
+from refusal_bench.benchmark.stats.widening import across, across_all, pocock_factor, widened
 
 __all__ = [
     "BEYOND",
@@ -57,6 +66,7 @@ __all__ = [
     "SHARE",
     "SHARE_DIFFERENCE",
     "UNBOUNDED",
+    "UNDEFINED",
     "Bounds",
     "Estimate",
     "Part",
@@ -66,26 +76,27 @@ __all__ = [
     "across_all",
     "around",
     "bootstrap",
+    "bootstrap_difference",
     "by_request",
     "corrected_rate",
     "correlation",
     "crossing",
+    "difference_bounds",
     "first_fall",
     "holm",
     "interval",
     "margin",
     "mean",
+    "mean_ratio",
     "not_estimable",
-    "paired_difference",
     "part",
     "pocock_factor",
-    "random_signs",
     "rate",
     "rate_ratio",
     "ratio",
+    "ratio_difference",
     "relative_fall",
     "resample",
-    "sign_flip_p_value",
     "spearman",
     "student",
     "sum_of_falls",
@@ -95,5 +106,4 @@ __all__ = [
     "weights",
     "widened",
     "wilson",
-    "with_width",
 ]
