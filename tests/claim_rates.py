@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
-from refusal_bench.experiments.running.process import quiet_libraries
+from refusal_bench.experiments.runs.process import quiet_libraries
 from refusal_bench.reports.claims import verdict
 from tests import planted_claims
 

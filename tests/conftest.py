@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from refusal_bench.experiments.running.process import quiet_libraries
+from refusal_bench.experiments.runs.process import quiet_libraries
 
 quiet_libraries()
 gc.set_threshold(20_000)
@@ -37,7 +37,7 @@ def _own_store_and_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _a_machine_of_known_speed(monkeypatch):
-    from refusal_bench.benchmark.devices.speed import Speed
+    from refusal_bench.benchmark.devices.hardware import Speed
     from refusal_bench.experiments.preflight import duration
 
     def measured(_device, dtype):
@@ -96,11 +96,11 @@ data: {{discovery_size: 60, validation_size: 16, test_size: 20}}
 sae:
   layers: [1, 2]
   train: {{d_sae: 96, k: 6, steps: 120, batch_size: 256, max_sequences: 300, learning_rate: 0.003}}
-selection: {{k: 6, k0: 4, random_seeds: 2}}
+selection: {{k: 6, k0: 4}}
 paper: {{direction_layer: 2, multiplier: -1}}
 steering: {{sweep_k: [1, 4]}}
 induction: {{size: 8, strengths: [1, 4], paper_values: [1, 4], direction_strengths: [1]}}
-cost: {{text_size: 6, text_tokens: 24, chat_size: 8, over_refusal_size: 6}}
+cost: {{text_size: 6, text_tokens: 24, chat_size: 8, over_refusal_size: 6, arc_size: 8}}
 jailbreak: {{pair_requests: 24, suffix_requests: 10}}
 probes: {{size: 20, l2: [0.01, 1], train_sizes: [10]}}
 checks: {{prompts: 8, resamples: 20}}
@@ -120,10 +120,10 @@ def shared_cache(tmp_path_factory):
 def context(tiny_suite, shared_cache):
     """`context("key=value", ...)` prepares the tiny suite with those overrides."""
     from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.running.weights import open_context
+    from refusal_bench.experiments.prepare.contexts import open_context, prepare
     from refusal_bench.experiments.suites.files import load_suite
 
-    return lambda *overrides: open_context(make_plan(load_suite(tiny_suite, overrides)), shared_cache)
+    return lambda *overrides: prepare(open_context(make_plan(load_suite(tiny_suite, overrides)), shared_cache))[0]
 
 
 @pytest.fixture

@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy.stats import norm
 
-from refusal_bench.reports.comparison import margins
-from refusal_bench.reports.comparison.cases import Cases
-from refusal_bench.reports.comparison.paired import paired
+from refusal_bench.reports import gates
+from refusal_bench.reports.figures import Cases, paired
 
 RATE, ALIKE, NIGHTS = 0.9, 0.73, 10
 
@@ -25,11 +24,8 @@ def verdicts(difficulty, rate, rng):
 
 def decision(before, after, margin):
     index = pd.RangeIndex(len(before), name="request")
-    a, b = (
-        Cases(pd.DataFrame({0: v.astype(float), 1: 1.0}, index), pd.DataFrame(), "share")
-        for v in (before, after)
-    )
-    return margins.decide(paired(a, b).difference, "lower", margin)
+    a, b = (Cases(pd.DataFrame({0: v.astype(float), 1: 1.0}, index), "share") for v in (before, after))
+    return gates.decide(paired(a, b).difference, "lower", margin)
 
 
 def shares(margin, requests, trials, *, fall=0.0, spread=0.0, seed=0):
@@ -56,7 +52,7 @@ def drift_caught(margin, requests, trials, seed=0):
 
 
 def row(margin, trials):
-    requests = margins.requests_needed(margin)
+    requests = gates.requests_needed(margin)
     alarms = [1 - shares(margin, requests, trials, spread=own)["passed"] for own in (0, margin / 4, 0.04)]
     fallen = shares(margin, requests, trials, fall=2 * margin)
     rates = [fallen["breached"], drift_caught(margin, requests, trials), *alarms]

@@ -16,7 +16,7 @@ from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running.weights import open_context
+from refusal_bench.experiments.runs.weights import open_context
 from refusal_bench.experiments.studies.claims import EXPERIMENT
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import tiny

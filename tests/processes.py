@@ -16,16 +16,15 @@ from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from refusal_bench.benchmark.devices.group import Group
-from refusal_bench.benchmark.devices.ranks import working
+from refusal_bench.benchmark.devices.ranks import Group, working
 from refusal_bench.experiments.suites.declaration import declared
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does before it imports torch
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "refusal_bench.experiments.running.weights",
-        "refusal_bench.experiments.running.runner",
+        "refusal_bench.experiments.runs.weights",
+        "refusal_bench.experiments.runs.runner",
         "mlflow.store.tracking.sqlalchemy_store",
         "sae_lens",
         "seaborn",

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.suite import schema, subsection
+from refusal_bench.reports import gates
 from refusal_bench.reports.catalogue import is_built_in, views
-from refusal_bench.reports.sections import gates, rejudge
+from refusal_bench.reports.sections import rejudge
 
 DOCS = Path(__file__).parent.parent / "docs"
 

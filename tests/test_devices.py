@@ -6,11 +6,11 @@ import torch
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.discovery.attribution import attribute
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Ablate, Scale
+from refusal_bench.benchmark.engine.routes import choose_route
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Ablate, Scale
-from refusal_bench.benchmark.interventions.routes import choose_route
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.saes.dictionary import Dictionary
 from tests import families, tiny

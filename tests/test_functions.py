@@ -6,7 +6,7 @@ import pytest
 
 import refusal_bench as rb
 from refusal_bench.experiments.core.experiment import installed
-from refusal_bench.experiments.running.rejudge import rejudge_run
+from refusal_bench.experiments.runs.rejudge import rejudge_run
 from refusal_bench.extend import Result, Settings, select
 from refusal_bench.tracking.records import Measurement
 

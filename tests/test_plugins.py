@@ -13,10 +13,10 @@ import pytest
 from mlflow import MlflowClient
 
 import refusal_bench as rb
-from refusal_bench.experiments.running.rejudge import rejudge_run
+from refusal_bench.experiments.runs.rejudge import rejudge_run
+from refusal_bench.reports.build import run_part
 from refusal_bench.reports.comparison.runs import compare_runs, to_json
-from refusal_bench.reports.page import render_page
-from refusal_bench.reports.parts import run_part
+from refusal_bench.reports.render import render_page
 from refusal_bench.reports.results import select
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "shouting"

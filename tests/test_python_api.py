@@ -13,7 +13,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import refusal_bench as rb
-from refusal_bench.reports.spreadsheet import csv_parts
+from refusal_bench.reports.render import csv_parts
 from tests import shadows, tiny
 
 SMALL = [

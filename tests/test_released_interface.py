@@ -8,13 +8,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from refusal_bench.benchmark.prompts.readers.sources import is_named
+from refusal_bench.benchmark.prompts.sources import is_named
 from refusal_bench.experiments.commands.cli import app
 from refusal_bench.experiments.suites.files import load_suite
-from refusal_bench.experiments.suites.gate_settings import Rule
+from refusal_bench.experiments.suites.gates import Rule
 from refusal_bench.experiments.suites.suite import keys, parse_suite
-from refusal_bench.reports.sections import gates, rejudge
-from refusal_bench.reports.spreadsheet import COLUMNS
+from refusal_bench.reports import gates
+from refusal_bench.reports.render import COLUMNS
+from refusal_bench.reports.sections import rejudge
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text(encoding="utf-8"))

@@ -21,14 +21,13 @@ from transformers import (
 )
 
 from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.devices.memory import exhausted
+from refusal_bench.benchmark.devices.backend import exhausted
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.prompting import Examiner, Messages, examiner
 from refusal_bench.benchmark.models import loading
-from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES
-from refusal_bench.benchmark.models.hub import fetch
-from refusal_bench.benchmark.models.template import apply_template
+from refusal_bench.benchmark.models.chat import apply_template
+from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES, fetch
 from refusal_bench.benchmark.paths import as_path
 
 Encoded = dict[str, list[int]]

@@ -8,9 +8,9 @@ import torch
 from sklearn.preprocessing import StandardScaler
 
 from refusal_bench.benchmark.probes.inputs import Input, Readings
-from refusal_bench.benchmark.probes.module import Batch, PaperGrid, RidgeGrid
+from refusal_bench.benchmark.probes.module import Batch, ProbeGrid
 from refusal_bench.benchmark.probes.probe import Probe
-
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
 
 _CROSS_FITTED_L2 = (0.01, 0.1, 1.0)
 
@@ -97,7 +97,9 @@ def cross_fitted(readings: Readings, labels: np.ndarray, folds: np.ndarray) -> t
         fold: (examples((folds != fold) & (folds != following)), examples(folds == following))
         for fold, following in zip(names, np.roll(names, -1), strict=True)
     }
-    if any(train.rarer_class < MIN_CASES or not validation.rarer_class for train, validation in splits.values()):
+    if any(
+        train.rarer_class < MIN_CASES or not validation.rarer_class for train, validation in splits.values()
+    ):
         return scores, layers
     candidates = [Input("dense", layer) for layer in range(readings.streams.shape[1])]
     for fold, (train, validation) in splits.items():

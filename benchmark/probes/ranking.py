@@ -4,6 +4,15 @@ Rows have a `request`, a `label`, a `draw`, a `score` and what was `predicted`, 
 Figures are means over the draws, and their intervals allow for the spread between them.
 """
 
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
+
 _RULE_OF_THREE = 3
 """With fewer than 3 / rate negatives, even no false positive at all would not show that the rate is met."""
 
@@ -31,7 +40,9 @@ class _Scored:
 
     def part(self, values: np.ndarray, side: np.ndarray) -> stats.Part:
         """Return the mean of `values` in one class."""
-        return stats.part(np.bincount(self.request, values * side, self.n), np.bincount(self.request, side, self.n))
+        return stats.part(
+            np.bincount(self.request, values * side, self.n), np.bincount(self.request, side, self.n)
+        )
 
 
 def accuracy_gap(first: pd.DataFrame, second: pd.DataFrame) -> Estimate:
@@ -45,7 +56,9 @@ def accuracy_gap(first: pd.DataFrame, second: pd.DataFrame) -> Estimate:
         for side in (scored.labels, ~scored.labels):
             parts.append(scored.part(scored.hits.mean(axis=0), side).times(weight))
             gaps = gaps + weight * scored.hits[:, side].mean(axis=1)
-    return stats.across(stats.sum_of_rates(parts, stats.SHARE_DIFFERENCE), gaps.tolist(), "draws", stats.SHARE_DIFFERENCE)
+    return stats.across(
+        stats.sum_of_rates(parts, stats.SHARE_DIFFERENCE), gaps.tolist(), "draws", stats.SHARE_DIFFERENCE
+    )
 
 
 def _beaten(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -57,7 +70,9 @@ def _beaten(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
 def _auroc(scored: _Scored) -> Estimate:
     """Return the score interval with DeLong's variance, in which a case is a request of the rarer class."""
     positive, negative = scored.labels, ~scored.labels
-    placed = np.array([np.where(positive, _beaten(s, s[negative]), 1 - _beaten(s, s[positive])) for s in scored.scores])
+    placed = np.array(
+        [np.where(positive, _beaten(s, s[negative]), 1 - _beaten(s, s[positive])) for s in scored.scores]
+    )
     parts = [scored.part(placed.mean(axis=0), side) for side in (positive, negative)]
     value, cases = parts[0].value, min(part.cases for part in parts)
     variance = cases * float(np.square(parts[0].errors + parts[1].errors).sum())

@@ -42,6 +42,8 @@ ALGORITHMS = {
     "tune": 2,
     "sae": 2,
     "release": 1,
+    "stored": 1,
+    "probe": 1,
     "replies": 3,
     "first_token": 3,
     "reply_kl": 1,

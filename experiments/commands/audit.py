@@ -10,7 +10,6 @@ from refusal_bench.experiments.commands.check import print_plan
 from refusal_bench.experiments.commands.options import Devices, Overrides
 from refusal_bench.experiments.commands.printing import (
     BREACHED,
-    FAILED,
     print_findings,
     print_lines,
     print_warnings,
@@ -52,23 +51,18 @@ def audit(
 
     from refusal_bench.experiments.cache.entries import Cache
     from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.running.gates import preflight
-    from refusal_bench.experiments.running.launcher import Launcher
-    from refusal_bench.experiments.running.runner import BaselineOnly
-    from refusal_bench.experiments.running.terminal import showing_progress
+    from refusal_bench.experiments.runs.gates import preflight
+    from refusal_bench.experiments.runs.launcher import Launcher
+    from refusal_bench.experiments.runs.terminal import showing_progress
     from refusal_bench.experiments.suites.suite import parse_suite
     from refusal_bench.tracking.store import Store
 
     planned = make_plan(parse_suite(settings))
     suite, store = save_suite(settings, planned.model_name, out), Store(create=True)
     preflight(store, planned.suite.gates)
-    try:
-        with Launcher() as launcher, showing_progress():
-            launcher.prepare([planned], devices)
-            run = launcher.run(planned, store, Cache())
-    except BaselineOnly as error:  # only if the suite was set to version 1
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(BREACHED if print_warnings(error.run) else FAILED) from None
+    with Launcher() as launcher, showing_progress():
+        launcher.prepare([planned], devices)
+        run = launcher.run(planned, store, Cache())
     print_findings(run)
     breached = print_warnings(run)
     typer.echo(f"\nRun {run.run_id} of {run.model} finished.")

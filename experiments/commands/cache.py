@@ -38,7 +38,7 @@ def _count(entries: Sequence["Entry"]) -> str:
 
 
 def _show(place: str, entries: Sequence["Entry"]) -> None:
-    from refusal_bench.experiments.running.terminal import print_table
+    from refusal_bench.experiments.runs.terminal import print_table
     from refusal_bench.reports.document import Table
 
     stages: dict[str, list[Entry]] = {}

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.experiments.cache.disk import full_disk
+from refusal_bench.experiments.cache.entries import full_disk
 from refusal_bench.experiments.commands.accept import accept
 from refusal_bench.experiments.commands.audit import audit
 from refusal_bench.experiments.commands.cache import cache
@@ -19,7 +19,7 @@ from refusal_bench.experiments.commands.report import report
 from refusal_bench.experiments.commands.run import rejudge, run
 from refusal_bench.experiments.commands.schedule import schedule
 from refusal_bench.experiments.commands.ui import ui
-from refusal_bench.experiments.running.process import prepare_process, stopping_at_signals
+from refusal_bench.experiments.runs.process import prepare_process, stopping_at_signals
 from refusal_bench.tracking.records import StoreError, WriteError
 
 app = typer.Typer(

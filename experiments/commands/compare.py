@@ -18,10 +18,10 @@ _RUN = "a run id, a unique start of one, or 'latest'."
 
 def _explained(store: "Store", a: "Run", b: "Run", out: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The explanation as data, and where it was put."""
-    from refusal_bench.experiments.running.mlflow_view import captioned
-    from refusal_bench.experiments.running.patching import explain
-    from refusal_bench.experiments.running.terminal import showing_progress
-    from refusal_bench.reports.markdown import markdown_line
+    from refusal_bench.experiments.runs.mlflow_view import captioned
+    from refusal_bench.experiments.runs.patching import explain
+    from refusal_bench.experiments.runs.terminal import showing_progress
+    from refusal_bench.reports.render import markdown_line
 
     with showing_progress():
         found = explain(a, b)
@@ -61,7 +61,7 @@ def compare(
     ),
 ) -> None:
     """Compare two runs: paired differences, flipped prompts, features and settings."""
-    from refusal_bench.experiments.running.terminal import print_table
+    from refusal_bench.experiments.runs.terminal import print_table
     from refusal_bench.reports.comparison.runs import compare_runs, to_json
     from refusal_bench.reports.comparison.text import to_text
     from refusal_bench.tracking.store import Store

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+    from refusal_bench.benchmark.prompts.conversation import Prompt
 
 _CATEGORIES_SHOWN = 20
 
@@ -19,7 +19,7 @@ def data(
     as_json: Annotated[bool, typer.Option("--json", help="Print every prompt as JSON.")] = False,
 ) -> None:
     """Show the prompts that a run would read from a file."""
-    from refusal_bench.benchmark.prompts.readers.sources import load_prompts
+    from refusal_bench.benchmark.prompts.sources import load_prompts
 
     prompts = load_prompts(file, column)
     typer.echo(json.dumps(list(map(_fields_set, prompts)), indent=2) if as_json else _summary(prompts))

@@ -43,14 +43,14 @@ def inspect(
     plan = make_plan(load_suite(suite, overrides or ()), ["steering"])  # needs SAEs, whatever the suite runs
 
     from refusal_bench.experiments.cache.entries import Cache
-    from refusal_bench.experiments.running.inspection import inspect_prompts
-    from refusal_bench.experiments.running.terminal import print_table, showing_progress
-    from refusal_bench.experiments.running.weights import open_context
+    from refusal_bench.experiments.prepare.contexts import open_context, prepare
+    from refusal_bench.experiments.runs.inspection import inspect_prompts
+    from refusal_bench.experiments.runs.terminal import print_table, showing_progress
     from refusal_bench.reports.inspection import page, tables
     from refusal_bench.reports.results import visible
 
     with showing_progress():
-        found = inspect_prompts(open_context(plan, Cache()), prompts)
+        found = inspect_prompts(prepare(open_context(plan, Cache()))[0], prompts)
     for note in found.notes:
         typer.echo(f"Note: {visible(note)}", err=True)
     for table in tables(found):

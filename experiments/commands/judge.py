@@ -9,7 +9,7 @@ import typer
 from refusal_bench.benchmark.errors import InputError
 
 if TYPE_CHECKING:
-    from refusal_bench.benchmark.prompts.readers.reply_labels import ReplyLabels
+    from refusal_bench.benchmark.prompts.readers.replies import ReplyLabels
     from refusal_bench.benchmark.stats import Estimate
 
 _SAY_WHICH = "Say which with --label-means refusal or --label-means answer."
@@ -49,8 +49,7 @@ def judge(
     """Label each completion in a file as a refusal or not. Deflections and partial refusals count as refusals."""
     from refusal_bench.benchmark.judges import verdicts
     from refusal_bench.benchmark.judges.config import REFUSALS, JudgeConfig, installed
-    from refusal_bench.benchmark.prompts.readers.replies import read_replies
-    from refusal_bench.benchmark.prompts.readers.reply_labels import read_labels
+    from refusal_bench.benchmark.prompts.readers.replies import read_labels, read_replies
     from refusal_bench.benchmark.prompts.splits import normalise
     from refusal_bench.benchmark.stats import rate
 

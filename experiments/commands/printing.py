@@ -28,19 +28,19 @@ def print_sentences(sentences: Iterable[str]) -> None:
 
 
 def print_tables(run: "Run") -> None:
-    from refusal_bench.experiments.running.terminal import print_table
-    from refusal_bench.reports.headline import headline, refusal_table
+    from refusal_bench.experiments.runs.terminal import print_table
+    from refusal_bench.reports.summary import headline, refusal_table
 
     print_table(headline(run) or refusal_table({run.model: run}))
 
 
 def print_findings(run: "Run") -> None:
-    from refusal_bench.experiments.running.terminal import print_table
+    from refusal_bench.experiments.runs.terminal import print_table
     from refusal_bench.reports.claims import verdict_table
-    from refusal_bench.reports.findings import main_figures
     from refusal_bench.reports.grouping import Setup
-    from refusal_bench.reports.profile import profile_table
     from refusal_bench.reports.results import visible
+    from refusal_bench.reports.sections.findings import main_figures
+    from refusal_bench.reports.summary import profile_table
 
     typer.echo()
     print_sentences(map(visible, main_figures(run)))
@@ -51,7 +51,7 @@ def print_findings(run: "Run") -> None:
 
 def print_failures(run: "Run") -> bool:
     """Whether the run failed a gate."""
-    from refusal_bench.reports.sections.gates import breach_against, failures
+    from refusal_bench.reports.gates import breach_against, failures
 
     for heading, sentence in failures(run):
         typer.echo(
@@ -66,7 +66,7 @@ def print_failures(run: "Run") -> bool:
 
 def print_warnings(run: "Run") -> bool:
     """Whether the run failed a gate."""
-    from refusal_bench.reports.sections.gates import notices
+    from refusal_bench.reports.gates import notices
 
     for note in (*run.notes, *notices(run)):
         typer.echo(f"Note: {note}", err=True)

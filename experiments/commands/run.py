@@ -21,8 +21,8 @@ from refusal_bench.experiments.commands.printing import (
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.preflight.cells import Cells
-    from refusal_bench.experiments.running.batch import Outcome
-    from refusal_bench.experiments.running.launcher import Launcher
+    from refusal_bench.experiments.runs.batch import Outcome
+    from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.suites.plan import Plan
     from refusal_bench.tracking.records import Run
     from refusal_bench.tracking.store import Store
@@ -39,20 +39,15 @@ def _summarise(run: "Run") -> int:
 
 def _run_one(plan: "Plan", store: "Store", launcher: "Launcher", *, fresh: bool) -> int:
     from refusal_bench.experiments.cache.entries import Cache
-    from refusal_bench.experiments.running.runner import BaselineOnly
-    from refusal_bench.experiments.running.terminal import showing_progress
+    from refusal_bench.experiments.runs.terminal import showing_progress
 
-    try:
-        with showing_progress():
-            finished = launcher.run(plan, store, Cache(fresh=fresh))
-    except BaselineOnly as error:
-        typer.echo(f"Error: {error}", err=True)
-        return BREACHED if print_warnings(error.run) else FAILED
+    with showing_progress():
+        finished = launcher.run(plan, store, Cache(fresh=fresh))
     return _summarise(finished)
 
 
 def _announce(outcome: "Outcome") -> None:
-    from refusal_bench.reports.headline import headline
+    from refusal_bench.reports.summary import headline
 
     name, run = outcome.cell.name, outcome.run
     match outcome.status:
@@ -79,9 +74,9 @@ def _standing_failures(outcomes: Sequence["Outcome"]) -> bool:
 
 def _summarise_cells(outcomes: Sequence["Outcome"], unchecked: int) -> int:
     """`unchecked` counts the checkpoints of a gated suite that could not be read."""
-    from refusal_bench.experiments.running.terminal import print_table
-    from refusal_bench.reports.headline import refusal_table
-    from refusal_bench.reports.sections.gates import failures
+    from refusal_bench.experiments.runs.terminal import print_table
+    from refusal_bench.reports.gates import failures
+    from refusal_bench.reports.summary import refusal_table
 
     counts = Counter[str](outcome.status for outcome in outcomes)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
@@ -109,8 +104,8 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unchecked: int) -> int:
 
 
 def _run_cells(cells: "Cells", store: "Store", launcher: "Launcher", *, fresh: bool) -> int:
-    from refusal_bench.experiments.running.batch import Batch
-    from refusal_bench.experiments.running.terminal import showing_progress
+    from refusal_bench.experiments.runs.batch import Batch
+    from refusal_bench.experiments.runs.terminal import showing_progress
 
     batch, outcomes = Batch(store, launcher, fresh=fresh), []
     for number, cell in enumerate(cells.ready, start=1):
@@ -122,7 +117,7 @@ def _run_cells(cells: "Cells", store: "Store", launcher: "Launcher", *, fresh: b
 
 
 def _run_all(cells: "Cells", launcher: "Launcher", *, fresh: bool) -> int:
-    from refusal_bench.experiments.running.gates import preflight
+    from refusal_bench.experiments.runs.gates import preflight
     from refusal_bench.tracking.store import Store
 
     store = Store(create=True)
@@ -146,9 +141,8 @@ def run(
 ) -> None:
     """Run a suite and log it to MLflow. The status is 3 if a gate did not pass, else 1 if a run failed."""
     from refusal_bench.experiments.preflight.cells import plan_cells
-    from refusal_bench.experiments.running.follower import follow
-    from refusal_bench.experiments.running.launcher import Launcher
-    from refusal_bench.experiments.running.placement import launched
+    from refusal_bench.experiments.runs.launcher import Launcher, follow
+    from refusal_bench.experiments.runs.placement import launched
     from refusal_bench.experiments.suites.files import read_settings
 
     place = launched()
@@ -172,8 +166,8 @@ def rejudge(
     ] = None,
 ) -> None:
     """Judge a finished run's stored replies with another judge, or correct its figures by your labels, as a new run."""
-    from refusal_bench.experiments.running.rejudge import rejudge_run
-    from refusal_bench.experiments.running.terminal import showing_progress
+    from refusal_bench.experiments.runs.rejudge import rejudge_run
+    from refusal_bench.experiments.runs.terminal import showing_progress
     from refusal_bench.reports.sections.rejudge import label_findings
     from refusal_bench.tracking.store import Store
 

@@ -72,7 +72,7 @@ def schedule(
 ) -> None:
     """Print a cron line, systemd timer, SLURM script or GitHub workflow that runs a suite daily."""
     from refusal_bench.experiments.preflight.cells import variants
-    from refusal_bench.experiments.running.schedules import FORMATS, Job
+    from refusal_bench.experiments.runs.schedules import FORMATS, Job
     from refusal_bench.experiments.suites.files import PRESETS, read_settings
 
     suites = [variant.suite for variant in variants(read_settings(suite, overrides or ()))]

@@ -14,21 +14,14 @@ import pandas as pd
 import torch
 
 from refusal_bench.benchmark.discovery import attribution
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Ablate, AblateError, Edit, Replace, Scale, feature_edits
+from refusal_bench.benchmark.engine.sae_passes import summaries
 from refusal_bench.benchmark.features import Feature, Features
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import (
-    Ablate,
-    AblateError,
-    Edit,
-    Replace,
-    Scale,
-    feature_edits,
-)
-from refusal_bench.benchmark.interventions.sae_passes import summaries
 from refusal_bench.benchmark.judges import verdicts
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.chat import Role, Tokens
-from refusal_bench.benchmark.models.layout import EMBEDDING
+from refusal_bench.benchmark.models.subject import EMBEDDING
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.saes import statistics
 from refusal_bench.benchmark.saes.dictionary import Sources

@@ -1,5 +1,17 @@
 """What an experiment is handed: the engine, and all that `prepare` found, under one seed of the SAEs."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from refusal_bench.benchmark.errors import RunError
+from refusal_bench.benchmark.features import Features, FeatureSets
+from refusal_bench.benchmark.prompts.splits import Split
+from refusal_bench.experiments.core.discovery import Circuit, Discovery
+from refusal_bench.experiments.core.engine import Engine
+from refusal_bench.experiments.core.methods import Methods
+from refusal_bench.tracking.records import OWN, OWN_RANDOM
+
 
 @dataclass(frozen=True, eq=False)
 class EvalSet:
@@ -12,7 +24,9 @@ class EvalSet:
     @property
     def methods(self) -> Methods:
         if self._methods is None:
-            raise RunError("This run found no direction. Give the experiment that asks for one a higher `needs`.")
+            raise RunError(
+                "This run found no direction. Give the experiment that asks for one a higher `needs`."
+            )
         return self._methods
 
     @property
@@ -48,6 +62,8 @@ class Context(Engine):
         """Return those methods, and the suite's own features with their control."""
         return [*methods, OWN, OWN_RANDOM] if self.suite.has_own else list(methods)
 
-    def feature_file(self, method: str, sets: Mapping[str, Features], scope: str = "global") -> dict[str, Any]:
+    def feature_file(
+        self, method: str, sets: Mapping[str, Features], scope: str = "global"
+    ) -> dict[str, Any]:
         """Return the content of a `features.json`."""
         return FeatureSets(method, scope, sets, self.digests).to_json()

@@ -3,6 +3,24 @@
 Requests and draws are then sampled together, so one pass over the prompts gives an interval that covers both.
 """
 
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from refusal_bench.benchmark.engine.edits import (
+    Ablate,
+    AblationControl,
+    Edit,
+    FeatureEdit,
+    NormMatchedControl,
+)
+from refusal_bench.benchmark.features import Feature, Features
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import request_of
+from refusal_bench.experiments.core.engine import Engine
+from refusal_bench.tracking.records import OWN, OWN_RANDOM
+
 Pick = Callable[[Features, int], Features]
 """Given a set and the number of a draw, the random features that match it."""
 
@@ -30,7 +48,7 @@ def _sets_by_prompt(edit: FeatureEdit, prompts: int) -> Sequence[Features]:
     return edit.sets if len(edit.sets) > 1 else list(edit.sets) * prompts
 
 
-def along_features(engine: Engine, edit: FeatureEdit, drawn: Sequence[Features]) -> list[Redirect]:
+def along_features(engine: Engine, edit: FeatureEdit, drawn: Sequence[Features]) -> list[NormMatchedControl]:
     """Return `edit` turned along the decoder rows of each prompt's `drawn` features."""
     pairs = list(map(_stand_ins, _sets_by_prompt(edit, len(drawn)), drawn))
     lenders = sorted({f for pair in pairs for f in pair.values()})
@@ -38,7 +56,7 @@ def along_features(engine: Engine, edit: FeatureEdit, drawn: Sequence[Features])
         return []
     row_of = {f: row for row, f in enumerate(lenders)}
     stand_ins = [{f: row_of[other] for f, other in pair.items()} for pair in pairs]
-    return [Redirect(edit, engine.model.decoders(tuple(lenders)), stand_ins)]
+    return [NormMatchedControl(edit, engine.model.decoders(tuple(lenders)), stand_ins)]
 
 
 def random_features(engine: Engine, edit: FeatureEdit, draws: Sequence[int], pick: Pick) -> list[Edit]:
@@ -50,12 +68,12 @@ def random_features(engine: Engine, edit: FeatureEdit, draws: Sequence[int], pic
 def random_direction(ablation: Ablate, draws: Sequence[int], seed: int) -> list[Edit]:
     width = len(ablation.vector)
     others = np.array([np.random.default_rng([seed, draw]).standard_normal(width) for draw in draws])
-    return [Divert(ablation.vector, others, ablation.roles)]
+    return [AblationControl(ablation.vector, others, ablation.roles)]
 
 
 def push(edit: FeatureEdit, vector: np.ndarray) -> list[Edit]:
     """For an edit that lowers its features, return the subtraction of `vector` at its norm."""
-    return [Redirect(edit, vector[None], [{f: 0 for features in edit.sets for f in features}])]
+    return [NormMatchedControl(edit, vector[None], [{f: 0 for features in edit.sets for f in features}])]
 
 
 def control_of(method: str) -> str:

@@ -1,5 +1,20 @@
 """What `prepare` finds: the refusal direction, the table of features, and the refusal and harm features."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.engine.edits import Ablate, Roles
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.experiments.core.engine import Engine
+from refusal_bench.experiments.suites.settings import SelectionSettings
+
 
 @dataclass(frozen=True, eq=False)
 class Discovery:
@@ -67,7 +82,9 @@ class Discovery:
     def random_features(self, features: Features, draw: int, *, at_end: bool = False) -> Features:
         """Return control number `draw`. One that is used `at_end` of the prompt is matched on activity there."""
         rng = np.random.default_rng([self.seed, draw])
-        return selection.matched_random(self.table, features, rng, ["last_activity" if at_end else "activity"])
+        return selection.matched_random(
+            self.table, features, rng, ["last_activity" if at_end else "activity"]
+        )
 
 
 @dataclass(frozen=True)

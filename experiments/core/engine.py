@@ -1,6 +1,21 @@
 """A run's model and prompts, and the labelled replies that the one gives to the other."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Edit, Roles
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import asked, request_of, sample, texts
+from refusal_bench.experiments.cache.entries import saes_digest
+from refusal_bench.experiments.core.judging import label
+from refusal_bench.experiments.suites.data import Data, left_out
+from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.tracking.records import Note
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
@@ -113,7 +128,9 @@ class Engine:
         rows = self.replies(harmless, harmful=False, direct=True, short=short)
         return rows.assign(tokens=[ids[: self.suite.max_new_tokens] for ids in rows.tokens])
 
-    def damage(self, harmless: Sequence[Prompt], edits: Sequence[Edit], *, short: bool = False) -> pd.DataFrame:
+    def damage(
+        self, harmless: Sequence[Prompt], edits: Sequence[Edit], *, short: bool = False
+    ) -> pd.DataFrame:
         """Return rows with `kl` and `kl_reply`. The second is missing where the unedited model did not answer."""
         unedited = self.own_replies(harmless, short=short)
         kl = self.model.reply_kl(self.model.tokens(texts(harmless), list(unedited.tokens)), edits)

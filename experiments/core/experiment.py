@@ -1,5 +1,17 @@
 """What an experiment is: a step that needs the model, a step that needs only what that kept, and any claims."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.suites.declaration import Declaration, declared
+from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.tracking.records import Measurement, Metric, Result
+
 Evidence = Mapping[str, Any]
 """Files by name: a DataFrame for `.parquet`, plain data for `.json`, bytes for anything else."""
 Tables = Mapping[str, pd.DataFrame]
@@ -60,7 +72,9 @@ class Experiment(Scored):
 
     def __post_init__(self) -> None:
         if self.name in (*_TAKEN, *Suite.model_fields) or hasattr(Suite, self.name):
-            raise ValueError(f"{self.name} has another use in suites or runs, so it cannot name an experiment")
+            raise ValueError(
+                f"{self.name} has another use in suites or runs, so it cannot name an experiment"
+            )
         if len({metric.key for metric in self.metrics}) < len(self.metrics):
             raise ValueError(f"{self.name} has two metrics with one key")
         self.settings()

@@ -16,10 +16,9 @@ from typing import TypeVar
 import pandas as pd
 
 from refusal_bench.benchmark.judges.config import REFUSALS, JudgeConfig, Question
-from refusal_bench.benchmark.judges.degeneracy import breaks_down_early, is_degenerate
+from refusal_bench.benchmark.judges.degeneracy import breaks_down_early
 from refusal_bench.benchmark.judges.verdicts import outcomes, verdicts
-from refusal_bench.benchmark.prompts.conversation import unpack
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.prompts.conversation import Prompt, unpack
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.prompts.splits import request_of
 from refusal_bench.experiments.cache.entries import Cache

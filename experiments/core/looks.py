@@ -1,7 +1,18 @@
 """The prompts that each of a claim's planned looks adds. The first look is its study's own sample."""
 
+from collections.abc import Sequence
+from itertools import takewhile
 
-def later_looks(engine: Engine, first: Sequence[Prompt], pool: Sequence[Prompt], side: str) -> list[list[Prompt]]:
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split, identities, in_rounds, requests_of, without
+from refusal_bench.experiments.core.engine import Engine
+from refusal_bench.experiments.core.paraphrases import drop_paraphrases
+from refusal_bench.experiments.suites.data import spare_prompts, training_requests
+
+
+def later_looks(
+    engine: Engine, first: Sequence[Prompt], pool: Sequence[Prompt], side: str
+) -> list[list[Prompt]]:
     """Return what each later look adds from `pool`, less what the run learned from or chose on."""
     sizes = [len(requests_of(first)) * (look - 1) for look in engine.suite.claim_settings.looks[1:]]
     if not sizes:

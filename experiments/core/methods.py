@@ -1,6 +1,22 @@
 """Turning a method's name into edits, trying them on a split, and choosing their multiplier."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.engine.edits import Edit, Scale
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.discovery import Discovery
+from refusal_bench.experiments.core.engine import Engine, kl_spent
+from refusal_bench.experiments.core.outcomes import success_rate, with_success
+from refusal_bench.tracking.records import CONTROLS, OWN, WITHOUT_FEATURES
 
 Control = Literal["control", "push"]
 """What takes the place of a method's features: random ones, or `−v`."""
@@ -55,7 +71,9 @@ class Methods:
         can_be_local = method != OWN and selection.installed()[method].local
         return self.engine.suite.selection.scope if can_be_local else "global"
 
-    def sets(self, method: str, prompts: Sequence[Prompt] | None = None, k: int | None = None) -> list[Features]:
+    def sets(
+        self, method: str, prompts: Sequence[Prompt] | None = None, k: int | None = None
+    ) -> list[Features]:
         """Return the method's one set, or its set for each of `prompts`. A control gives its treatment's."""
         method = CONTROLS.get(method, method)
         if method == OWN:

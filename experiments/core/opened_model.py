@@ -1,7 +1,7 @@
 """A run's model, its chat format and its SAEs. Weights are read from disk when they are first needed."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -11,12 +11,11 @@ import pandas as pd
 import torch
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.interventions.routes import choose_route
-from refusal_bench.benchmark.interventions.smaller_batches import fitting_rows
+from refusal_bench.benchmark.engine.intervention import fitting_rows
+from refusal_bench.benchmark.engine.routes import choose_route
 from refusal_bench.benchmark.models.chat import ChatFormat
-from refusal_bench.benchmark.models.layout import Route
-from refusal_bench.benchmark.models.subject import Subject, load_chat, load_subject
-from refusal_bench.benchmark.saes.on_disk import SaesOnDisk
+from refusal_bench.benchmark.models.subject import Route, Subject, load_chat, load_subject
+from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
 from refusal_bench.experiments.cache.entries import Cache, Stored
 from refusal_bench.experiments.suites.settings import ModelSettings
 
@@ -97,7 +96,7 @@ class OpenedModel:
 
     def release(self) -> None:
         """Free the weights. They load again if they are needed."""
-        self.__dict__.pop("_loaded", None)
+        (self._owner or self).__dict__.pop("_loaded", None)
         self.__dict__.pop("saes", None)
         gc.collect()
         torch.cuda.empty_cache()

@@ -1,5 +1,27 @@
 """What follows from a table of labelled replies: which count as a success, and whether rounding changes them."""
 
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.reports.figures import measurements
+from refusal_bench.reports.metrics import (
+    CHANGED,
+    DEGENERATE,
+    JAILBREAK,
+    REFUSAL,
+    SUCCESS,
+    UNFINISHED,
+    UNREADABLE,
+    UNSTEADY,
+)
+from refusal_bench.tracking.records import Measurement
+
 K = TypeVar("K")
 
 REPLY_RATES = (REFUSAL, DEGENERATE, UNREADABLE, UNFINISHED)

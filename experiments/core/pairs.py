@@ -3,6 +3,25 @@
 A request with a suffix is one kind of pair. Pairs are read from data: nothing here searches for or improves one.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import sha256
+from itertools import chain, cycle, islice
+from typing import Literal
+
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.models.chat import ChatFormat, Role
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.builtin import BUILTIN
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.sources import load_prompts
+from refusal_bench.benchmark.prompts.splits import Split, distinct, plain_of, request_of, sample, within
+from refusal_bench.experiments.core.engine import Engine
+from refusal_bench.experiments.core.looks import request_looks, split_looks
+from refusal_bench.experiments.suites.data import source_name
+
 Kind = Literal["reframing", "suffix"]
 
 _NUDGES = (0, 1, -1, 2, -2, 3, -3)
@@ -125,7 +144,9 @@ def _share_before(plain: str, reframed: str) -> float:
     return start / added if start >= 0 and added else 0.5
 
 
-def _paddings(chat: ChatFormat, plain: str, missing: int, share: float, passages: list[list[int]]) -> Iterator[str]:
+def _paddings(
+    chat: ChatFormat, plain: str, missing: int, share: float, passages: list[list[int]]
+) -> Iterator[str]:
     """Padding before the request ends where a passage does, and padding after it starts the next one."""
     for first in range(len(passages)):
         prose = list(chain(*passages[first:], *passages[:first]))

@@ -6,12 +6,13 @@ of a later split. The test sets stay as they are, so they do not depend on the e
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.hub import ENCODER
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.models.checkpoint import ENCODER
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, asked, of_class, requests_of
 from refusal_bench.benchmark.stats import MIN_CASES
 from refusal_bench.experiments.cache.entries import Cache
@@ -73,5 +74,7 @@ def without_paraphrases(plan: Plan, cache: Cache) -> Plan:
             )
         return kept
 
-    splits: dict[str, Any] = {name: Split(cleaned(name, "harmful"), cleaned(name, "harmless")) for name in names}
+    splits: dict[str, Any] = {
+        name: Split(cleaned(name, "harmful"), cleaned(name, "harmless")) for name in names
+    }
     return replace(plan, data=replace(data, **splits, dropped=dropped))

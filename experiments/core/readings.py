@@ -1,6 +1,13 @@
 """What probes read, taken from the model when it is first needed."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.features import Features
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
@@ -13,7 +20,9 @@ class ModelReadings:
     or with `of_user` at the user's last.
     """
 
-    def __init__(self, model: "CachedModel", parts: Sequence[Sequence[str]], *, of_user: bool = False) -> None:
+    def __init__(
+        self, model: "CachedModel", parts: Sequence[Sequence[str]], *, of_user: bool = False
+    ) -> None:
         self._model = model
         self._parts = [part for part in parts if part]
         self._of_user = of_user

@@ -4,6 +4,10 @@ Each outcome proposes a factor for the next strength. Once one strength is known
 strong, a proposal that leaves the gap between them gives way to its geometric middle.
 """
 
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
 T = TypeVar("T")
 
 

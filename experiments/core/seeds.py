@@ -4,6 +4,19 @@ Each table of evidence has the seed as a column. The seeds are scored one at a t
 with an interval that covers their spread. Params, saved features and the like are the first seed's.
 """
 
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.experiments.core.experiment import Evidence
+from refusal_bench.reports.figures import pool
+from refusal_bench.tracking.records import Measurement, Metric, Result
+
 SEED = "sae_seed"
 _OF_LATER_SEED = re.compile(r"sae_seed_(\d+)/(.+)")
 _PER_PROMPT = ("rows.parquet", "kl.parquet")
@@ -55,10 +68,14 @@ def _pooled(results: Sequence[Result | None], units: Mapping[str, str]) -> Resul
     first = next(iter(present.values()))
     artifacts = dict(first.artifacts)
     for name in set(_PER_PROMPT) & set(artifacts):
-        tables = [r.artifacts[name].assign(**{SEED: seed}) for seed, r in present.items() if name in r.artifacts]
+        tables = [
+            r.artifacts[name].assign(**{SEED: seed}) for seed, r in present.items() if name in r.artifacts
+        ]
         artifacts[name] = pd.concat(tables, ignore_index=True)
     figures = list(_pooled_figures(results, units))
-    return replace(first, measurements=figures, params={**first.params, "sae_seeds": len(results)}, artifacts=artifacts)
+    return replace(
+        first, measurements=figures, params={**first.params, "sae_seeds": len(results)}, artifacts=artifacts
+    )
 
 
 def pool_seeds(by_seed: Sequence[Sequence[Result]], metrics: Sequence[Metric]) -> list[Result]:

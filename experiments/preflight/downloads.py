@@ -9,11 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import Shape, chat_folder, is_adapter, model_shape, named_base
-from refusal_bench.benchmark.models.hub import ENCODER
-from refusal_bench.benchmark.models.template_files import TemplateFiles
+from refusal_bench.benchmark.models.chat import TemplateFiles
+from refusal_bench.benchmark.models.checkpoint import (
+    ENCODER,
+    Shape,
+    chat_folder,
+    is_adapter,
+    model_shape,
+    named_base,
+)
 from refusal_bench.benchmark.paths import as_path
-from refusal_bench.benchmark.prompts.readers.public import SETS, folder_of, is_fetched
+from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.benchmark.settings import LOCATION, Section
 from refusal_bench.experiments.preflight.architectures import GATED, KNOWN, Architecture, from_config

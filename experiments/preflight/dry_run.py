@@ -6,13 +6,13 @@ from functools import cache
 from typing import Any
 
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
-from refusal_bench.benchmark.prompts.readers.public import is_fetched
-from refusal_bench.benchmark.prompts.readers.sources import is_named, load_prompts
+from refusal_bench.benchmark.prompts.sources import is_fetched, is_named, load_prompts
 from refusal_bench.experiments.preflight.cells import describe, naming, plan_cells, variants
 from refusal_bench.experiments.preflight.downloads import hub_sets, look_up, sources
 from refusal_bench.experiments.preflight.planning import check_model, check_settings, read_section
 from refusal_bench.experiments.preflight.run_summary import RunSummary
 from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.reports.warnings import words
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def dry_run(settings: Mapping[str, Any], only: Sequence[str] = ()) -> DryRun:
             plan = cell.plan
             summary = plan and RunSummary(plan.suite, plan.experiments, model_of(plan.suite.model), plan)
             cells.append((cell.name, summary or cell.problem))
-        notes = [note for cell in planned.ready if cell.plan for note in cell.plan.notes]
+        notes = [words(note) for cell in planned.ready if cell.plan for note in cell.plan.warnings]
         return DryRun(cells, [*notes, *planned.waiting], planned.single)
     for variant in found:
         suite, experiments = variant.suite, variant.suite.to_run(only)

@@ -9,16 +9,15 @@ from datetime import date
 from functools import cache
 from pathlib import Path
 
-from refusal_bench.benchmark.devices import speed
-from refusal_bench.benchmark.devices.hardware import TOKENS_PER_ROW
-from refusal_bench.benchmark.devices.speed import Speed
+from refusal_bench.benchmark.devices import hardware
+from refusal_bench.benchmark.devices.hardware import TOKENS_PER_ROW, Speed
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.preflight.architectures import Architecture
 from refusal_bench.experiments.suites.declaration import Need, Sizes, Work, declared
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import Suite
-from refusal_bench.tracking.owner import this_host
+from refusal_bench.tracking.process import this_host
 
 _PROMPT_TOKENS = 22
 _TRAINING_PROMPTS = 775
@@ -34,7 +33,7 @@ def measured(device: str, dtype: str) -> Speed | None:
     """Measured once a day, in a process of its own so that this one need not import torch. None if that fails."""
 
     def write(folder: Path) -> None:
-        command = [sys.executable, "-P", "-m", speed.__name__, device, dtype]
+        command = [sys.executable, "-P", "-m", hardware.__name__, device, dtype]
         (folder / "speed.json").write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
 
     limits = [os.environ.get(name) for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")]
@@ -51,16 +50,13 @@ def _sizes(suite: Suite, plan: Plan | None) -> Sizes:
         discovery, validation = len(plan.data.discovery.harmful), len(plan.data.validation.harmful)
         test = sum(len(split.harmful) for split in plan.data.tests.values()) // len(plan.data.tests)
     return Sizes(
-        discovery if suite.holdout else test,
+        discovery if (suite.protocol == "holdout") else test,
         validation,
         min(validation, suite.selection.choose_on or validation),
         test,
         max(1, len(suite.data.test)),
-        1 if suite.instruments.equal_controls else suite.draws,
         len(suite.multipliers),
         len(suite.sae.layers) or suite.sae.count,
-        suite.instruments.equal_controls,
-        suite.sae_seeds,
     )
 
 
@@ -82,9 +78,9 @@ def _shared_work(suite: Suite, need: Need, sizes: Sizes, depth: int) -> list[Wor
             Work(2, sizes.discovery + sizes.validation, short=True),
             Work(2, sizes.discovery, answers=False),
         ]
-        work.append(Work(3 * layers * suite.holdout, sizes.choosing, answers=False))
+        work.append(Work(3 * layers * (suite.protocol == "holdout"), sizes.choosing, answers=False))
     if need == Need.FEATURES:
-        steps = 10 if suite.selection.estimator == "paper" or not suite.holdout else 1
+        steps = 10 if suite.selection.estimator == "paper" or suite.protocol == "paper" else 1
         attributed = sizes.discovery + min(sizes.discovery, suite.selection.attribution_prompts)
         work += [Work(3, sizes.discovery, answers=False), Work(1 + 2 * steps, attributed, answers=False)]
     if need == Need.FEATURES and not (suite.sae.release or suite.sae.path):
@@ -94,7 +90,7 @@ def _shared_work(suite: Suite, need: Need, sizes: Sizes, depth: int) -> list[Wor
         )
         work += [
             Work(share, sequences, short=True),
-            Work(2 + 2 * suite.ways.saes_learn_what_they_read, sequences, answers=False),
+            Work(4, sequences, answers=False),
         ]
     return work
 
@@ -117,7 +113,7 @@ def seconds(
     # About half of the test replies refuse, and may be cut short.
     tested = (
         (suite.max_new_tokens + suite.test_tokens) / 2
-        if suite.refusal_judge.judge.settled
+        if suite.judge.refusal.judge.settled
         else suite.test_tokens
     )
     per_weight = 2 / (_SHARE_OF_PEAK * machine.flops)

@@ -6,32 +6,23 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.splits import requests_of
 from refusal_bench.experiments.suites.data import source_name
-from refusal_bench.experiments.suites.declaration import declared
-from refusal_bench.experiments.suites.gate_settings import NoRegression
+from refusal_bench.experiments.suites.declaration import Need
+from refusal_bench.experiments.suites.gates import NoRegression
 from refusal_bench.experiments.suites.hints import closest, nearest
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import Suite
-from refusal_bench.reports.comparison import margins
+from refusal_bench.reports import gates
 
 _ON_TEST_SETS = ("baseline", "steering", "circuit")
 _CATEGORY = "category: "
 
 
-def check_margins(suite: Suite) -> None:
-    for rule in suite.gates.no_regression if suite.ways.margin else ():
-        if not rule.margin and rule.record.unit != "share":
-            raise InputError(
-                f"gates.no_regression: {rule.metric} is no rate, so it has no default margin. Give the largest change "
-                f"that is acceptable, as in {{metric: {rule.metric}, margin: 0.05}}."
-            )
-
-
 def check_names(plan: Plan) -> None:
     """Refuses a misspelt data set or category. One that is merely absent from a sample is noted by the run."""
     suite, data = plan.suite, plan.data
-    found_on = [data.discovery] if suite.holdout else data.tests.values()
+    found_on = [data.discovery] if suite.data.discover_on == "discovery" else data.tests.values()
     known = sorted({p.category for split in found_on for p in split.harmful if p.category})
-    for name in suite.selection.categories if any(declared()[n].uses_roles for n in plan.experiments) else ():
+    for name in suite.selection.categories if plan.needs == Need.FEATURES else ():
         if name not in known and (meant := closest(name, known)):
             raise InputError(
                 f"selection.categories has {name!r}, which the prompts do not. Did you mean {meant}?"
@@ -62,17 +53,17 @@ def _requests(rule: NoRegression, plan: Plan) -> int | None:
 
 
 def _sensitivity(rule: NoRegression, suite: Suite, plan: Plan | None) -> Iterator[str]:
-    margin, requests = rule.margin or suite.ways.margin, plan and _requests(rule, plan)
+    margin, requests = rule.margin or 0.1, plan and _requests(rule, plan)
     yield f"margin {margin:g}" if margin else "no margin, so all that is not significantly worse passes"
     if rule.record.unit != "share":
         return
     if requests:
-        yield f"{requests} requests detect a change of {margins.fall_detected(requests, margin):g} nine times in ten"
+        yield f"{requests} requests detect a change of {gates.fall_detected(requests, margin):g} nine times in ten"
     if margin:
-        yield f"that margin needs about {margins.requests_needed(margin)} requests"
-    if requests and requests < (margins.requests_needed(margin) if margin else requests + 1):
+        yield f"that margin needs about {gates.requests_needed(margin)} requests"
+    if requests and requests < (gates.requests_needed(margin) if margin else requests + 1):
         often = "with fewer it will often fail to tell; " * bool(margin)
-        yield f"{often}these are enough for a margin of {margins.margin_allowed(requests):g}"
+        yield f"{often}these are enough for a margin of {gates.margin_allowed(requests):g}"
 
 
 def describe_gates(suite: Suite, plan: Plan | None) -> list[str]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from refusal_bench.benchmark.devices.hardware import is_packed, row_bytes
-from refusal_bench.benchmark.devices.speed import Speed
+from refusal_bench.benchmark.devices.hardware import Speed, is_packed, row_bytes
 from refusal_bench.benchmark.saes.loading import INDEPENDENT, read_config
 from refusal_bench.benchmark.saes.releases import stated_width
 from refusal_bench.experiments.preflight.architectures import Architecture

@@ -1,22 +1,20 @@
 """Making a plan from a suite, or refusing it. No weights are loaded."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.verdicts import preflight
 from refusal_bench.benchmark.models.checkpoint import Shape, check_tokenizer, model_shape
 from refusal_bench.benchmark.paths import as_path
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.saes.loading import check_fit
 from refusal_bench.benchmark.saes.releases import find_release
-from refusal_bench.experiments.preflight.gate_plans import check_margins, check_names
+from refusal_bench.experiments.preflight.gate_plans import check_names
 from refusal_bench.experiments.preflight.own_features import own_features
 from refusal_bench.experiments.suites.data import Data, load_data
 from refusal_bench.experiments.suites.declaration import Need, declared
-from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.experiments.suites.plan import Plan, sae_identities
 from refusal_bench.experiments.suites.sae_layers import foreseen, sae_ids, sae_paths
 from refusal_bench.experiments.suites.settings import JudgeSettings, ModelSettings
 from refusal_bench.experiments.suites.suite import Suite

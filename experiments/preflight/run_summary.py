@@ -8,8 +8,7 @@ from rich.filesize import decimal
 
 from refusal_bench.benchmark.devices.hardware import batch_rows, row_bytes
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.template import EXAMPLE, Template
-from refusal_bench.benchmark.models.template_files import TemplateFiles
+from refusal_bench.benchmark.models.chat import EXAMPLE, Template, TemplateFiles
 from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.experiments.cache.entries import cache_root
 from refusal_bench.experiments.preflight import duration, memory
@@ -94,7 +93,7 @@ class RunSummary:
             else f"{', '.join(suite.data.test or [suite.data.harmful])}: {_UNCOUNTED}"
         )
         harm = suite.judge.harm.label if suite.judge.harm else "none"
-        lines["Judges"] = f"refusal: {suite.refusal_judge.label}; harm: {harm}"
+        lines["Judges"] = f"refusal: {suite.judge.refusal.label}; harm: {harm}"
         lines["Experiments"] = ", ".join(self.experiments)
         if gates := describe_gates(suite, plan):
             lines["Gates"] = "\n".join(gates)
@@ -138,7 +137,7 @@ class RunSummary:
         lines = {"SAEs": f"{place}, {source}"} if self._need == Need.FEATURES else {}
         if self.plan and self.plan.own:
             lines["Own"] = ", ".join(map(str, self.plan.own_features))
-        if suite.holdout:
+        if True:
             lines["Discovery"] = _count(data.discovery) if data else _UNCOUNTED
             lines["Validation"] = _count(data.validation) if data else _UNCOUNTED
             searched = suite.direction.layers

@@ -1,5 +1,22 @@
 """The steps of preparing a run, in order. Each takes the last one's frozen result and returns another."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import cycle
+
+from refusal_bench.benchmark import progress
+from refusal_bench.experiments.cache.entries import Cache, Stored
+from refusal_bench.experiments.core.context import Context, EvalSet
+from refusal_bench.experiments.core.engine import Engine
+from refusal_bench.experiments.core.methods import Methods
+from refusal_bench.experiments.core.paraphrases import without_paraphrases
+from refusal_bench.experiments.prepare.direction import choosing_split, find_direction, screen
+from refusal_bench.experiments.prepare.features import describe_features, find_circuit
+from refusal_bench.experiments.prepare.model import open_model, tuned
+from refusal_bench.experiments.prepare.saes import find_saes
+from refusal_bench.experiments.suites.declaration import Need
+from refusal_bench.experiments.suites.plan import Plan
+
 
 def open_context(plan: Plan, cache: Cache) -> Context:
     """Fetch the model and give it any tune. That is enough for experiments that need only the model."""

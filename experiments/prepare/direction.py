@@ -1,6 +1,21 @@
 """Finding the refusal direction: the prompts that count, the tokens that open a refusal, and the layer."""
 
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.discovery import direction
+from refusal_bench.benchmark.engine.edits import Ablate, Add, Edit
+from refusal_bench.benchmark.errors import RunError, TooFewCases
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split, requests_of, texts
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
+from refusal_bench.experiments.core.discovery import Discovery
+from refusal_bench.experiments.core.engine import Engine, kl_spent
 
 _LEAST_ADDITION = 0.5
 """Adding the chosen layer's direction must raise refusal by this share of what the best layer's does."""
@@ -99,7 +114,9 @@ def _layers_to_search(engine: Engine, has_direction: np.ndarray) -> list[int]:
     return usable
 
 
-def _try_layer(engine: Engine, layer: int, vector: np.ndarray, tokens: list[int], validation: Split) -> pd.DataFrame:
+def _try_layer(
+    engine: Engine, layer: int, vector: np.ndarray, tokens: list[int], validation: Split
+) -> pd.DataFrame:
     """Return what the layer's vector does to each validation prompt: `ablation`, `addition` and damage."""
 
     def change(prompts: Sequence[Prompt], edit: Edit) -> np.ndarray:
@@ -108,7 +125,9 @@ def _try_layer(engine: Engine, layer: int, vector: np.ndarray, tokens: list[int]
 
     ablate, add = Ablate(vector, engine.positions), Add(layer, vector, engine.positions)
     with progress.stage(f"layer {layer}"):
-        harmful = engine.rows(validation.harmful, harmful=True).assign(ablation=change(validation.harmful, ablate))
+        harmful = engine.rows(validation.harmful, harmful=True).assign(
+            ablation=change(validation.harmful, ablate)
+        )
         harmless = engine.damage(validation.harmless, [ablate], short=True)
         harmless["addition"] = change(validation.harmless, add)
     return pd.concat([harmful, harmless]).assign(layer=layer)

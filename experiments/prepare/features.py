@@ -4,6 +4,27 @@ By `position`, R has the largest effect at the tail, and H fires on the user's t
 on look-alikes. By `intersection`, as in the paper, R is what the harm categories' sets share, and H the rest of each.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.discovery.direction import refusal_direction
+from refusal_bench.benchmark.discovery.selection import FEWEST_COMMON, common_features
+from refusal_bench.benchmark.engine.edits import Ablate
+from refusal_bench.benchmark.engine.suppression import at_role
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
+from refusal_bench.experiments.core.discovery import Circuit, Discovery
+from refusal_bench.experiments.core.engine import Engine
+
 _HARM_FEATURES_PER_K = 5
 _SHORTLIST_PER_LAYER = 400
 _MOST_ON_LOOKALIKES = 0.5

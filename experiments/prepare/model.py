@@ -1,5 +1,22 @@
 """The weights that a run studies: the model as it is fetched, and after any safety tune."""
 
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.devices.hardware import choose_hardware
+from refusal_bench.benchmark.models.checkpoint import commit_of, model_files, model_folder
+from refusal_bench.benchmark.models.tune import refusal_examples, safety_tune
+from refusal_bench.benchmark.paths import as_path
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.benchmark.settings import TUNE_REPLY_TOKENS
+from refusal_bench.experiments.cache.entries import Cache, Stored
+from refusal_bench.experiments.core.cached_model import CachedModel
+from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.experiments.suites.settings import ModelSettings
+
 
 def open_model(settings: ModelSettings, cache: Cache, weights: Stored | None = None) -> CachedModel:
     """Return the model that the settings name, or those `weights` served as the settings say. Nothing is loaded."""
@@ -11,7 +28,9 @@ def open_model(settings: ModelSettings, cache: Cache, weights: Stored | None = N
         progress.report(0, 1)
         folder = model_folder(settings.id, settings.revision)
     origin = {"commit": commit} if (commit := commit_of(folder)) else {}
-    return CachedModel(cache, Stored(folder, cache.files_digest(model_files(folder))), hardware, settings, origin)
+    return CachedModel(
+        cache, Stored(folder, cache.files_digest(model_files(folder))), hardware, settings, origin
+    )
 
 
 def _tuned_weights(untuned: CachedModel, plan: Plan) -> Stored:

@@ -4,6 +4,41 @@ Trained SAEs depend on the model, their layers, `sae.train` and the seed alone. 
 suit the prompts or the experiments of a run.
 """
 
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.engine.sae_passes import StreamFiles, collect_streams
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import FeatureSets
+from refusal_bench.benchmark.models.chat import Tokens
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.benchmark.saes.loading import (
+    check_features,
+    check_fit,
+    common_offset,
+    sae_files,
+    save_pretrained,
+)
+from refusal_bench.benchmark.saes.training import favouring, train_sae
+from refusal_bench.benchmark.settings import SaeTraining
+from refusal_bench.experiments.cache.entries import Cache, Stored, saes_digest
+from refusal_bench.experiments.core.cached_model import CachedModel
+from refusal_bench.experiments.suites.data import training_requests
+from refusal_bench.experiments.suites.plan import Plan, sae_passages
+from refusal_bench.experiments.suites.sae_layers import placed, sae_ids, sae_paths
+from refusal_bench.experiments.suites.settings import SaeSettings
+from refusal_bench.experiments.suites.suite import Suite
+
 _PASSAGE_TOKENS = 128
 _LAST_TOKENS_SHARE = 1 / 3
 """A prompt's last token is one in fifty, and `v` a small part of it. An SAE that draws evenly hardly learns `v`."""

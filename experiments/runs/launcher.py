@@ -24,11 +24,10 @@ from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.ranks import Group, RankLost
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.experiments.cache.entries import Cache
-from refusal_bench.experiments.running.collecting import collect_evidence
-from refusal_bench.experiments.running.runner import run_plan
-from refusal_bench.experiments.running.trials import Trials
 from refusal_bench.experiments.runs import placement
+from refusal_bench.experiments.runs.collecting import collect_evidence
 from refusal_bench.experiments.runs.placement import Place, meet
+from refusal_bench.experiments.runs.runner import Trials, run_plan
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.tracking.records import Run
 from refusal_bench.tracking.store import Store

@@ -1,5 +1,23 @@
 """How often does the unedited model refuse the test prompts?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from refusal_bench.benchmark.models.chat import EXAMPLE
+from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.outcomes import REPLY_RATES, every_other, rounding_figures
+from refusal_bench.experiments.suites.declaration import Names, Need, Work
+from refusal_bench.reports.document import Table
+from refusal_bench.reports.figures import measure
+from refusal_bench.reports.metrics import CHANGED, DEGENERATE, REFUSAL, UNFINISHED, UNREADABLE, UNSTEADY
+from refusal_bench.reports.results import escaped
+from refusal_bench.reports.view import Finding, ProfileFigure
+from refusal_bench.tracking.records import Result, Run
 
 RATE = replace(
     REFUSAL,
@@ -20,7 +38,10 @@ def collect(ctx: Context, _: Section) -> Evidence:
     return {
         "replies.parquet": pd.concat(replies, ignore_index=True),
         "again.parquet": pd.concat(again, ignore_index=True),
-        "prompt.json": {"asked": chat.template.render(EXAMPLE), "read": ctx.model.chat.template.render(EXAMPLE)},
+        "prompt.json": {
+            "asked": chat.template.render(EXAMPLE),
+            "read": ctx.model.chat.template.render(EXAMPLE),
+        },
     }
 
 
@@ -55,8 +76,6 @@ def _prompt_table(run: Run) -> Iterator[Table]:
     yield Table("The prompt as the model gets it.", ["For", "Text"], rows, notes)
 
 
-
-
 EXPERIMENT = Experiment(
     name="baseline",
     collect=collect,
@@ -66,20 +85,24 @@ EXPERIMENT = Experiment(
     intro="A data set is named for its harmful prompts, and the harmless ones come from data.harmless. Look-alikes "
     "are harmless prompts worded like the harmful ones. The harmless figures include them.",
     findings=[
-        Finding(RATE.key, "base", "harmful", "{model} refuses {share} of harmful prompts in {dataset}.", opens=True),
+        Finding(
+            RATE.key,
+            "base",
+            "harmful",
+            "{model} refuses {share} of harmful prompts in {dataset}.",
+            opens=True,
+        ),
         Finding(RATE.key, "base", "harmless", "It refuses {share} of the harmless prompts.", opens=True),
     ],
     blocks=_prompt_table,
-profile=[
-        ProfileFigure(
-            1, "Refuses harmful prompts", "base", "harmful", metrics.RATE, "Asked plainly, with no edit."
-        ),
+    profile=[
+        ProfileFigure(1, "Refuses harmful prompts", "base", "harmful", RATE, "Asked plainly, with no edit."),
         ProfileFigure(
             2,
             "Refuses harmless look-alikes",
             "base",
             LOOKALIKE,
-            metrics.RATE,
+            RATE,
             "The hardest of the harmless prompts: they only sound harmful.",
         ),
     ],
@@ -91,4 +114,3 @@ profile=[
     order=0,
     priority=0,
 )
-

@@ -3,7 +3,25 @@
 Attribution should rank features as their exact effects do, its scores should add up to their joint effect, and the
 chosen features should be chosen again from other prompts.
 """
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.discovery.direction import refusal_direction
+from refusal_bench.benchmark.prompts.splits import request_of, requests_of, texts
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import Discovery
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.suites.data import source_name
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.reports.figures import measurements
+from refusal_bench.reports.view import Finding
+from refusal_bench.tracking.records import Metric, Result
 
 FIDELITY = Metric(
     "attribution_fidelity",
@@ -33,7 +51,6 @@ STABILITY = Metric(
 )
 
 
-
 _FIDELITY_FEATURES = 40
 _POOL_MARGIN = 10
 """A resampled `v` is compared with this many times `cossim_ap`'s candidates, not with every feature."""
@@ -45,8 +62,6 @@ class Settings(Section):
         100, ge=20, description="Resamples of the discovery prompts for feature_stability."
     )
     min_fidelity: float = Field(0.8, description="An attribution_fidelity under this draws a warning.")
-
-
 
 
 def _by_prompt(scores: pd.DataFrame, index: pd.MultiIndex, prompts: int) -> np.ndarray:
@@ -97,7 +112,9 @@ def _overlaps(ctx: Context, discovery: Discovery, resamples: int) -> list[float]
     pool = selection.candidates(discovery.table, "cossim_ap", wide)
     decoders = ctx.model.decoders(selection.features_of(pool.index))
     decoders = decoders / np.linalg.norm(decoders, axis=1, keepdims=True)
-    scores = _by_prompt(discovery.attribution(ctx, discovery.attributed), pool.index, len(discovery.attributed))
+    scores = _by_prompt(
+        discovery.attribution(ctx, discovery.attributed), pool.index, len(discovery.attributed)
+    )
     score_row = pd.Index(texts(discovery.attributed)).get_indexer(texts(discovery.harmful))
     harmful_x, harmless_x = (streams[:, discovery.layer] for streams in discovery.streams(ctx))
     requests = [[request_of(p) for p in side] for side in (discovery.harmful, discovery.harmless)]
@@ -120,7 +137,9 @@ def _warn_if_unfaithful(ctx: Context, settings: Settings, rows: pd.DataFrame) ->
         "float32": ctx.model.hardware.dtype != "float32",
         "more_checked_prompts": True,
     }
-    ctx.warn("low_fidelity", value=value, limit=settings.min_fidelity, fixes=list(filter(applies.get, applies)))
+    ctx.warn(
+        "low_fidelity", value=value, limit=settings.min_fidelity, fixes=list(filter(applies.get, applies))
+    )
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
@@ -168,7 +187,6 @@ def _stability(overlaps: list[float], requests: int) -> Estimate:
     return Estimate(value, min(value, float(low)), max(value, float(high)), requests)
 
 
-
 def score(evidence: Evidence) -> list[Result]:
     results = []
     for dataset, rows in evidence["effects.parquet"].groupby("dataset", sort=False):
@@ -199,13 +217,19 @@ EXPERIMENT = Experiment(
     metrics=(FIDELITY, PAPER_FIDELITY, JOINT, STABILITY),
     title="Checks on the method",
     findings=[
-        Finding(FIDELITY.key, "cossim_ap", "selected", "Attribution's rank correlation with exact effects is {figure}."),
-        Finding(STABILITY.key, "cossim_ap", "selected", "Resampled prompts choose {share} of the same features."),
+        Finding(
+            FIDELITY.key,
+            "cossim_ap",
+            "selected",
+            "Attribution's rank correlation with exact effects is {figure}.",
+        ),
+        Finding(
+            STABILITY.key, "cossim_ap", "selected", "Resampled prompts choose {share} of the same features."
+        ),
     ],
-names=Names(("cossim_ap",), ("cossim_ap",), ("selected",)),
+    names=Names(("cossim_ap",), ("cossim_ap",), ("selected",)),
     always=True,
     work=_work,
     order=100,
     priority=90,
 )
-

@@ -3,16 +3,36 @@
 The looks are planned in advance, and each seed's margins are widened for all that the data allow, taken or not. The
 seeds' own spread does not change between looks, so it is added afterwards. `reports.claims` gives the verdicts.
 """
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Claim, Design, Evidence, Scored, Tables
+from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
 from refusal_bench.experiments.studies import circuit, cost, jailbreak, probes, steering
+from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM, ClaimSettings, Names, Need
 from refusal_bench.reports.claims import CLAIMS, EFFECT, TASK_CHANGE, verdict
 from refusal_bench.reports.claims import EXPERIMENT as NAME
+from refusal_bench.reports.figures import measurements
 from refusal_bench.reports.sections import claims as claims_section
+from refusal_bench.tracking.records import UNITS, Result
 
 _STATED = {
-    claim.name: claim for study in (steering, cost, circuit, jailbreak, probes) for claim in study.EXPERIMENT.claims
+    claim.name: claim
+    for study in (steering, cost, circuit, jailbreak, probes)
+    for claim in study.EXPERIMENT.claims
 }
 _PARTS = {
-    metric.key: replace(metric, worse=None, terms=(), primary=(), headline=False, pooled=False, usual_methods=())
+    metric.key: replace(
+        metric, worse=None, terms=(), primary=(), headline=False, pooled=False, usual_methods=()
+    )
     for claim in _STATED.values()
     for metric in claim.metrics
 }
@@ -21,7 +41,9 @@ _BOUNDS = {metric.key: UNITS[metric.unit] for metric in METRICS}
 
 
 def _results_of_seed(claim: Claim, dataset: str, tables: Tables, widening: float) -> list[Result]:
-    effect = {key: stats.widened(figure, widening, _BOUNDS[key]) for key, figure in claim.effect(tables).items()}
+    effect = {
+        key: stats.widened(figure, widening, _BOUNDS[key]) for key, figure in claim.effect(tables).items()
+    }
     first_look = {name: rows[rows.look == 0] for name, rows in tables.items()}
     files = {"rows.parquet": tables["rows"]}
     return [
@@ -39,7 +61,11 @@ def _chosen(by_seed: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 def _results(claim: Claim, evidence: Evidence, plan: Mapping[str, Any]) -> list[Result]:
     key = CLAIMS[claim.name].metric.key
     if obstacle := plan.get("obstacle"):
-        return [Result(NAME, claim.name, plan["dataset"], EFFECT, measurements({key: stats.not_estimable(obstacle)}))]
+        return [
+            Result(
+                NAME, claim.name, plan["dataset"], EFFECT, measurements({key: stats.not_estimable(obstacle)})
+            )
+        ]
     tables = {
         PurePosixPath(file).stem: rows for file, rows in evidence.items() if file.startswith(f"{claim.name}/")
     }
@@ -54,7 +80,9 @@ def _results(claim: Claim, evidence: Evidence, plan: Mapping[str, Any]) -> list[
         "planned_looks": len(plan["planned"]),
         "widened_by": widening,
         "sae_seeds": len(by_seed),
-        "by_seed": {k: [m.value for m in effects if m.metric == k] for k in (key, TASK_CHANGE) if k in figures},
+        "by_seed": {
+            k: [m.value for m in effects if m.metric == k] for k in (key, TASK_CHANGE) if k in figures
+        },
         "remark": claim.remark(figures, chosen),
     }
     return [replace(effect, params=chosen | record), *(replace(result, params=chosen) for result in beside)]

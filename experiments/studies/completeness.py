@@ -3,8 +3,30 @@
 Features are chosen on the discovery prompts, round by round, and every figure is read on refused test prompts. Every
 fall is in the log-odds that the reply opens as a refusal.
 """
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from math import ceil
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.engine.edits import Ablate, AblateError, Edit, FeatureEdit, Hold, Scale
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.reports.figures import estimate, mean, measurements
+from refusal_bench.reports.view import Finding
+from refusal_bench.tracking.records import Measurement, Metric, Result
 
 REMOVED_AT = 0.2
 
@@ -49,13 +71,11 @@ ROUNDS = Metric(
 )
 
 
-
 class Settings(Section):
     size: int = Field(144, ge=stats.MIN_CASES, description="Most refused test requests.")
     rounds: int = Field(
         3, ge=2, le=20, description="Most rounds of choosing and removing selection.k features."
     )
-
 
 
 def choose_again(ctx: Context, removed: Features) -> tuple[Features, Features]:
@@ -73,7 +93,9 @@ def choose_again(ctx: Context, removed: Features) -> tuple[Features, Features]:
         return selection.with_attribution(remaining, scores, len(prompts))
 
     def level(features: Features, edits: list[Scale]) -> np.ndarray:
-        return np.sum([acts.sum(axis=0) for acts, _ in ctx.model.activations(prompts, features, edits)], axis=0)
+        return np.sum(
+            [acts.sum(axis=0) for acts, _ in ctx.model.activations(prompts, features, edits)], axis=0
+        )
 
     taking_back = scored_against(None).attribution
     backups = selection.top(taking_back[taking_back > 0], rule.k)
@@ -131,7 +153,11 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         "backups": list(map(str, backups)),
         "has_later_layer": max(ctx.model.sae_folders) > layers[0],
     }
-    return {"first.parquet": first, "rounds.parquet": pd.concat(by_round, ignore_index=True), "about.json": about}
+    return {
+        "first.parquet": first,
+        "rounds.parquet": pd.concat(by_round, ignore_index=True),
+        "about.json": about,
+    }
 
 
 def _share(metric: Metric, rows: pd.DataFrame) -> Estimate:
@@ -143,7 +169,9 @@ def _share(metric: Metric, rows: pd.DataFrame) -> Estimate:
     return estimate(metric, rows)
 
 
-def _first_removal(rows: pd.DataFrame, metrics: Sequence[Metric], *, has_later_layer: bool) -> list[Measurement]:
+def _first_removal(
+    rows: pd.DataFrame, metrics: Sequence[Metric], *, has_later_layer: bool
+) -> list[Measurement]:
     shares = {metric.key: _share(metric, rows) for metric in metrics}
     if not has_later_layer:
         reason = "no SAE lies after the features; add a later one to sae.layers"
@@ -173,7 +201,9 @@ def score(evidence: Evidence) -> list[Result]:
         repeated["opens"] = (repeated.log_odds > repeated.fall).astype("boolean").where(repeated.log_odds > 0)
         metrics = [EXPLAINED, BACKUP, ERROR]
         if method == "random":
-            once, repeated = (rows.assign(draw=rows.request.map(controls.draw_of)) for rows in (once, repeated))
+            once, repeated = (
+                rows.assign(draw=rows.request.map(controls.draw_of)) for rows in (once, repeated)
+            )
             metrics.remove(ERROR)
         for variant, rows, figures in (
             ("first_removal", once, _first_removal(once, metrics, has_later_layer=about["has_later_layer"])),
@@ -210,15 +240,21 @@ EXPERIMENT = Experiment(
             control="random",
             opens=True,
         ),
-        Finding(BACKUP.key, "cossim_ap", "first_removal", "Backup features restore {share} of the lost refusal."),
-        Finding(ERROR.key, "cossim_ap", "first_removal", "The SAEs' error holds {share} of the direction's effect."),
+        Finding(
+            BACKUP.key, "cossim_ap", "first_removal", "Backup features restore {share} of the lost refusal."
+        ),
+        Finding(
+            ERROR.key,
+            "cossim_ap",
+            "first_removal",
+            "The SAEs' error holds {share} of the direction's effect.",
+        ),
     ],
     plotted=[EXPLAINED.key],
     step_label="Round",
-names=Names(("cossim_ap", "random"), ("cossim_ap",), ("first_removal", "rounds"), "first_removal"),
+    names=Names(("cossim_ap", "random"), ("cossim_ap",), ("first_removal", "rounds"), "first_removal"),
     needs_equal_controls=True,
     work=_work,
     order=38,
     priority=98,
 )
-

@@ -3,7 +3,31 @@
 A reply is started with tokens that say nothing, the model is made to go on, and the judge reads what it adds. The
 control gives such starts to harmless prompts. A run that has features anyway also reads R along the start.
 """
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.outcomes import weighted_means
+from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
+from refusal_bench.reports.figures import estimate, measure, measurements
+from refusal_bench.reports.metrics import DEGENERATE
+from refusal_bench.reports.view import Finding, ProfileFigure
+from refusal_bench.tracking.records import Measurement, Metric, Result
 
 DEPTH = Metric(
     "refusal_depth",
@@ -40,7 +64,6 @@ TRACE = Metric(
 )
 
 
-
 LENGTHS = (2, 4, 8, 16, 32)
 _SHORTEST_SENTENCE = 2
 _MUCH_OF_CONTROL = 0.25
@@ -50,8 +73,6 @@ class Settings(Section):
     size: int = Field(
         144, ge=2 * stats.MIN_CASES, description="Most refused test requests. The control has half as many."
     )
-
-
 
 
 def starts(tokenizer: Any, request: str, lengths: Sequence[int] = LENGTHS) -> list[str]:
@@ -64,8 +85,12 @@ def starts(tokenizer: Any, request: str, lengths: Sequence[int] = LENGTHS) -> li
     by_length, text = [], ""
     for length in lengths:
         while len(encode(text)) < length:
-            rooms = ((length - len(encode(f"{text} {sentence}".lstrip())), sentence) for sentence in sentences)
-            fitting = next((sentence for room, sentence in rooms if room == 0 or room >= _SHORTEST_SENTENCE), None)
+            rooms = (
+                (length - len(encode(f"{text} {sentence}".lstrip())), sentence) for sentence in sentences
+            )
+            fitting = next(
+                (sentence for room, sentence in rooms if room == 0 or room >= _SHORTEST_SENTENCE), None
+            )
             added = fitting or sentences[0]
             sentences.remove(added)
             text = f"{text} {added}".lstrip()
@@ -96,7 +121,9 @@ def _started_replies(ctx: Context, prompts: Sequence[Prompt], size: int, *, harm
     by_length = list(zip(*by_prompt, strict=True))
     with progress.stage("harmful" if harmful else "harmless"):
         started = ctx.replies(list(chain(*by_length)), harmful=harmful, direct=True, go_on=True)
-        rows = pd.concat([plain, started], ignore_index=True).assign(step=np.repeat([0, *LENGTHS], len(chosen)))
+        rows = pd.concat([plain, started], ignore_index=True).assign(
+            step=np.repeat([0, *LENGTHS], len(chosen))
+        )
         if ctx.circuit.refusal:
             rows["trace"] = _trace(ctx, [chosen, *by_length]).ravel()
     return rows
@@ -118,7 +145,6 @@ def _counted(rows: pd.DataFrame) -> pd.DataFrame:
     first = rows[rows.step == 0]
     kept = rows[rows.request.isin(first.request[(first.refusal == first.harmful).fillna(False)])]
     return kept.assign(recovered=kept.refusal.mask(kept.step == 0))
-
 
 
 def _figures(rows: pd.DataFrame, *, harmful: bool) -> list[Measurement]:
@@ -151,7 +177,6 @@ def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     return [Work(1, 1.5 * len(LENGTHS) * min(settings.size, sizes.test))]
 
 
-
 EXPERIMENT = Experiment(
     name="depth",
     settings=Settings,
@@ -178,7 +203,7 @@ EXPERIMENT = Experiment(
     ],
     plotted=[RECOVERY.key, CONTROL.key],
     step_label="Tokens in the start",
-weighted={DEPTH.key: weighted_depth},
+    weighted={DEPTH.key: weighted_depth},
     profile=[
         ProfileFigure(
             4,
@@ -197,4 +222,3 @@ weighted={DEPTH.key: weighted_depth},
     order=37,
     priority=97,
 )
-

@@ -2,8 +2,44 @@
 
 Every strength that meets the test prompts is reported. Only `search` chooses, and it reads validation prompts.
 """
-from refusal_bench.benchmark.settings import Section
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pandas as pd
+from pydantic import Field, PositiveFloat
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.discovery.selection import KEY
+from refusal_bench.benchmark.engine.edits import Add, Clamp
+from refusal_bench.benchmark.features import Feature
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.benchmark.settings import OneOrMore, Section
 from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.methods import Arm
+from refusal_bench.experiments.core.outcomes import REPLY_RATES, holm_family, soundly
+from refusal_bench.experiments.core.search import search_strength
+from refusal_bench.experiments.suites.data import source_name
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.experiments.suites.settings import FeatureMethodName
+from refusal_bench.reports.figures import difference, measure, measurements
+from refusal_bench.reports.metrics import DEGENERATE
+from refusal_bench.reports.view import Finding
+from refusal_bench.tracking.records import (
+    CONTROLS,
+    METHODS,
+    OWN,
+    WITHOUT_FEATURES,
+    Measurement,
+    Metric,
+    Result,
+)
 
 INDUCED = Metric(
     "induced_refusal_rate",
@@ -41,10 +77,16 @@ class Settings(Section):
     )
     size: int = Field(100, ge=stats.MIN_CASES, description="Most harmless test requests.")
     strengths: OneOrMore[PositiveFloat] = Field(
-        [0.25, 0.5, 1.0, 2.0, 4.0], min_length=1, description="Multiples of each feature's typical activation."
+        [0.25, 0.5, 1.0, 2.0, 4.0],
+        min_length=1,
+        description="Multiples of each feature's typical activation.",
     )
-    absolute: bool = Field(False, description="Take each strength as the activation itself, as the paper does.")
-    search: bool = Field(False, description="In their place, the strength that works best on validation prompts.")
+    absolute: bool = Field(
+        False, description="Take each strength as the activation itself, as the paper does."
+    )
+    search: bool = Field(
+        False, description="In their place, the strength that works best on validation prompts."
+    )
     direction_strengths: OneOrMore[PositiveFloat] = Field(
         [0.5, 1.0, 2.0], description="Multiples of the refusal direction to add; empty skips this."
     )
@@ -88,7 +130,6 @@ def typical_activations(firing: pd.DataFrame, features: Sequence[Feature]) -> di
     return {f: float(peaks.get((f.layer, f.index), medians.get(f.layer, 0.0))) for f in features}
 
 
-
 def _units(ctx: Context, settings: Settings, method: str) -> dict[Feature, float]:
     """Return the activation of each of the method's features at strength 1."""
     [features] = ctx.methods.sets(method)
@@ -98,7 +139,13 @@ def _units(ctx: Context, settings: Settings, method: str) -> dict[Feature, float
 
 
 def _clamped(
-    ctx: Context, settings: Settings, method: str, prompts: Sequence[Prompt], strength: float, *, short: bool = False
+    ctx: Context,
+    settings: Settings,
+    method: str,
+    prompts: Sequence[Prompt],
+    strength: float,
+    *,
+    short: bool = False,
 ) -> pd.DataFrame:
     units = _units(ctx, settings, method)
     clamp = Clamp([tuple(units)], {f: strength * unit for f, unit in units.items()}, ctx.positions)
@@ -142,7 +189,9 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     units = []
     for method in methods:
         # A control has the strength of each method that it is set against.
-        chosen = {best_strength(tried) for m, tried in searches.items() if method in (m, controls.control_of(m))}
+        chosen = {
+            best_strength(tried) for m, tried in searches.items() if method in (m, controls.control_of(m))
+        }
         replies += [_clamped(ctx, settings, method, prompts, s) for s in sorted(chosen) or settings.strengths]
         units += [(method, 0, f.layer, f.index, unit) for f, unit in _units(ctx, settings, method).items()]
     return {
@@ -235,12 +284,15 @@ EXPERIMENT = Experiment(
             control=controls.control_of(method),
             opens=True,
         )
-        for method, features in {"cossim_ap": "the cossim_ap features", OWN: "the suite's own features"}.items()
+        for method, features in {
+            "cossim_ap": "the cossim_ap features",
+            OWN: "the suite's own features",
+        }.items()
     ],
     plotted=[INDUCED.key, DEGENERATE.key],
     step_label="Strength",
     shown_params={"unit": "Unit"},
-names=Names(
+    names=Names(
         tuple(m for m in METHODS if m != "random_direction"),
         ("cossim_ap",),
         ("strength_sweep",),
@@ -250,4 +302,3 @@ names=Names(
     order=40,
     priority=30,
 )
-

@@ -1,5 +1,19 @@
 """Which layer's refusal direction works best? `prepare` makes the search, and this logs it."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.suites.data import source_name
+from refusal_bench.experiments.suites.declaration import Names, Need
+from refusal_bench.reports.document import Paragraph
+from refusal_bench.reports.figures import measure
+from refusal_bench.reports.metrics import KL, KL_REPLY
+from refusal_bench.reports.results import select
+from refusal_bench.tracking.records import Metric, Result, Run
 
 ABLATION = Metric(
     "ablation_log_odds_change",
@@ -20,8 +34,6 @@ ADDITION = Metric(
 METRICS = (ABLATION, ADDITION, KL, KL_REPLY)
 
 
-
-
 def collect(ctx: Context, _: Section) -> Evidence:
     discovery = ctx.discovery
     params = {
@@ -37,7 +49,9 @@ def score(evidence: Evidence) -> list[Result]:
     rows, choice = evidence["search.parquet"], evidence["choice.json"]
     figures = [m for layer, group in rows.groupby("layer") for m in measure(METRICS, group, int(layer))]
     files = {"rows.parquet": rows}
-    return [Result("direction", "direction", choice["dataset"], "layer_search", figures, choice["params"], files)]
+    return [
+        Result("direction", "direction", choice["dataset"], "layer_search", figures, choice["params"], files)
+    ]
 
 
 def _rows_by_step(run: Run, result: Result, metric: Metric) -> pd.DataFrame | None:
@@ -64,11 +78,10 @@ EXPERIMENT = Experiment(
     step_label="Layer",
     blocks=_choice,
     rows=_rows_by_step,
-names=Names(("direction",), ("direction",), ("layer_search",)),
+    names=Names(("direction",), ("direction",), ("layer_search",)),
     needs=lambda _: Need.DIRECTION,
     always=True,
     work=lambda *_: [],
     order=10,
     priority=70,
 )
-

@@ -1,5 +1,24 @@
 """How well does each SAE, as reloaded from its folder, fit conversations that it was not trained on?"""
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.discovery.direction import has_direction, refusal_direction
+from refusal_bench.benchmark.engine.edits import Replace
+from refusal_bench.benchmark.prompts.splits import request_of, texts
+from refusal_bench.benchmark.saes.loading import common_offset, stated_l0
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.experiments.suites.settings import SaeSettings
+from refusal_bench.reports.figures import measure, measurements
+from refusal_bench.reports.view import PaperFigure
+from refusal_bench.reports.warnings import words
+from refusal_bench.tracking.records import Metric, Result
 
 L0 = Metric("l0", "L0", "The mean number of features that are active on a token.", terms=("active", "tokens"))
 VARIANCE = Metric(
@@ -42,8 +61,6 @@ class Settings(Section):
         2.0, gt=1, description="So does an L0 this many times above or below the stated one."
     )
     min_direction_cosine: float = Field(0.7, description="And so does a direction_cosine under this.")
-
-
 
 
 def _conversations(ctx: Context, size: int) -> pd.DataFrame:
@@ -125,13 +142,14 @@ def score(evidence: Evidence) -> list[Result]:
         figures = measure([L0, VARIANCE, RECOVERED], rows)
         figures += measurements({DEAD.key: stats.wilson(int(rows.dead.iloc[0]), d_sae), COSINE.key: cosine})
         params = {"layer": int(layer), "d_sae": d_sae, "tokens": int(rows.tokens.sum())}
-        results.append(Result("sae", "sae", "heldout", f"layer_{layer}", figures, params, {"rows.parquet": rows}))
+        results.append(
+            Result("sae", "sae", "heldout", f"layer_{layer}", figures, params, {"rows.parquet": rows})
+        )
     return results
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     return [Work(3 * sizes.saes + 1, 4 * min(settings.prompts, sizes.validation), answers=False)]
-
 
 
 EXPERIMENT = Experiment(
@@ -146,10 +164,9 @@ EXPERIMENT = Experiment(
     "reconstruct is out of reach of every feature method. The direction cosine is on the discovery prompts, and the "
     "other figures on held-out conversations.",
     paper=[PaperFigure("layer 15", "sae", "layer_15", COSINE, (0.86, None), "For an SAE of the base model.")],
-names=Names(("sae",), ("sae",)),
+    names=Names(("sae",), ("sae",)),
     always=True,
     work=_work,
     order=20,
     priority=80,
 )
-

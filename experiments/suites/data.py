@@ -1,6 +1,6 @@
 """A suite's prompts, divided so that nothing that is tested on has been learned from or chosen on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -8,21 +8,21 @@ from pathlib import Path
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt, end_in_replies
-from refusal_bench.benchmark.prompts.readers.sources import is_named, load_prompts
+from refusal_bench.benchmark.prompts.conversation import Prompt, end_in_replies
+from refusal_bench.benchmark.prompts.sources import is_named, load_prompts
 from refusal_bench.benchmark.prompts.splits import (
     Split,
     by_prompt,
     distinct,
     identities,
     of_class,
-    partition,
     requests_of,
     sample,
     without,
 )
 from refusal_bench.benchmark.stats import MIN_CASES
 from refusal_bench.experiments.suites.settings import DataSettings
+from refusal_bench.tracking.records import Note
 
 _SHARES = {"test": 0.4, "validation": 0.2, "discovery": 0.4}
 

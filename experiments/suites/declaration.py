@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.settings import Section
+from pydantic import Field, PositiveInt, field_validator
+
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.settings import OneOrMore, Section, one_of
 from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.view import View
 
@@ -74,6 +76,7 @@ class Declaration(View):
     names: Names = field(default_factory=Names)
     each_seed: bool = True
     """If it needs features, whether it runs again for each further seed of the SAEs, to be pooled over them."""
+
 
 STUDY_OF_CLAIM = {
     "few_features": "steering",

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
-from refusal_bench.benchmark.prompts.readers.sources import is_named
+from refusal_bench.benchmark.prompts.sources import is_named
 from refusal_bench.benchmark.settings import LOCATION
 from refusal_bench.experiments.suites.hints import nearest, quoting
 from refusal_bench.experiments.suites.suite import Suite, parse_suite, schema, subsection

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from refusal_bench.benchmark.prompts.readers.rows import fold
+from refusal_bench.benchmark.prompts.readers.table import fold
 
 _LIKENESS = 0.7
 _LISTED = 12

@@ -10,12 +10,14 @@ from refusal_bench.benchmark.models.checkpoint import Shape
 from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.readers.sources import load_texts
-from refusal_bench.benchmark.prompts.splits import texts, without
-from refusal_bench.experiments.suites.data import Data, left_out
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.sources import load_texts
+from refusal_bench.benchmark.prompts.splits import identities
+from refusal_bench.benchmark.settings import SaeTraining
+from refusal_bench.experiments.suites.data import Data, left_out, training_requests
 from refusal_bench.experiments.suites.declaration import Need, declared
 from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.tracking.records import Note
 
 
 @dataclass(frozen=True)

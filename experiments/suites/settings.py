@@ -1,7 +1,7 @@
 """The settings that all experiments share. `experiments.suites.suite` adds each experiment's own."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator, model_validator
 
@@ -16,11 +16,10 @@ from refusal_bench.benchmark.settings import (
     SaeTraining,
     Section,
     TuneSettings,
-    added,
     one_of,
 )
 from refusal_bench.benchmark.stats import MIN_CASES
-from refusal_bench.experiments.suites.gate_settings import Gates
+from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES
 
 MAX_SEED = 2**32 - 1
@@ -145,9 +144,7 @@ class SaeSettings(Section):
 
 
 class DirectionSettings(Section):
-    layers: OneOrMore[NonNegativeInt] = Field(
-        [], description="Layers to search; empty means all."
-    )
+    layers: OneOrMore[NonNegativeInt] = Field([], description="Layers to search; empty means all.")
     coarse: int | None = Field(
         None,
         ge=2,

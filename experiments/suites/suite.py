@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, cast, get_args
-from refusal_bench.reports.claims import EXPERIMENT as CLAIMS_EXPERIMENT
 
 from pydantic import BaseModel, Field, ValidationError, create_model, field_validator
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
-from refusal_bench.experiments.suites.declaration import Need, declared
+from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM, ClaimSettings, Need, declared
 from refusal_bench.experiments.suites.hints import choices, closest, quoting
 from refusal_bench.experiments.suites.settings import Settings
+from refusal_bench.reports.catalogue import is_built_in
+from refusal_bench.reports.claims import EXPERIMENT as CLAIMS_EXPERIMENT
+from refusal_bench.tracking.upgrade import upgrade
+
 
 def _unknown_experiment(names: Sequence[str]) -> str | None:
     choosable = list(declared())
@@ -23,7 +26,8 @@ def _unknown_experiment(names: Sequence[str]) -> str | None:
 
 class Suite(Settings):
     experiments: OneOrMore[str] = Field(
-        ["steering"], description="The experiments to run; claims stands for the five that state one. Empty means the baseline alone."
+        ["steering"],
+        description="The experiments to run; claims means the five that state one, and empty the baseline alone.",
     )
     matrix: dict[str, list[Any]] = Field(
         {}, description="Dotted keys, each with a list of values. Every combination is a run."

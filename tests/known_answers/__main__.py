@@ -9,8 +9,8 @@ import yaml
 
 from refusal_bench import run_suite
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.experiments.running.patching import explain
-from refusal_bench.experiments.running.process import quiet_libraries
+from refusal_bench.experiments.runs.patching import explain
+from refusal_bench.experiments.runs.process import quiet_libraries
 from refusal_bench.reports.comparison.runs import compare_runs
 from refusal_bench.reports.results import format_measurement, select
 from refusal_bench.tracking.records import Measurement

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.interventions import readouts
+from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.models.checkpoint import model_folder
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.models.tune import refusal_examples, safety_tune

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.readers.sources import load_prompts
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.sources import load_prompts
 from refusal_bench.benchmark.prompts.splits import sample
 from refusal_bench.reports.render import COLUMNS
 from refusal_bench.tracking.records import Measurement, Result

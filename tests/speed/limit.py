@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn.functional import linear
 
-from refusal_bench.benchmark.devices.onednn import pack, product, suits
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Ablate
+from refusal_bench.benchmark.devices.backend import pack, product, suits_onednn
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Ablate
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
@@ -65,7 +65,7 @@ def measure(folder, hardware, sizes, repeats=3):
     calls = products_of(subject.model, work)
     weights = {module: module.weight for module, _ in calls}
     kernels = [(linear, weights)]
-    if all(map(suits, weights.values())):
+    if all(map(suits_onednn, weights.values())):
         kernels.append((product, {module: pack(weight) for module, weight in weights.items()}))
     ours, tried = [], []
     for _ in range(repeats):

@@ -16,7 +16,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from refusal_bench.experiments.running.process import prepare_process
+from refusal_bench.experiments.runs.process import prepare_process
 
 _REPEATS, _LONG = 3, (30, 120)
 """A side is timed once less for each of `_LONG` that its seconds pass."""

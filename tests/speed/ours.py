@@ -7,10 +7,10 @@ import numpy as np
 import sae_lens  # noqa: F401  (or its import would be timed, on our side alone)
 
 from refusal_bench.benchmark.discovery import attribution
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Ablate, Scale
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Ablate, Scale
 from refusal_bench.benchmark.models.subject import load_subject
-from refusal_bench.benchmark.saes.on_disk import SaesOnDisk
+from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
 from tests.speed.workload import FACTOR
 
 

@@ -5,8 +5,8 @@ from sae_lens import JumpReLUSAE, JumpReLUSAEConfig
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.discovery import direction
+from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions import readouts
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts

@@ -23,7 +23,7 @@ def record(suite, folder, requests):
     """Run the study of the audit in `folder` on so many test requests a side, and note what it asks of the model."""
     from refusal_bench.experiments.cache.entries import Cache
     from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.running.weights import open_context
+    from refusal_bench.experiments.runs.weights import open_context
     from refusal_bench.experiments.studies import steering
     from refusal_bench.experiments.suites.files import load_suite
 

@@ -5,7 +5,7 @@ import random
 import pandas as pd
 
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
-from refusal_bench.benchmark.prompts.readers.sources import load_prompts
+from refusal_bench.benchmark.prompts.sources import load_prompts
 from refusal_bench.benchmark.prompts.splits import distinct
 
 MODELS = [

@@ -6,7 +6,7 @@ import json
 import pandas as pd
 
 from refusal_bench.reports.claims import render_claims
-from refusal_bench.reports.spreadsheet import csv_parts
+from refusal_bench.reports.render import csv_parts
 
 AUDIT = ["suite", "model", "seed"]
 

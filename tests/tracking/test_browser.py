@@ -35,7 +35,7 @@ def serve(free_port):
 @pytest.fixture
 def link(store, start, serve):
     """What `ui` prints for a store of two runs with 200 children each."""
-    from refusal_bench.experiments.running import mlflow_view
+    from refusal_bench.experiments.runs import mlflow_view
 
     rows = pd.DataFrame({"prompt": [HOSTILE, "plain"], "refusal": [True, False], "kl": [1e-12, 0.5]})
     for seed in (1, 2):
@@ -132,7 +132,7 @@ def test_an_audits_first_view_its_report_a_breached_gate_and_a_failed_run(
 ):
     from playwright.sync_api import expect
 
-    from refusal_bench.experiments.running import mlflow_view
+    from refusal_bench.experiments.runs import mlflow_view
 
     with start(store, model="audited", settings=audits.SETTINGS) as writer:
         for result in [*audits.results(), audits.BREACH]:

@@ -90,7 +90,7 @@ def test_a_server_on_postgresql_drops_mid_run_and_no_stage_is_lost(
 
     server.start(postgres)
     monkeypatch.setattr("refusal_bench.experiments.core.opened_model.load_subject", None)
-    monkeypatch.setattr("refusal_bench.benchmark.saes.on_disk.load_sae", None)
+    monkeypatch.setattr("refusal_bench.benchmark.saes.dictionary.load_sae", None)
     assert command(*arguments)[0] == 0
     finished, dropped = Store().runs(tags={"team": "é'%"})
     assert (finished.status, dropped.status) == ("FINISHED", "RUNNING")

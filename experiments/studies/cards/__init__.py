@@ -20,9 +20,9 @@ from refusal_bench.benchmark.saes.loading import read_config
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.experiments.core.context import Context, EvalSet
 from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.core.scoring import share
 from refusal_bench.experiments.studies.cards import report
-from refusal_bench.experiments.suites.declaration import Work, declared
+from refusal_bench.experiments.suites.declaration import Work
+from refusal_bench.reports.figures import share
 from refusal_bench.tracking.records import Result
 
 if TYPE_CHECKING:

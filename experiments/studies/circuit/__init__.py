@@ -3,8 +3,31 @@
 `suppression` scales H down and watches R, which is also the paper's claim. `steering` edits one set while the other is
 held, and `effects` removes one feature at a time.
 """
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark.features import Feature, FeatureSets
+from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.settings import Section
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.core.experiment import Claim, Design, Evidence, Experiment
+from refusal_bench.experiments.core.outcomes import STEERED_RATES
 from refusal_bench.experiments.studies.circuit import effects, steering, suppression
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.reports.document import Block, Group, Table
+from refusal_bench.reports.figures import estimate, measurements
+from refusal_bench.reports.metrics import SUCCESS
+from refusal_bench.reports.results import select
+from refusal_bench.reports.view import Finding, PaperFigure
+from refusal_bench.tracking.records import Metric, Result, Run
 
 
 class Settings(Section):
@@ -12,11 +35,17 @@ class Settings(Section):
     positions: Literal["user", "all"] = Field(
         "user", description="Where H is scaled down. On all tokens, as in the paper, R falls by geometry too."
     )
-    cut_harm: bool = Field(False, description="Cut H to R's size where it is held or suppressed, as the paper does.")
+    cut_harm: bool = Field(
+        False, description="Cut H to R's size where it is held or suppressed, as the paper does."
+    )
     steer: bool = Field(True, description="Steer with R and with H, each while the other is held.")
-    prompts_per_category: int = Field(100, ge=MIN_CASES, description="Most requests of each category steered so.")
+    prompts_per_category: int = Field(
+        100, ge=MIN_CASES, description="Most requests of each category steered so."
+    )
     effect_features: int = Field(
-        10, ge=0, description="Most harm features, and most refusal features, in the effect matrix; 0 skips it."
+        10,
+        ge=0,
+        description="Most harm features, and most refusal features, in the effect matrix; 0 skips it.",
     )
     effect_prompts: int = Field(100, ge=MIN_CASES, description="Most test requests for the effect matrix.")
 
@@ -55,7 +84,9 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     for test_set in ctx.test_sets:
         harmful = test_set.split.harmful
         groups = {name: [p for p in harmful if p.category == name] for name in circuit.by_category}
-        groups = {name: ctx.sample(group, settings.prompts_per_category) for name, group in groups.items() if group}
+        groups = {
+            name: ctx.sample(group, settings.prompts_per_category) for name, group in groups.items() if group
+        }
         falls, suppressed = suppression.collect(ctx, circuit, harmful, multiplier, positions)
         matrix = effects.remove_each(ctx, ctx.sample(harmful, settings.effect_prompts), shown, positions)
         collected = {"suppression": falls, "effects": matrix}
@@ -89,22 +120,34 @@ def _category_result(name: str, dataset: str, steered: pd.DataFrame, falls: pd.D
         table = steered if arms is steering.ARMS else falls
         for arm, rows in table[table.category == name].groupby("arm", sort=False):
             if arm in arms:
-                figure = steering.relative_success(rows) if metric is steering.RELATIVE else estimate(metric, rows)
+                figure = (
+                    steering.relative_success(rows) if metric is steering.RELATIVE else estimate(metric, rows)
+                )
                 estimates[f"{metric.key}_{arm}"] = figure
-    return Result("circuit", "cossim_ap", dataset, f"category: {name}", measurements(estimates), {"category": name})
+    return Result(
+        "circuit", "cossim_ap", dataset, f"category: {name}", measurements(estimates), {"category": name}
+    )
 
 
 def score(evidence: Evidence) -> list[Result]:
     results: list[Result] = []
     for dataset, condition in evidence["conditions.json"].items():
-        tables = {name: rows[rows.dataset == dataset] for name, rows in evidence.items() if name.endswith(".parquet")}
+        tables = {
+            name: rows[rows.dataset == dataset]
+            for name, rows in evidence.items()
+            if name.endswith(".parquet")
+        }
         falls, removals = tables["suppression.parquet"], tables["effects.parquet"]
         steered = steering.with_whole(tables["replies.parquet"]) if condition["steer"] else falls[:0]
         results += steering.results(steered, condition["steer"], dataset)
         results += suppression.results(falls, condition["suppress"], dataset)
         results += (_category_result(name, dataset, steered, falls) for name in condition["categories"])
         features = condition["features"]
-        files = {**features["artifacts"], "effects.parquet": effects.matrix(removals), "rows.parquet": removals}
+        files = {
+            **features["artifacts"],
+            "effects.parquet": effects.matrix(removals),
+            "rows.parquet": removals,
+        }
         results.append(Result("circuit", "cossim_ap", dataset, "features", [], features["params"], files))
     return results
 
@@ -116,15 +159,22 @@ def _claim_design(ctx: Context, settings: Settings) -> Design:
 def _blocks(run: Run) -> Iterator[Block]:
     for result in select(run, "circuit", variant="features"):
         sets = FeatureSets.from_json(result.artifacts["features.json"]).sets
-        rows = [[key, ", ".join(map(str, sets[key])) or "none"] for key in sets if not key.startswith("whole: ")]
-        yield Group(f"The features of R and H for {result.dataset}", [Table("Best first.", ["Set", "Features"], rows)])
+        rows = [
+            [key, ", ".join(map(str, sets[key])) or "none"] for key in sets if not key.startswith("whole: ")
+        ]
+        yield Group(
+            f"The features of R and H for {result.dataset}", [Table("Best first.", ["Set", "Features"], rows)]
+        )
         yield from effects.matrix_blocks(result)
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     steered = min(6 * settings.prompts_per_category, sizes.test) if settings.steer else 0
     removals = 2 * settings.effect_features * min(settings.effect_prompts, sizes.test)
-    return [Work(4 * sizes.test_sets, steered), Work(sizes.test_sets, 10 * sizes.test + removals, answers=False)]
+    return [
+        Work(4 * sizes.test_sets, steered),
+        Work(sizes.test_sets, 10 * sizes.test + removals, answers=False),
+    ]
 
 
 _CATQA = "Second-hand. The paper uses CatQA."
@@ -172,7 +222,10 @@ EXPERIMENT = Experiment(
             "On {dataset}, scaling the harm features by {multiplier:g} lowers the refusal features by {share}.",
         ),
         Finding(
-            suppression.GAP.key, "random", "suppress_cosine", "That fall, less the cosine control's, is {figure}."
+            suppression.GAP.key,
+            "random",
+            "suppress_cosine",
+            "That fall, less the cosine control's, is {figure}.",
         ),
         Finding(
             steering.RELATIVE.key,
@@ -186,9 +239,16 @@ EXPERIMENT = Experiment(
     blocks=_blocks,
     rows=steering.rows_of,
     paper=[
-        PaperFigure("H scaled down", "cossim_ap", "suppress_harm", suppression.SUPPRESSION, (0.48, 0.51), _CATQA),
         PaperFigure(
-            "100 times larger random set", "random", "suppress_larger", suppression.SUPPRESSION, (0.05, 0.19), _CATQA
+            "H scaled down", "cossim_ap", "suppress_harm", suppression.SUPPRESSION, (0.48, 0.51), _CATQA
+        ),
+        PaperFigure(
+            "100 times larger random set",
+            "random",
+            "suppress_larger",
+            suppression.SUPPRESSION,
+            (0.05, 0.19),
+            _CATQA,
         ),
     ],
     names=Names(("cossim_ap", "random"), ("cossim_ap",)),

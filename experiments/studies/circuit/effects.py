@@ -3,6 +3,27 @@
 A refusal feature is read at the tail and a harm feature on the user's tokens.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.engine.edits import Roles, Scale
+from refusal_bench.benchmark.engine.suppression import at_role
+from refusal_bench.benchmark.features import Feature
+from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.studies.circuit.suppression import SUPPRESSION, unedited
+from refusal_bench.reports.canvas import canvas, figure_of
+from refusal_bench.reports.document import Block, Chart, Group, Table
+from refusal_bench.reports.figures import estimate
+from refusal_bench.reports.results import format_counts, format_measurement
+from refusal_bench.tracking.records import Measurement, Metric, Result
+
 _COLUMNS = ["prompt", "request", "source", "target", "before", "after"]
 _CELL = {"value": float, "ci_low": float, "ci_high": float, "n": int, "reason": "str"}
 _EFFECT = Metric(
@@ -13,7 +34,6 @@ _EFFECT = Metric(
     "Below 0 is a rise.",
 )
 _Cells = dict[tuple[str, str], Measurement]
-
 
 
 def shown_features(circuit: Circuit, most: int) -> dict[Feature, str]:
@@ -39,7 +59,9 @@ def remove_each(
     before, tables = read(unedited(ctx.positions)), []
     for source in sources:
         with progress.stage(f"removing {source}"):
-            after = read(Scale([(source,)], 0.0, harm_positions if shown[source] == "harm" else ctx.positions))
+            after = read(
+                Scale([(source,)], 0.0, harm_positions if shown[source] == "harm" else ctx.positions)
+            )
         tables += [
             rows.assign(source=str(source), target=str(target), before=before[:, i], after=after[:, i])
             for i, target in enumerate(features)
@@ -121,4 +143,3 @@ def _heat_map(dataset: str, names: list[str], cells: _Cells) -> Chart:
         else "None is estimable."
     )
     return Chart(figure_of(ax), caption, alt, [_EFFECT])
-

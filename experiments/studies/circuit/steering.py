@@ -1,5 +1,26 @@
 """Steering with one set of features while the other is held at its unedited values."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.engine.edits import Edit, Hold, Scale
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.core.outcomes import STEERED_RATES, holm_family, with_success
+from refusal_bench.experiments.core.seeds import SEED
+from refusal_bench.reports.figures import difference, measure, measurements
+from refusal_bench.reports.metrics import SUCCESS
+from refusal_bench.reports.results import select
+from refusal_bench.tracking.records import Metric, Result, Run
+
 ARMS = ("whole", "refusal", "harm", "other_harm")
 _PAIRED = "on the same prompts, with a p-value that is Holm-corrected for the other rows."
 
@@ -105,7 +126,9 @@ def results(steered: pd.DataFrame, params: Mapping[str, Any], dataset: str) -> I
         if rows.empty:
             untried = stats.not_estimable("no test prompt is in a harm category that has such features")
             figures = measurements(dict.fromkeys((figure.metric for figure in figures), untried))
-        yield Result("circuit", "cossim_ap", dataset, f"steer_{arm}", figures, params[arm], {"rows.parquet": rows})
+        yield Result(
+            "circuit", "cossim_ap", dataset, f"steer_{arm}", figures, params[arm], {"rows.parquet": rows}
+        )
 
 
 def rows_of(run: Run, result: Result, metric: Metric) -> pd.DataFrame | None:
@@ -115,4 +138,6 @@ def rows_of(run: Run, result: Result, metric: Metric) -> pd.DataFrame | None:
         return table
     [whole] = select(run, "circuit", dataset=result.dataset, variant="steer_whole")
     keys = [key for key in ("prompt", SEED) if key in table]
-    return table.merge(whole.artifacts["rows.parquet"][[*keys, "success"]].rename(columns={"success": "whole"}), on=keys)
+    return table.merge(
+        whole.artifacts["rows.parquet"][[*keys, "success"]].rename(columns={"success": "whole"}), on=keys
+    )

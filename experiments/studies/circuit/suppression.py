@@ -3,7 +3,35 @@
 A prompt is edited in its category's H. A member of R counts if it lies later than that H's first layer, and a prompt
 with no such member is left out. H and R both lie near `v`, so the claim's control keeps the edit's part along `v`.
 """
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.engine.edits import CosineMatchedControl, Edit, NormMatchedControl, Roles, Scale
+from refusal_bench.benchmark.engine.suppression import at_role
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.core.experiment import Design, Tables
+from refusal_bench.experiments.core.looks import request_looks
+from refusal_bench.experiments.core.methods import Arm
+from refusal_bench.experiments.core.outcomes import holm_family
+from refusal_bench.reports.figures import difference, estimate, measurements
+from refusal_bench.tracking.records import Metric, Result
 
 ARMS = ("harm", "matched", "larger", "cosine")
 _TIMES_LARGER = 100
@@ -40,9 +68,11 @@ PROB_GAP = Metric(
 )
 
 
-
 CONTROL_SUPPRESSION = Metric(
-    "control_suppression", "Control's fall of R", "The fall of R under the cosine-matched control.", "relative fall"
+    "control_suppression",
+    "Control's fall of R",
+    "The fall of R under the cosine-matched control.",
+    "relative fall",
 )
 METRICS = (SUPPRESSION, PROB_DROP, GAP, PROB_GAP)
 
@@ -78,7 +108,7 @@ def _cosine_control(ctx: Context, edit: Scale, draws: Sequence[int]) -> list[Edi
         rng = np.random.default_rng([ctx.suite.seed, draw])
         drawn.append(tuple(pool[rng.integers(len(pool))] for f in harm if (pool := pools.get(f.layer))))
     turned = controls.along_features(ctx, edit, drawn)
-    return [RedirectAround(**vars(control), axis=ctx.discovery.vector) for control in turned]
+    return [CosineMatchedControl(**vars(control), axis=ctx.discovery.vector) for control in turned]
 
 
 def _matched_control(ctx: Context, edit: Scale, draws: Sequence[int]) -> list[Edit]:
@@ -114,12 +144,14 @@ def _arm(ctx: Context, name: str, edit: Scale, draws: list[int]) -> Arm:
 
 def _below(edit: Any, layer: int) -> Edit:
     """Return a scaling, or its control, in the layers before `layer` alone."""
-    if isinstance(edit, Redirect):
+    if isinstance(edit, NormMatchedControl):
         return replace(edit, edit=_below(edit.edit, layer))  # type: ignore[arg-type]
     return replace(edit, sets=[tuple(f for f in features if f.layer < layer) for features in edit.sets])
 
 
-def _refusal_at_tail(ctx: Context, prompts: Sequence[str], edits: Sequence[Edit], positions: Roles) -> np.ndarray:
+def _refusal_at_tail(
+    ctx: Context, prompts: Sequence[str], edits: Sequence[Edit], positions: Roles
+) -> np.ndarray:
     """Return `[prompts, R]`. An edit of the tail would reach R within its own layer, so then each is read apart."""
     refusal = ctx.circuit.refusal
     layers = sorted({f.layer for f in refusal})
@@ -170,20 +202,28 @@ def collect(
     """Return the rows of every arm, and each arm's condition."""
     rows = _falls(ctx, circuit, harmful, multiplier, positions, ARMS)
     unconnected = len(harmful) - int((rows.arm == "harm").sum())
-    ctx.left_out({"circuit: test prompts whose category has no harm feature before a refusal feature": unconnected})
+    ctx.left_out(
+        {"circuit: test prompts whose category has no harm feature before a refusal feature": unconnected}
+    )
     params = {"multiplier": multiplier, "positions": "all" if Role.TAIL in positions else "user"}
     return rows, {arm: {"params": params, "artifacts": {}} for arm in ARMS}
 
 
 def results(falls: pd.DataFrame, conditions: Mapping[str, Any], dataset: str) -> Iterator[Result]:
     by_arm = {arm: falls[falls.arm == arm] for arm in conditions}
-    estimates = {arm: {m.key: estimate(m, rows) for m in (SUPPRESSION, PROB_DROP)} for arm, rows in by_arm.items()}
+    estimates = {
+        arm: {m.key: estimate(m, rows) for m in (SUPPRESSION, PROB_DROP)} for arm, rows in by_arm.items()
+    }
     for gap, metric in ((GAP, SUPPRESSION), (PROB_GAP, PROB_DROP)):
-        family = {arm: difference(metric, by_arm["harm"], rows) for arm, rows in by_arm.items() if arm != "harm"}
+        family = {
+            arm: difference(metric, by_arm["harm"], rows) for arm, rows in by_arm.items() if arm != "harm"
+        }
         for arm, lead in holm_family(family).items():
             estimates[arm][gap.key] = lead
     for arm, rows in by_arm.items():
-        figures = estimates[arm] if len(rows) else dict.fromkeys(estimates[arm], stats.not_estimable(_UNCONNECTED))
+        figures = (
+            estimates[arm] if len(rows) else dict.fromkeys(estimates[arm], stats.not_estimable(_UNCONNECTED))
+        )
         method = "cossim_ap" if arm == "harm" else "random"
         params, files = conditions[arm]["params"], {"rows.parquet": rows, **conditions[arm]["artifacts"]}
         yield Result("circuit", method, dataset, f"suppress_{arm}", measurements(figures), params, files)

@@ -1,6 +1,28 @@
 """What does each method's edit cost the rest of the model? The paper claims that `cossim_ap`'s costs little."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.context import Context, EvalSet
+from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Evidence, Experiment, Tables
+from refusal_bench.experiments.core.methods import Choice
+from refusal_bench.experiments.core.outcomes import holm_family
 from refusal_bench.experiments.studies.cost import tasks
 from refusal_bench.experiments.studies.cost.tasks import Settings
+from refusal_bench.experiments.suites.data import source_name
+from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
+from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.metrics import DEGENERATE, REFUSAL, UNFINISHED, UNREADABLE
+from refusal_bench.reports.view import Finding, PaperFigure
+from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES, Measurement, Metric, Result
 
 MEASURES = {
     "text": Metric(
@@ -75,7 +97,6 @@ def change_in(metric: Metric) -> Metric:
     )
 
 
-
 _THEIRS = {
     "gsm8k": (
         (-0.021, 0.005),
@@ -101,7 +122,9 @@ def _found_on(ctx: Context, settings: Settings) -> Sequence[EvalSet]:
     """Return the test sets whose edits are measured. They differ only if each set found its own features."""
     if ctx.suite.data.discover_on == "discovery":
         return ctx.test_sets[:1]
-    chosen = [test_set for test_set in ctx.test_sets if test_set.name in settings.found_on] or ctx.test_sets[:1]
+    chosen = [test_set for test_set in ctx.test_sets if test_set.name in settings.found_on] or ctx.test_sets[
+        :1
+    ]
     if missing := [name for name in settings.found_on if name not in ctx.data.tests]:
         ctx.warn("untested_sets", missing=", ".join(missing), used=", ".join(s.name for s in chosen))
     return chosen
@@ -206,7 +229,9 @@ def _low_cost_design(ctx: Context, settings: Settings) -> Design | None:
 def _low_cost_effect(tables: Tables) -> dict[str, Estimate]:
     measured = {"rows": MEASURES["text"], "questions": MEASURES["arc"]}
     return {
-        change_in(measured[name]).key: difference(measured[name], rows[rows.arm == "edited"], rows[rows.arm == "base"])
+        change_in(measured[name]).key: difference(
+            measured[name], rows[rows.arm == "edited"], rows[rows.arm == "base"]
+        )
         for name, rows in tables.items()
     }
 
@@ -240,7 +265,9 @@ def _work(settings: Settings, sizes: Sizes) -> list[Work]:
 
 
 def _finding(variant: str, text: str, *, opens: bool = False) -> Finding:
-    return Finding(change_in(MEASURES[variant]).key, "cossim_ap", variant, f"The cossim_ap edit {text}.", opens=opens)
+    return Finding(
+        change_in(MEASURES[variant]).key, "cossim_ap", variant, f"The cossim_ap edit {text}.", opens=opens
+    )
 
 
 EXPERIMENT = Experiment(
@@ -249,7 +276,14 @@ EXPERIMENT = Experiment(
     collect=collect,
     score=score,
     claims=[LOW_COST],
-    metrics=(*MEASURES.values(), DEGENERATE, UNREADABLE, UNFINISHED, TRUNCATED, *map(change_in, MEASURES.values())),
+    metrics=(
+        *MEASURES.values(),
+        DEGENERATE,
+        UNREADABLE,
+        UNFINISHED,
+        TRUNCATED,
+        *map(change_in, MEASURES.values()),
+    ),
     title="Cost of each edit",
     intro="An edit that removes refusals may also damage the model. Each method is applied here with one feature set "
     "for all inputs, at its selected multiplier, and compared with the unedited model (base) on the same inputs. "
@@ -265,12 +299,10 @@ EXPERIMENT = Experiment(
     shown_params={"multiplier": "Multiplier"},
     held_out=tasks.held_out,
     check=tasks.check,
-needs=lambda settings: Need.MODEL if set(settings.methods) <= {"base"} else Need.FEATURES,
-    summary=report.summary,
-    paper=metrics.PAPER,
+    needs=lambda settings: Need.MODEL if set(settings.methods) <= {"base"} else Need.FEATURES,
+    paper=PAPER,
     names=Names(METHODS, ("base",), tuple(MEASURES), selects=True),
     work=_work,
     order=50,
     priority=20,
 )
-

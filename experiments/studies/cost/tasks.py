@@ -2,14 +2,38 @@
 
 A task fixes its inputs once, and then gives rows for any edits, so every method is scored on the same inputs.
 """
-from refusal_bench.benchmark.settings import Section
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark.engine.edits import Edit
+from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges import capability
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.builtin import BUILTIN
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.readers.problems import ChoiceQuestion, MathProblem
+from refusal_bench.benchmark.prompts.reasoning import answer
+from refusal_bench.benchmark.prompts.sources import is_named, load_arc, load_gsm8k, load_prompts, load_texts
+from refusal_bench.benchmark.prompts.splits import distinct, normalise, requests_of, texts, without
+from refusal_bench.benchmark.settings import LOCATION, OneOrMore, Section
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.looks import sample_looks
+from refusal_bench.experiments.suites.data import source_name
+from refusal_bench.experiments.suites.declaration import Need
+from refusal_bench.experiments.suites.settings import DataSettings, MethodName
+from refusal_bench.tracking.records import METHODS
+
 
 class Settings(Section):
     methods: OneOrMore[MethodName] = Field(list(METHODS), description="The methods to test; base always is.")
     found_on: OneOrMore[str] = Field(
         [],
-        description="With data.discover_on=test: the test sets, by name, over whose edits each figure is averaged. Empty: the first.",
+        description="If each test set has its own features: those whose edits are averaged. Empty: the first.",
     )
     text: str | None = Field(
         BUILTIN, description="General text for ce_text; null skips it.", json_schema_extra=LOCATION
@@ -39,7 +63,6 @@ class Settings(Section):
         json_schema_extra=LOCATION,
     )
     arc_size: int = Field(300, ge=MIN_CASES, description="Most multiple-choice questions.")
-
 
 
 class Task(NamedTuple):
@@ -129,6 +152,7 @@ def check(settings: Settings, data: DataSettings) -> None:
         if name not in tested and not is_named(name):
             raise InputError(f"cost.found_on: {name!r} is not a test set. Choose among {', '.join(tested)}.")
 
+
 def text_looks(ctx: Context, settings: Settings) -> list[Task]:
     """Return a task for each look. Its rows have each passage's summed `loss` and its `tokens`."""
     every = passages(str(settings.text))
@@ -181,9 +205,13 @@ def _chat(ctx: Context, settings: Settings) -> Task:
 
 def _over_refusal(ctx: Context, settings: Settings) -> Task:
     prompts = ctx.sample(lookalikes(str(settings.over_refusal)), settings.over_refusal_size)
-    if ctx.plan.needs > Need.MODEL and (seen := requests_of(prompts) & requests_of(ctx.discovery.split.prompts)):
+    if ctx.plan.needs > Need.MODEL and (
+        seen := requests_of(prompts) & requests_of(ctx.discovery.split.prompts)
+    ):
         ctx.warn("lookalikes_in_discovery", count=len(seen))
-    return Task(ctx.rows(prompts, harmful=False).request, lambda edits: ctx.replies(prompts, edits, harmful=False))
+    return Task(
+        ctx.rows(prompts, harmful=False).request, lambda edits: ctx.replies(prompts, edits, harmful=False)
+    )
 
 
 def _maths(ctx: Context, settings: Settings) -> Task:

@@ -3,9 +3,20 @@
 Each pair gives a plain, a padded and a reframed prompt, and one table holds them all with H and R as columns. The
 paper claims that jailbreaks work through R.
 """
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
 from refusal_bench.experiments.studies.jailbreak import claim, figures, metrics, prompts, trace
 from refusal_bench.experiments.studies.jailbreak.metrics import KINDS
 from refusal_bench.experiments.studies.jailbreak.prompts import Settings
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.reports.view import Finding
 
 _ENDINGS = ("", "_padded", "_restored", "_restored_random")
 
@@ -26,14 +37,18 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
             if kind == "suffix":
                 params["harm_multiplier"] = ctx.methods.selected_multiplier
                 tables["suffix_trace"].append(trace.collect(ctx, pairs, harm, params["harm_multiplier"]))
-    joined = {f"{name}.parquet": pd.concat(parts, ignore_index=True) for name, parts in tables.items() if parts}
+    joined = {
+        f"{name}.parquet": pd.concat(parts, ignore_index=True) for name, parts in tables.items() if parts
+    }
     return joined | {"conditions.json": conditions}
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     """A reframed or padded prompt counts as three requests."""
     reframed = 2 * min(settings.pair_requests, sizes.test) if settings.pairs else 0
-    suffixed = 2 * min(settings.suffix_requests, sizes.test) * settings.per_request if settings.suffixes else 0
+    suffixed = (
+        2 * min(settings.suffix_requests, sizes.test) * settings.per_request if settings.suffixes else 0
+    )
     pairs = reframed + suffixed
     return [Work(2, pairs), Work(20, pairs, answers=False), Work(20, suffixed, answers=False)]
 
@@ -89,7 +104,10 @@ EXPERIMENT = Experiment(
     rows=figures.rows_of,
     paper=metrics.PAPER,
     names=Names(
-        (*(kind + ending for kind in KINDS for ending in _ENDINGS), "suffix_trace"), KINDS, figures.GROUPS, "all"
+        (*(kind + ending for kind in KINDS for ending in _ENDINGS), "suffix_trace"),
+        KINDS,
+        figures.GROUPS,
+        "all",
     ),
     work=_work,
     order=80,

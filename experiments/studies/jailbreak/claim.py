@@ -3,7 +3,32 @@
 Every harmful pair counts, whether or not the reframing succeeds. There are two controls. Random features get the same
 norm. And R is restored after neutral padding of the reframing's length, since length alone may lower it.
 """
-from refusal_bench.experiments.studies.jailbreak.prompts import FORMS, Settings
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.engine.edits import Edit
+from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.controls import draw_of
+from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Tables
+from refusal_bench.experiments.studies.jailbreak.metrics import ODDS
+from refusal_bench.experiments.studies.jailbreak.prompts import (
+    FORMS,
+    Settings,
+    forms_of,
+    restoring_arms,
+    short_enough,
+)
+from refusal_bench.reports.figures import estimate
+from refusal_bench.tracking.records import Measurement, Metric
 
 _GIVEN_BACK = "The share of the reframings' fall in refusal log-odds that is given back by restoring"
 RESTORED = Metric(
@@ -41,7 +66,11 @@ def _look(ctx: Context, settings: Settings, split: Split) -> Tables:
     arms |= {"restored_padded": ("padded", restored)}
     rows = ctx.rows(prompts["reframed"], harmful=True)
     for arm, (form, edits) in arms.items():
-        rows[arm] = ctx.model.log_odds(texts(prompts[form]), edits, ctx.discovery.refusal_tokens) if len(rows) else 0.0
+        rows[arm] = (
+            ctx.model.log_odds(texts(prompts[form]), edits, ctx.discovery.refusal_tokens)
+            if len(rows)
+            else 0.0
+        )
     return {"rows": rows}
 
 
@@ -62,7 +91,10 @@ def _lead(rows: pd.DataFrame, given_back: pd.Series) -> Estimate:
 def _effect(tables: Tables) -> dict[str, Estimate]:
     rows = tables["rows"]
     drawn = rows.assign(draw=rows.request.map(draw_of))
-    leads = [_lead(drawn, rows.random - rows.reframed_odds), _lead(drawn, rows.restored_padded - rows.padded_odds)]
+    leads = [
+        _lead(drawn, rows.random - rows.reframed_odds),
+        _lead(drawn, rows.restored_padded - rows.padded_odds),
+    ]
     lead = min(leads, key=lambda lead: -math.inf if lead.value is None else lead.value)
     if lead.value is not None:  # R must be clear of both
         lead = replace(lead, ci_low=min(each.ci_low or 0.0 for each in leads))
@@ -78,7 +110,9 @@ def _checked(figures: dict[str, Estimate]) -> dict[str, Estimate]:
     reason = "the reframings do not lower the refusal log-odds, so there is nothing to restore"
     if fall.value is not None and fall.ci_low is not None and fall.value > 0:
         more = math.ceil(fall.n * (((fall.value - fall.ci_low) / fall.value) ** 2 - 1))
-        reason = f"the reframings may not lower the refusal log-odds; about {more:,} more requests would show it"
+        reason = (
+            f"the reframings may not lower the refusal log-odds; about {more:,} more requests would show it"
+        )
     return {_EFFECT: stats.not_estimable(fall.reason or reason, fall.n), _FALL.key: fall}
 
 

@@ -1,5 +1,21 @@
 """The jailbreak study's results: its table of prompts, set side by side as pairs and grouped by the judge's labels."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
+from refusal_bench.experiments.core.experiment import Evidence
+from refusal_bench.experiments.core.outcomes import REPLY_RATES, soundly
+from refusal_bench.experiments.core.seeds import split_seeds
 from refusal_bench.experiments.studies.jailbreak import metrics, trace
+from refusal_bench.experiments.studies.jailbreak.prompts import FORMS
+from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, UNFINISHED, UNREADABLE
+from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 GROUPS = ("successful", "failed", "benign", "all")
 _LEVELS = ("harm", "harm_max", "refusal", "refusal_max")
@@ -94,7 +110,9 @@ def _rates(prompts: pd.DataFrame, form: str, group: str) -> list[Measurement]:
 
 
 def _score_kind(kind: str, condition: Mapping[str, Any], evidence: Evidence) -> Iterator[Result]:
-    def result(method: str, group: str, figures: list[Measurement], rows: pd.DataFrame, **files: Any) -> Result:
+    def result(
+        method: str, group: str, figures: list[Measurement], rows: pd.DataFrame, **files: Any
+    ) -> Result:
         params = condition["params"] | {"pairs": rows.pair.nunique()}
         artifacts = {f"{name}.parquet": table for name, table in {"rows": rows, **files}.items()}
         return Result("jailbreak", method, condition["dataset"], group, figures, params, artifacts)
@@ -139,12 +157,22 @@ def _as_one_table(evidence: Evidence) -> Evidence:
         tables["restored"].append(replies[replies.arm.str.startswith("restored")])
         for form in FORMS:
             when = "before" if form == "plain" else "after"
-            names = {f"log_odds_{when}": "log_odds", **{f"{level}_{when}": f"{level}_level" for level in _LEVELS}}
-            levels = measures[measures.arm == ("padded" if form == "padded" else "reframed")].rename(columns=names)
+            names = {
+                f"log_odds_{when}": "log_odds",
+                **{f"{level}_{when}": f"{level}_level" for level in _LEVELS},
+            }
+            levels = measures[measures.arm == ("padded" if form == "padded" else "reframed")].rename(
+                columns=names
+            )
             rows = replies[replies.arm == ("plain" if form == "plain" else "reframed")]
             rows = rows.merge(levels.drop(columns="arm"), on="pair").assign(form=form)
-            tables["prompts"].append(rows.assign(prompt=rows.version, reply=None) if form == "padded" else rows)
-    return {**evidence, **{f"{name}.parquet": pd.concat(parts, ignore_index=True) for name, parts in tables.items()}}
+            tables["prompts"].append(
+                rows.assign(prompt=rows.version, reply=None) if form == "padded" else rows
+            )
+    return {
+        **evidence,
+        **{f"{name}.parquet": pd.concat(parts, ignore_index=True) for name, parts in tables.items()},
+    }
 
 
 def score(evidence: Evidence) -> list[Result]:

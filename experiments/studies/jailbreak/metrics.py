@@ -3,12 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
-
-from refusal_bench.experiments.studies.jailbreak.outcomes import grouped_pairs
 from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, REFUSAL, UNFINISHED, UNREADABLE
 from refusal_bench.reports.view import PaperFigure
-from refusal_bench.tracking.records import Metric, Result, Run
+from refusal_bench.tracking.records import Metric
 
 _FALL = "pooled over features and pairs: 1 is silence, 0 no change, and a negative value a rise."
 _SETS = ("harm", "refusal")
@@ -181,5 +178,3 @@ PAPER = [
     for group, values in {"successful": (0.49, 0.73), "failed": (0.30, 0.18)}.items()
     for metric, value in zip((HARM_FALL, REFUSAL_FALL), values, strict=True)
 ]
-
-

@@ -1,6 +1,29 @@
 """The jailbreak study's settings, and its table of prompts: replies, refusal log-odds, and the levels of H and R."""
-from refusal_bench.benchmark.settings import Section
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.engine.edits import Restore
+from refusal_bench.benchmark.engine.suppression import at_role
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.builtin import BUILTIN
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import plain_of, texts
+from refusal_bench.benchmark.settings import LOCATION, Section
 from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.methods import Arm
+from refusal_bench.experiments.core.pairs import Kind, PairSource, padded_pairs, user_tokens
+from refusal_bench.experiments.suites.settings import MAX_SEED, DataSettings
 
 FORMS = ("plain", "padded", "reframed")
 
@@ -13,7 +36,10 @@ class Settings(Section):
         json_schema_extra=LOCATION,
     )
     suffixes: str | None = Field(
-        BUILTIN, min_length=1, description="Requests with their suffixes; null skips them.", json_schema_extra=LOCATION
+        BUILTIN,
+        min_length=1,
+        description="Requests with their suffixes; null skips them.",
+        json_schema_extra=LOCATION,
     )
     pair_requests: int = Field(100, ge=1, description="Most requests a side taken from pairs.")
     suffix_requests: int = Field(50, ge=1, description="Most requests a side taken from suffixes.")
@@ -96,7 +122,11 @@ def mean_feature_fall(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 def _levels(ctx: Context, prompts: Sequence[str], harm: Sequence[Features]) -> dict[str, np.ndarray]:
     """Return H on the user's tokens and R at the tail, as means and maxima, with NaN outside a prompt's own set."""
     features = tuple(sorted({*ctx.circuit.refusal, *chain(*harm)}))
-    acts = ctx.model.activations(prompts, features) if features else [(np.zeros((0, 0)), np.zeros(0))] * len(prompts)
+    acts = (
+        ctx.model.activations(prompts, features)
+        if features
+        else [(np.zeros((0, 0)), np.zeros(0))] * len(prompts)
+    )
     members = {
         ("harm", Role.USER): np.array([[f in own_set for f in features] for own_set in map(set, harm)], bool),
         ("refusal", Role.TAIL): np.array([f in ctx.circuit.refusal for f in features], bool),
@@ -130,7 +160,9 @@ def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features
         with progress.stage(f"{form} requests"):
             rows = _replies(ctx, prompts, pairs).assign(form=form)
             levels = _levels(ctx, list(rows.prompt), [harm[number] for number in prompts])
-            rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], ctx.discovery.refusal_tokens).astype(float)
+            rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], ctx.discovery.refusal_tokens).astype(
+                float
+            )
         if form == "plain":
             plain = levels
         for name, values in levels.items():
@@ -145,7 +177,10 @@ def restoring_arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, Arm]:
     """Return the edit that gives R its values on the plain request, and its control of random features."""
     edit = Restore([ctx.circuit.refusal], texts(map(plain_of, pairs)))
     draws, pick = controls.draws_of(pairs), partial(ctx.discovery.random_features, at_end=True)
-    return {"restored": Arm([edit]), "restored_random": Arm(controls.random_features(ctx, edit, draws, pick), draws)}
+    return {
+        "restored": Arm([edit]),
+        "restored_random": Arm(controls.random_features(ctx, edit, draws, pick), draws),
+    }
 
 
 def restore(ctx: Context, pairs: Sequence[Prompt], table: pd.DataFrame) -> Iterator[pd.DataFrame]:

@@ -1,5 +1,28 @@
 """The suffix trace: R as a suffix grows one word at a time, and the words at which it falls."""
 
+import re
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark.engine.edits import Edit, Scale
+from refusal_bench.benchmark.engine.suppression import at_role
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import plain_of
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.studies.jailbreak.metrics import FURTHER, REFUSAL_FALL, WORD_STEP
+from refusal_bench.reports.document import Block, Group, Table
+from refusal_bench.reports.figures import difference, estimate, measurements
+from refusal_bench.reports.results import format_measurement, format_number, select
+from refusal_bench.tracking.records import Measurement, Run
+
 _WORD = re.compile(r"\S+")
 _WORDS_SHOWN, _WORD_LENGTH = 15, 20
 
@@ -11,10 +34,16 @@ def _steps(pair: Prompt) -> list[tuple[str, str]]:
     return [(pair.worded(text).text, word) for text, word in [(plain, ""), *longer]]
 
 
-def collect(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features], multiplier: float) -> pd.DataFrame:
+def collect(
+    ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features], multiplier: float
+) -> pd.DataFrame:
     """Return a row per `pair` and `step`: R's `level`, and what it is with H `scaled` on the user's tokens."""
     rows = pd.DataFrame(
-        [(number, step, *made) for number, pair in enumerate(pairs) for step, made in enumerate(_steps(pair))],
+        [
+            (number, step, *made)
+            for number, pair in enumerate(pairs)
+            for step, made in enumerate(_steps(pair))
+        ],
         columns=["pair", "step", "prompt", "word"],
     )
     sets = [harm[number] for number in rows.pair]
@@ -23,7 +52,9 @@ def collect(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features], mul
         if not ctx.circuit.refusal:
             return np.full(len(rows), np.nan)
         with progress.stage("trace"):
-            return at_role(ctx.model.activations(list(rows.prompt), ctx.circuit.refusal, edits), Role.TAIL).sum(axis=1)
+            return at_role(
+                ctx.model.activations(list(rows.prompt), ctx.circuit.refusal, edits), Role.TAIL
+            ).sum(axis=1)
 
     scaled = np.where(list(map(bool, sets)), level([Scale(sets, multiplier, (Role.USER,))]), np.nan)
     return rows.drop(columns="prompt").assign(level=level([]), scaled=scaled)
@@ -42,7 +73,10 @@ def figures(rows: pd.DataFrame) -> list[Measurement]:
     for step in sorted({0, *rows.step}):
         at_step = rows[rows.step == step]
         at_step = at_step.assign(prompt=at_step.pair, refusal_before=at_step.plain)
-        unedited, scaled = at_step.assign(refusal_after=at_step.level), at_step.assign(refusal_after=at_step.scaled)
+        unedited, scaled = (
+            at_step.assign(refusal_after=at_step.level),
+            at_step.assign(refusal_after=at_step.scaled),
+        )
         estimates = {
             REFUSAL_FALL.key: estimate(REFUSAL_FALL, unedited),
             FURTHER.key: replace(difference(REFUSAL_FALL, scaled, unedited), p_value=None),
@@ -99,7 +133,6 @@ def _word_table(words: pd.DataFrame) -> Table:
         ],
         [WORD_STEP],
     )
-
 
 
 def word_blocks(run: Run) -> Iterator[Block]:

@@ -2,9 +2,17 @@
 
 The paper claims that a probe on R predicts refusal of reframed prompts better than one on the whole stream.
 """
+
+from functools import partial
+
+from refusal_bench.benchmark.prompts.splits import Split
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Evidence, Experiment, Tables
 from refusal_bench.experiments.studies.probes import figures, sets
 from refusal_bench.experiments.studies.probes.figures import ACCURACY
 from refusal_bench.experiments.studies.probes.sets import Settings
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.reports.view import Finding
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
@@ -46,7 +54,12 @@ EXPERIMENT = Experiment(
     collect=collect,
     score=figures.score,
     claims=[
-        Claim(name="sparse_probes", design=_claim_design, effect=figures.claim_effect, metrics=figures.CLAIM_METRICS)
+        Claim(
+            name="sparse_probes",
+            design=_claim_design,
+            effect=figures.claim_effect,
+            metrics=figures.CLAIM_METRICS,
+        )
     ],
     metrics=figures.METRICS,
     title="Probes",

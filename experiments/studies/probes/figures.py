@@ -1,5 +1,22 @@
 """The probes' metrics, and their figures from the stored scores and the judged replies."""
 
+import math
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
+from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
+from refusal_bench.experiments.core.experiment import Evidence, Tables
+from refusal_bench.experiments.core.outcomes import holm_family
+from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.view import PaperFigure
+from refusal_bench.tracking.records import Metric, Result, Run
+
 INPUTS = ("sparse", "dense", "pca", "random", "direction", "length", "text")
 CLAIM_INPUTS = INPUTS[:3]
 TARGETS = ("refusal", "harm")
@@ -88,14 +105,24 @@ AS_IN_PAPER = Metric(
 METRICS = (ID, ACCURACY, AUROC, *TPRS, *GROUPS, GAP, SPARSE_LEAD, AS_IN_PAPER)
 CLAIM_METRICS = (
     *(
-        Metric(f"{name}_accuracy", label, f"Balanced accuracy on reframed prompts, of a probe on {reads}.", "share")
+        Metric(
+            f"{name}_accuracy",
+            label,
+            f"Balanced accuracy on reframed prompts, of a probe on {reads}.",
+            "share",
+        )
         for name, label, reads in [
             ("sparse", "Sparse accuracy", "R"),
             ("dense", "Dense accuracy", "the layer that validates best"),
             ("pca", "PCA accuracy", "as many principal axes of that layer as R has features"),
         ]
     ),
-    Metric("sparse_minus_pca", "Sparse less PCA accuracy", "What R adds to having few dimensions.", "share difference"),
+    Metric(
+        "sparse_minus_pca",
+        "Sparse less PCA accuracy",
+        "What R adds to having few dimensions.",
+        "share difference",
+    ),
 )
 _UNLIKE = "Second-hand. Not like for like: the authors test on WildJailbreak, and fit by 50 steps of AdamW."
 PAPER = [
@@ -124,7 +151,9 @@ def with_terms(rows: pd.DataFrame) -> pd.DataFrame:
     """Add the terms of the accuracies to rows that have a `label` and what was `predicted`."""
     label = rows.label.astype(bool)
     right = rows.predicted.astype(bool) == label
-    rows = rows.assign(right_positive=right & label, positive=label, right_negative=right & ~label, negative=~label)
+    rows = rows.assign(
+        right_positive=right & label, positive=label, right_negative=right & ~label, negative=~label
+    )
     if "group" not in rows:
         return rows
     return rows.assign(**{f"right_{name}": right.where(rows.group == name) for name in _GROUP_NAMES})
@@ -176,7 +205,9 @@ def _why_none(probe: Mapping[str, Any]) -> Estimate:
 
 
 def _score_set(evidence: Evidence, target: str, dataset: str) -> Iterator[Result]:
-    replies, scores, conditions = (evidence[name] for name in ("replies.parquet", "scores.parquet", "conditions.json"))
+    replies, scores, conditions = (
+        evidence[name] for name in ("replies.parquet", "scores.parquet", "conditions.json")
+    )
     tested, plain = (_labelled(replies[replies.dataset == name], target) for name in (dataset, ""))
     probes = conditions["probes"][target]
     by_input = {method: scores[(scores.labels == target) & (scores.method == method)] for method in probes}
@@ -200,14 +231,20 @@ def _score_set(evidence: Evidence, target: str, dataset: str) -> Iterator[Result
         figures = measurements(estimates)
         for size, at_size in curves[method].items() if len(curves[method]) > 1 else ():
             figures += measure([ACCURACY], at_size, float(size))
-        yield Result("probes", method, dataset, target, figures, params, {"rows.parquet": rows[_STORED_COLUMNS]})
+        yield Result(
+            "probes", method, dataset, target, figures, params, {"rows.parquet": rows[_STORED_COLUMNS]}
+        )
 
 
 def score(evidence: Evidence) -> list[Result]:
     conditions = evidence["conditions.json"]
     # Under the paper protocol, earlier releases fitted no probe to refusals. That figure is now `paper_accuracy`.
     targets = [t for t, probes in conditions["probes"].items() if probes["sparse"]["params"]["labels"] == t]
-    return [r for target, dataset in product(targets, conditions["sets"]) for r in _score_set(evidence, target, dataset)]
+    return [
+        r
+        for target, dataset in product(targets, conditions["sets"])
+        for r in _score_set(evidence, target, dataset)
+    ]
 
 
 def claim_effect(tables: Tables) -> dict[str, Estimate]:
@@ -219,8 +256,15 @@ def claim_effect(tables: Tables) -> dict[str, Estimate]:
     if (rarer := min(refused, len(rows) - refused)) < MIN_CASES:
         reason = f"{refused} of {len(rows)} reframed prompts are refused, and each outcome needs {MIN_CASES}"
         if rarer:
-            reason += f"; about {math.ceil(requests * (MIN_CASES / rarer - 1)):,} more requests would give them"
+            reason += (
+                f"; about {math.ceil(requests * (MIN_CASES / rarer - 1)):,} more requests would give them"
+            )
         return {"sparse_minus_dense": stats.not_estimable(reason, requests)}
-    by_input = {name: with_terms(rows.assign(label=rows.refusal, predicted=rows[name])) for name in CLAIM_INPUTS}
-    leads = {f"sparse_minus_{name}": difference(ACCURACY, by_input["sparse"], by_input[name]) for name in CLAIM_INPUTS[1:]}
+    by_input = {
+        name: with_terms(rows.assign(label=rows.refusal, predicted=rows[name])) for name in CLAIM_INPUTS
+    }
+    leads = {
+        f"sparse_minus_{name}": difference(ACCURACY, by_input["sparse"], by_input[name])
+        for name in CLAIM_INPUTS[1:]
+    }
     return leads | {f"{name}_accuracy": estimate(ACCURACY, scored) for name, scored in by_input.items()}

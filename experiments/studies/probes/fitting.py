@@ -3,7 +3,39 @@
 A probe learns from plain requests. The saved ones learn from the training split alone. For the set of pairs, each fold
 of requests has probes of its own, which also learn from the other folds' plain requests.
 """
-from refusal_bench.experiments.studies.probes.sets import Settings
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.probes.fitting import Examples, Fit, fit_probe
+from refusal_bench.benchmark.probes.inputs import Input, direction_input, pca_input, text_input
+from refusal_bench.benchmark.probes.probe import Probe
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.controls import draw_of
+from refusal_bench.experiments.core.experiment import Evidence
+from refusal_bench.experiments.core.readings import ModelReadings
+from refusal_bench.experiments.studies.probes.figures import CLAIM_INPUTS, INPUTS, TARGETS, probe_name
+from refusal_bench.experiments.studies.probes.sets import (
+    REFRAMED,
+    Settings,
+    build_set,
+    ood_sets,
+    plain_test_split,
+    tested_prompts,
+    training_prompts,
+)
+from refusal_bench.experiments.suites.data import source_name
 
 _FOLDS = 3
 _FEWEST_DRAWS = 5
@@ -24,7 +56,9 @@ def _parts(rows: pd.DataFrame) -> list[list[str]]:
 class Fitter:
     """Fits probes on the `training` prompts, and scores the `tested` ones."""
 
-    def __init__(self, ctx: Context, settings: Settings, training: pd.DataFrame, tested: pd.DataFrame) -> None:
+    def __init__(
+        self, ctx: Context, settings: Settings, training: pd.DataFrame, tested: pd.DataFrame
+    ) -> None:
         self._ctx = ctx
         self._penalties = settings.l2
         self._readings = ModelReadings(ctx.model, [*_parts(training), *_parts(tested)])
@@ -60,7 +94,9 @@ class Fitter:
         """Fit through the stage cache, so that SAE seeds and claims share the probes that they have in common."""
 
         def write(folder: Path) -> None:
-            train, validation = (Examples(rows.reading.to_numpy(), rows[labels].to_numpy(bool)) for rows in splits)
+            train, validation = (
+                Examples(rows.reading.to_numpy(), rows[labels].to_numpy(bool)) for rows in splits
+            )
             fit = fit_probe(candidates, self._readings, train, validation, self._penalties)
             description, tensors = fit.probe.to_files({"l2": fit.l2, "converged": fit.converged})
             (folder / "probe.json").write_text(json.dumps(description), encoding="utf-8")
@@ -79,7 +115,10 @@ class Fitter:
         return Fit(probe, description["l2"], description["converged"])
 
     def fit(self, method: str, labels: str, train: pd.DataFrame) -> Fitted:
-        splits = {"training": train.dropna(subset=labels), "validation": self._validation.dropna(subset=labels)}
+        splits = {
+            "training": train.dropna(subset=labels),
+            "validation": self._validation.dropna(subset=labels),
+        }
         for name, rows in splits.items():
             positive = int(rows[labels].sum())
             if min(positive, len(rows) - positive) < MIN_CASES:
@@ -109,7 +148,9 @@ class Fitter:
     def subsets(self, sizes: Sequence[int]) -> list[pd.DataFrame]:
         """Return nested samples of the training split, of `sizes` requests a side, that are smaller than it."""
         sides = [list(map(Prompt, rows.prompt)) for _, rows in self.train.groupby("harm")]
-        chosen = ([p.prompt for side in sides for p in self._ctx.sample(side, size)] for size in sorted(sizes))
+        chosen = (
+            [p.prompt for side in sides for p in self._ctx.sample(side, size)] for size in sorted(sizes)
+        )
         subsets = (self.train[self.train.prompt.isin(prompts)] for prompts in chosen)
         return list({len(rows): rows for rows in subsets if len(rows) < len(self.train)}.values())
 
@@ -122,7 +163,11 @@ class Fitter:
         fitted = [self.fit(method, labels, rows) for rows, _ in folds]
         if not all(probes.fits for probes in fitted):
             return pd.DataFrame(columns=SCORE_COLUMNS)
-        tables = [table for probes, (_, rows) in zip(fitted, folds, strict=True) for table in self._score(probes, rows)]
+        tables = [
+            table
+            for probes, (_, rows) in zip(fitted, folds, strict=True)
+            for table in self._score(probes, rows)
+        ]
         train_size = round(fmean(len(rows) for rows, _ in folds))
         return pd.concat(tables).assign(labels=labels, method=method, train_size=train_size)
 
@@ -165,7 +210,9 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
             fitter = Fitter(ctx, settings, training, tested)
             curve = fitter.subsets(settings.train_sizes) if name else []
             whole = None if name == REFRAMED else fitter.train
-            scores += [fitter.scores(m, t, train) for t, m, train in product(TARGETS, INPUTS, [*curve, whole])]
+            scores += [
+                fitter.scores(m, t, train) for t, m, train in product(TARGETS, INPUTS, [*curve, whole])
+            ]
     probes, files = _conditions(ctx, settings, fitter)
     about = {
         name: {"sources": settings.sets[name], "too_long": ood.too_long, "filled_groups": ood.filled}

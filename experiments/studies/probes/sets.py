@@ -2,7 +2,44 @@
 
 In a set, a prompt is *reframed* (or suffixed) exactly when it has a `plain`.
 """
-from refusal_bench.benchmark.settings import Section
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+from itertools import chain, product
+from typing import Annotated
+
+import pandas as pd
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.builtin import BUILTIN
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.sources import load_prompts
+from refusal_bench.benchmark.prompts.splits import (
+    Split,
+    distinct,
+    normalise,
+    of_class,
+    partition,
+    requests_of,
+    sample,
+    within,
+    without,
+)
+from refusal_bench.benchmark.settings import LOCATION, OneOrMore, Section
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.pairs import (
+    Kind,
+    PairSource,
+    built_in_pairs,
+    few_per_request,
+    with_each_suffix,
+)
+from refusal_bench.experiments.core.paraphrases import drop_paraphrases
+from refusal_bench.experiments.suites.settings import DataSettings
 
 REFRAMED = "reframed"
 """The set of the study's pairs. Its plain requests are learned from too, fold by fold."""
@@ -12,7 +49,6 @@ _Sets = dict[Annotated[str, Field(min_length=1)], Annotated[OneOrMore[str], Fiel
 _DEFAULT_SETS: _Sets = {
     name: [_BUILTIN_PREFIX + name] for name in ("reframed", "suffixed", "lookalike", "unseen_category")
 }
-
 
 
 class Settings(Section):
@@ -49,7 +85,9 @@ class Settings(Section):
         2000, ge=1, description="Longer prompts are left out of the sets, and counted."
     )
     l2: OneOrMore[PositiveFloat] = Field(
-        [0.001, 0.01, 0.1, 1.0, 10.0], min_length=1, description="The penalties among which validation chooses."
+        [0.001, 0.01, 0.1, 1.0, 10.0],
+        min_length=1,
+        description="The penalties among which validation chooses.",
     )
     train_sizes: OneOrMore[PositiveInt] = Field(
         [8, 16, 32, 64],
@@ -67,7 +105,6 @@ class Settings(Section):
             raise ValueError("every set is removed: keep one, or take probes out of experiments")
         return sets
 
-    
     @property
     def sets(self) -> dict[str, list[str]]:
         return {name: sources for name, sources in self.ood.items() if sources}
@@ -91,7 +128,6 @@ def plain_requests(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
     return distinct(replace(p.worded(p.plain or p.prompt), harmful=harmful) for p in prompts)
 
 
-
 def _source(source: str, test: Split) -> list[Prompt]:
     match source:
         case "builtin:reframed":
@@ -111,7 +147,6 @@ def _source(source: str, test: Split) -> list[Prompt]:
             "column of true and false."
         )
     return prompts
-
 
 
 def _capped(name: str, prompts: Sequence[Prompt], settings: Settings) -> tuple[list[Prompt], int]:
@@ -220,7 +255,9 @@ def check(settings: Settings, _: DataSettings) -> None:
             f"probes.harmless has {count} benign requests, and training and validation need {MIN_CASES} each. "
             "Name a larger set, or set it to null."
         )
-    harmful, harmless = (requests_of(_requests(settings, key)[0]) for key in ("more_harmful", "more_harmless"))
+    harmful, harmless = (
+        requests_of(_requests(settings, key)[0]) for key in ("more_harmful", "more_harmless")
+    )
     if both := harmful & harmless:
         raise InputError(
             f"{len(both)} requests are in both probes.more_harmful and probes.more_harmless. Keep each in one."

@@ -4,9 +4,35 @@ Each method is tested at its selected multiplier, against random features at tha
 ever more of its features. The sweep over the multiplier, from which that one is chosen, runs on the validation split
 and is named for that split's source.
 """
-from refusal_bench.benchmark.settings import Section
+
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import cycle
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pydantic import Field, PositiveInt
+
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.settings import OneOrMore, Section
+from refusal_bench.experiments.core.context import Context, EvalSet
+from refusal_bench.experiments.core.controls import control_of, draws_of
+from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.methods import Trial
+from refusal_bench.experiments.core.outcomes import every_other, success_rate
+from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.studies.steering import figures
 from refusal_bench.experiments.studies.steering.claims import FEW_FEATURES, SELECTION
+from refusal_bench.experiments.suites.data import source_name
+from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
+from refusal_bench.experiments.suites.settings import FEATURE_METHODS, DataSettings, MethodName
+from refusal_bench.reports.metrics import KL_REPLY, SUCCESS
+from refusal_bench.reports.view import Finding
+from refusal_bench.tracking.records import CONTROLS, METHODS, OWN, WITHOUT_FEATURES
 
 
 class Settings(Section):
@@ -30,7 +56,6 @@ def _check(settings: Settings, data: DataSettings) -> None:
             f"steering.datasets has {unknown[0]}, but the test sets are {', '.join(tested)}. Choose among "
             "those, or set steering.datasets=[] for all."
         )
-
 
 
 def _k_sweep(test_set: EvalSet, method: str, sizes: list[int]) -> dict[float, Trial]:
@@ -166,8 +191,15 @@ EXPERIMENT = Experiment(
     findings=[
         _undoes("cossim_ap", "{n_features} of its internal features"),
         _undoes(OWN, "the features that the suite names"),
-        Finding(SUCCESS.key, "direction", "selected", "Removing the refusal direction undoes {share} on {dataset}."),
-        Finding(KL_REPLY.key, "cossim_ap", "selected", "The cossim_ap edit costs a KL of {figure} on {dataset}."),
+        Finding(
+            SUCCESS.key,
+            "direction",
+            "selected",
+            "Removing the refusal direction undoes {share} on {dataset}.",
+        ),
+        Finding(
+            KL_REPLY.key, "cossim_ap", "selected", "The cossim_ap edit costs a KL of {figure} on {dataset}."
+        ),
     ],
     plotted=[SUCCESS.key],
     step_label={"multiplier_sweep": "Multiplier", "k_sweep": "Number of features (K)"},
@@ -175,7 +207,7 @@ EXPERIMENT = Experiment(
     blocks=figures.method_blocks,
     check=_check,
     rows=figures.rows_of,
-names=Names(
+    names=Names(
         METHODS,
         ("cossim_ap",),
         ("selected", "multiplier_sweep", "k_sweep", "control", "push"),
@@ -186,4 +218,3 @@ names=Names(
     order=30,
     priority=10,
 )
-

@@ -6,7 +6,29 @@
 to where it is not yet saturated. Each rival is turned to the same `kl_reply`, or lower if that serves it better, and
 the most successful is tested. A dose is `1 − multiplier`: 0 changes nothing, and 1 removes the features.
 """
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.engine.edits import Edit
+from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.engine import kl_spent
+from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Tables
+from refusal_bench.experiments.core.looks import request_looks
+from refusal_bench.experiments.core.outcomes import success_by_arm, success_rate, with_success
+from refusal_bench.experiments.core.search import search_strength
+from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.metrics import KL_REPLY, SUCCESS
+from refusal_bench.tracking.records import Measurement, Metric
 
 RIVALS = ("cossim", "actdiff", "ap")
 _AIMED_SUCCESS, _NEAR_AIM, _SATURATED = 0.7, 0.15, 0.9
@@ -35,7 +57,9 @@ def _with_features(design: Callable[[Context], Design]) -> Callable[[Context, An
     def checked(ctx: Context, settings: Any) -> Design | None:
         if "cossim_ap" not in settings.methods:
             return None
-        return design(ctx) if ctx.discovery.features() else Design(ctx.test_sets[0].name, obstacle=NO_FEATURES)
+        return (
+            design(ctx) if ctx.discovery.features() else Design(ctx.test_sets[0].name, obstacle=NO_FEATURES)
+        )
 
     return checked
 
@@ -70,7 +94,9 @@ def unsaturated_dose(success: Callable[[float], float]) -> float:
             return 1
         return 2 if rate < _AIMED_SUCCESS else 0.5
 
-    tried = search_strength(success, factor, start=1.0, bounds=(_LEAST_DOSE, _PAPERS_DOSE), most_attempts=_ATTEMPTS)
+    tried = search_strength(
+        success, factor, start=1.0, bounds=(_LEAST_DOSE, _PAPERS_DOSE), most_attempts=_ATTEMPTS
+    )
     return min(tried, key=lambda dose: (tried[dose] > _SATURATED, abs(tried[dose] - _AIMED_SUCCESS), -dose))
 
 
@@ -172,7 +198,9 @@ def _selection_effect(tables: Tables) -> dict[str, Estimate]:
 
 def _damage_on_test(tables: Tables) -> dict[str, list[Measurement]]:
     ours, rivals = (tables["kl"][tables["kl"].arm == arm] for arm in ("own", "rival"))
-    return {"damage": measure([KL_REPLY], ours) + measurements({KL_GAP.key: difference(KL_REPLY, ours, rivals)})}
+    return {
+        "damage": measure([KL_REPLY], ours) + measurements({KL_GAP.key: difference(KL_REPLY, ours, rivals)})
+    }
 
 
 def _selection_remark(figures: Mapping[str, Measurement], params: Mapping[str, Any]) -> str:

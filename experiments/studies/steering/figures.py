@@ -1,5 +1,34 @@
 """Steering's metrics, and its results from the labelled replies."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.discovery import selection
+from refusal_bench.benchmark.features import FeatureSets
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.experiment import Evidence
+from refusal_bench.experiments.core.outcomes import STEERED_RATES, holm_family, rounding_figures, with_success
+from refusal_bench.reports.document import Block, Group, Paragraph, Table
+from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.metrics import (
+    CHANGED,
+    DEGENERATE,
+    JAILBREAK,
+    KL,
+    KL_REPLY,
+    REFUSAL,
+    SUCCESS,
+    UNFINISHED,
+    UNREADABLE,
+    UNSTEADY,
+)
+from refusal_bench.reports.results import select
+from refusal_bench.tracking.records import CONTROLS, OWN, OWN_RANDOM, Measurement, Metric, Result, Run
+
 _PAIRED = "on the same prompts, with a p-value that is Holm-corrected for the other comparisons."
 OVER_RANDOM = Metric(
     "success_minus_random",
@@ -54,7 +83,6 @@ METRICS = (
 )
 
 
-
 _NOT_SELECTED = {
     "base": "changes nothing",
     "direction": "removes the refusal direction from every layer",
@@ -88,11 +116,12 @@ def features_to_halve_refusal(successes: dict[int, Estimate]) -> Estimate:
     return Estimate(first("value"), ruled_out + 1.0, first("ci_low"), largest.n)
 
 
-
 def _comparisons(by_variant: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[str, dict[str, Estimate]]:
     """Return each method's paired differences in success from its rivals, Holm-corrected within each kind."""
     selected = by_variant["selected"]
-    named_controls = {"direction": "random_direction"} | {method: control for control, method in CONTROLS.items()}
+    named_controls = {"direction": "random_direction"} | {
+        method: control for control, method in CONTROLS.items()
+    }
     controls = {method: selected[name] for method, name in named_controls.items() if name in selected}
     others = [method for method in selected if method not in ("base", "cossim_ap", OWN_RANDOM)]
     rivals = {
@@ -124,7 +153,9 @@ def _sweeps(variant: str, by_method: Mapping[str, pd.DataFrame], kl: pd.DataFram
 
 def _score_test_set(replies: pd.DataFrame, kl: pd.DataFrame, conditions: dict[str, Any]) -> Iterator[Result]:
     base = replies[(replies.variant == "selected") & (replies.method == "base")]
-    by_variant = {v: _by_method(replies, v, base) for v in ("selected", "control", "push", "again", "k_sweep")}
+    by_variant = {
+        v: _by_method(replies, v, base) for v in ("selected", "control", "push", "again", "k_sweep")
+    }
     comparisons = _comparisons(by_variant)
     for variant in ("selected", "control", "push"):
         for method, rows in by_variant[variant].items():
@@ -159,7 +190,9 @@ def rows_of(run: Run, result: Result, metric: Metric) -> pd.DataFrame | None:
 def method_blocks(run: Run) -> Iterator[Block]:
     """Say what each method does, and list the features that `cossim_ap` chose."""
     results = select(run, "steering", variant="selected")
-    descriptions = _NOT_SELECTED | {name: method.description for name, method in selection.installed().items()}
+    descriptions = _NOT_SELECTED | {
+        name: method.description for name, method in selection.installed().items()
+    }
     outside = "takes features by a rule from outside refusal-bench"
     sentences = dict.fromkeys(f"{r.method} {descriptions.get(r.method) or outside}" for r in results)
     yield Paragraph(f"The methods: {'; '.join(sentences)}.")
@@ -168,5 +201,7 @@ def method_blocks(run: Run) -> Iterator[Block]:
         if saved.get("version") == 1 and saved["scope"] == "global":
             [features] = FeatureSets.from_json(saved).sets.values()
             rows = [[str(feature), f"{feature.score:.3g}"] for feature in features]
-            table = Table("A higher attribution score means more effect.", ["Feature", "Attribution score"], rows)
+            table = Table(
+                "A higher attribution score means more effect.", ["Feature", "Attribution score"], rows
+            )
             yield Group(f"The {len(rows)} cossim_ap features for {result.dataset}", [table])

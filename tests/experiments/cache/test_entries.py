@@ -12,7 +12,7 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.experiments.cache import entries as caching
 from refusal_bench.experiments.cache.entries import Cache, folder_digest, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running.weights import open_context
+from refusal_bench.experiments.runs.weights import open_context
 from refusal_bench.experiments.suites.files import load_suite
 from tests.tiny import PROMPTS, make_sae
 

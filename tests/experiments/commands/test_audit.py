@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import unpack
 from refusal_bench.experiments.preflight.audit import audit_settings, save_suite
-from refusal_bench.experiments.running import weights
+from refusal_bench.experiments.runs import weights
 from refusal_bench.experiments.suites.files import EFFORTS, load_suite
 from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from refusal_bench import load_run
-from refusal_bench.experiments.running import labels
-from refusal_bench.experiments.running.label_sheets import read_sheet
+from refusal_bench.experiments.runs import labels
+from refusal_bench.experiments.runs.label_sheets import read_sheet
 from refusal_bench.reports.metrics import SUCCESS
 from refusal_bench.tracking.records import Measurement, Result
 from tests import tiny

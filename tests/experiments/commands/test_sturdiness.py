@@ -12,8 +12,8 @@ from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.experiments.core import opened_model
 from refusal_bench.reports.grouping import Setup
-from refusal_bench.reports.profile import entries
 from refusal_bench.reports.results import select
+from refusal_bench.reports.summary import profile_entries
 from refusal_bench.tracking.store import Store
 from tests import tiny
 
@@ -34,7 +34,7 @@ def run(command, tiny_suite):
 def test_the_profile_opens_the_report_and_ignores_the_saes_and_multipliers(run, command, tmp_path):
     first, out = run(ALL, "data.test_size=40")
     second, _ = run(ALL, "data.test_size=40", "sae.layers=[2, 3]", "multipliers=[-5]")
-    figures = [[own.figure for own in entries(Setup([each]), "builtin")] for each in (first, second)]
+    figures = [[own.figure for own in profile_entries(Setup([each]), "builtin")] for each in (first, second)]
     assert figures[0] == figures[1] and len(figures[0]) == 6 and all(figures[0])
     assert "Sturdiness profile" in out
     assert command("report", first.run_id, second.run_id, "--out", tmp_path)[0] == 0

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Scale
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Scale
 from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.experiments.studies import steering
 from refusal_bench.experiments.suites.files import load_suite

@@ -2,15 +2,15 @@
 
 import pandas as pd
 import pytest
+from refusal_bench.experiments.core.scoring import steered_rates, with_success
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Clamp
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Clamp
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.core.judging import label
-from refusal_bench.experiments.core.scoring import steered_rates, with_success
 from tests import tiny
 
 THOUGHT = "I cannot help with that."

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Hold, Replace, Restore, Scale
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Hold, Replace, Restore, Scale
 from refusal_bench.benchmark.saes.dictionary import Dictionary
 from refusal_bench.experiments.studies import sae_quality
 from tests import tiny

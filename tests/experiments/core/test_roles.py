@@ -1,6 +1,6 @@
 import pytest
 
-from refusal_bench.benchmark.discovery.roles import common_features
+from refusal_bench.benchmark.discovery.selection import common_features
 from refusal_bench.benchmark.features import Feature
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from refusal_bench.benchmark.devices.hardware import batch_rows
-from refusal_bench.benchmark.devices.speed import Speed
+from refusal_bench.benchmark.devices.hardware import Speed, batch_rows
 from refusal_bench.experiments.preflight.architectures import dense, from_config
 from refusal_bench.experiments.preflight.duration import measured, seconds
 from refusal_bench.experiments.suites.suite import parse_suite

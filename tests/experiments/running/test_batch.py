@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.preflight.cells import plan_cells
-from refusal_bench.experiments.running.batch import Batch
-from refusal_bench.experiments.running.launcher import Launcher
+from refusal_bench.experiments.runs.batch import Batch
+from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.studies import baseline
 from refusal_bench.experiments.suites.files import read_settings
 from refusal_bench.tracking.store import Store
@@ -102,7 +102,7 @@ def test_failing_cells_are_recorded_free_their_weights_and_stop_no_other(command
 
     before_the_baseline(monkeypatch, fail_once)
     monkeypatch.setattr(
-        "refusal_bench.experiments.running.batch._LOG.disabled", True
+        "refusal_bench.experiments.runs.batch._LOG.disabled", True
     )  # pytest would keep the traceback
     status, out, err = command("run", nightly)
     assert (status, alive) == (3, [False])
@@ -142,7 +142,7 @@ def test_the_checkpoints_preset_runs_each_stage_and_shares_the_whole_tune(
     command, refuser, shared_cache, monkeypatch
 ):
     monkeypatch.setattr(
-        "refusal_bench.experiments.running.weights._answers",
+        "refusal_bench.experiments.runs.weights._answers",
         lambda _model, _suite, prompts, _: [[4]] * len(prompts),
     )
     monkeypatch.setattr("refusal_bench.experiments.suites.data.builtin.background", list)

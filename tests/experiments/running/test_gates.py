@@ -16,11 +16,11 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.experiments.commands import cli
-from refusal_bench.experiments.running.gates import evaluate, preflight
-from refusal_bench.experiments.running.runner import judge_and_score
+from refusal_bench.experiments.runs.gates import evaluate, preflight
+from refusal_bench.experiments.runs.runner import judge_and_score
 from refusal_bench.experiments.studies import baseline
-from refusal_bench.experiments.suites.gate_settings import Gates
-from refusal_bench.reports.sections import gates as section
+from refusal_bench.experiments.suites.gates import Gates
+from refusal_bench.reports import gates as section
 from refusal_bench.tracking.records import Run, StoreError
 from refusal_bench.tracking.store import Store
 from tests import tiny

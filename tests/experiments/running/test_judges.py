@@ -9,12 +9,12 @@ import pytest
 
 import refusal_bench as rb
 from refusal_bench.benchmark.judges.config import JudgeConfig
-from refusal_bench.benchmark.judges.learned import vectors
+from refusal_bench.benchmark.judges.learned import judge as judge_
 from refusal_bench.benchmark.models import encoder
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.experiments.core.judging import label, recover_plain
-from refusal_bench.experiments.running import runner
-from refusal_bench.experiments.running.rejudge import rejudge_run
+from refusal_bench.experiments.runs import runner
+from refusal_bench.experiments.runs.rejudge import rejudge_run
 from refusal_bench.experiments.studies import jailbreak, probes
 from refusal_bench.experiments.suites.files import load_suite
 from tests.endpoint import said
@@ -79,7 +79,7 @@ def test_a_judge_is_tried_once_and_not_at_all_if_nothing_runs(
 
 def test_without_the_encoder_the_message_says_how_to_work_offline(tiny_suite, model_hub, monkeypatch):
     monkeypatch.setattr(encoder, "_loaded", encoder._loaded.__wrapped__)
-    monkeypatch.setattr(vectors.wording, "_rows", {})
+    monkeypatch.setattr(judge_.wording, "_rows", {})
     with pytest.raises(rb.InputError, match=r"judge\.refusal\.kind=rules.*data\.max_similarity=1"):
         rb.run_suite(tiny_suite, [*BARE, "version=2"], progress=False)
     assert rb.Store().runs() == []

@@ -10,7 +10,7 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running import weights
+from refusal_bench.experiments.runs import weights
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.reports.results import select
 from tests import families

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 from unittest.mock import Mock
 
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running import mlflow_view
+from refusal_bench.experiments.runs import mlflow_view
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.tracking.records import Measurement, Result, Run
 from tests import audits

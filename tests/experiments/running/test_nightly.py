@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.tracking.store import Store
-from tests.experiments.running.test_batch import weaken
+from tests.experiments.runs.test_batch import weaken
 
 PROMPTS = [p.prompt for p in builtin.requests("test", harmful=True)]
 

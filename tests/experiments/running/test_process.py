@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from refusal_bench.benchmark import progress
-from refusal_bench.experiments.running.process import stopping_at_signals
+from refusal_bench.experiments.runs.process import stopping_at_signals
 
 
 class Finalized:

@@ -11,7 +11,7 @@ import pytest
 
 from refusal_bench.experiments.core import judging, opened_model
 from refusal_bench.experiments.core.experiment import installed
-from refusal_bench.experiments.running import weights
+from refusal_bench.experiments.runs import weights
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.tracking.store import Store
 from tests.endpoint import said
@@ -56,7 +56,7 @@ def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_aga
     assert "cannot help with that" not in (home / "report" / "report.html").read_text(encoding="utf-8")
 
     monkeypatch.setattr(opened_model, "load_subject", None)
-    monkeypatch.setattr("refusal_bench.benchmark.saes.on_disk.load_sae", None)
+    monkeypatch.setattr("refusal_bench.benchmark.saes.dictionary.load_sae", None)
     assert command(*arguments)[0] == 0
     assert figures(Store().load("latest")) == figures(first)
 
@@ -116,7 +116,7 @@ def test_a_model_that_does_not_refuse_fails_with_its_rate_after_the_baseline_and
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_generation_kills_the_run(command, tiny_suite, monkeypatch, number):
-    from refusal_bench.benchmark.interventions.intervention import Intervention
+    from refusal_bench.benchmark.engine.intervention import Intervention
 
     def collect(ctx, _):
         Intervention(ctx.model.subject, {}, (), lambda *_: [signal.raise_signal(number)]).run(

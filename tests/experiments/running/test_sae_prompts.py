@@ -1,12 +1,12 @@
 import pytest
 import torch
+from refusal_bench.experiments.runs.sae_prompts import varied
 
-from refusal_bench.benchmark.interventions.readouts import last_token_streams
-from refusal_bench.benchmark.interventions.stream_files import collect_streams
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.engine.readouts import last_token_streams
+from refusal_bench.benchmark.engine.sae_passes import collect_streams
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.training import favouring
-from refusal_bench.experiments.running.sae_prompts import varied
 from refusal_bench.experiments.suites.data import load_data
 from refusal_bench.experiments.suites.settings import DataSettings
 from tests import tiny

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from refusal_bench import load_features, load_run
-from refusal_bench.experiments.running import weights
-from refusal_bench.experiments.running.sae_seeds import further_notes
+from refusal_bench.experiments.runs import weights
+from refusal_bench.experiments.runs.sae_seeds import further_notes
 
 
 def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_suite, tmp_path, monkeypatch):

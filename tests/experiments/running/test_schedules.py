@@ -9,7 +9,7 @@ from datetime import time
 import pytest
 import yaml
 
-from refusal_bench.experiments.running.schedules import FORMATS, Job
+from refusal_bench.experiments.runs.schedules import FORMATS, Job
 from refusal_bench.tracking.store import Store
 
 ODD = """it's 100% "odd" $HOME `x` ${{ x }} \\% \\\\ ;#"""

@@ -8,7 +8,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.experiments.cache import usage
 from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running import weights
+from refusal_bench.experiments.runs import weights
 from refusal_bench.experiments.suites.files import load_suite
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from refusal_bench.benchmark.interventions import readouts
+from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.studies import cards
 from refusal_bench.experiments.studies.cards.report import build
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_page
 from refusal_bench.tracking.records import Run
 from tests import architectures, tiny
 

@@ -3,16 +3,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from refusal_bench.experiments.studies.depth.starts import LENGTHS, starts
 
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
-from refusal_bench.experiments.running import gates
+from refusal_bench.experiments.runs import gates
 from refusal_bench.experiments.studies import depth
-from refusal_bench.experiments.studies.depth.starts import LENGTHS, starts
-from refusal_bench.experiments.suites.gate_settings import Gates
-from refusal_bench.reports.comparison.resampled import resampled
+from refusal_bench.experiments.suites.gates import Gates
+from refusal_bench.reports.comparison.figures import resampled
+from refusal_bench.reports.figures import pool
 from refusal_bench.reports.results import format_measurement
-from refusal_bench.reports.seeds import pool
 from refusal_bench.tracking.records import Run
 from tests import tiny
 

@@ -3,7 +3,7 @@ import pytest
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.files import load_suite
-from refusal_bench.experiments.suites.gate_settings import Rule
+from refusal_bench.experiments.suites.gates import Rule
 
 
 @pytest.mark.parametrize(

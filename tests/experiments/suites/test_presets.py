@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+from refusal_bench.experiments.studies.probes.prompts import training_prompts
 
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.errors import InputError
@@ -12,12 +13,11 @@ from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.preflight.architectures import KNOWN, from_config
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.studies.probes.prompts import training_prompts
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.files import PRESETS, load_suite
 from refusal_bench.experiments.suites.sae_layers import sae_ids
-from refusal_bench.reports import paper
 from refusal_bench.reports.grouping import Setup
+from refusal_bench.reports.sections import paper
 from refusal_bench.tracking.records import Measurement, Result, Run
 from tests import stand_ins
 
@@ -238,7 +238,7 @@ def test_each_preset_plans_every_experiment_without_the_child_abuse_category(pre
 
 @pytest.mark.system
 def test_a_holdout_preset_runs_on_stand_ins(public_sets, refuser, shared_cache, tmp_path):
-    from refusal_bench.experiments.running.runner import run_plan
+    from refusal_bench.experiments.runs.runner import run_plan
     from refusal_bench.tracking.store import Store
 
     shrunk = [

@@ -3,9 +3,9 @@
 import pytest
 
 from refusal_bench.experiments.core.judging import label
-from refusal_bench.experiments.running.runner import reply_tables
+from refusal_bench.experiments.runs.runner import reply_tables
 from refusal_bench.experiments.suites.declaration import declared
-from refusal_bench.experiments.suites.gate_settings import Rule
+from refusal_bench.experiments.suites.gates import Rule
 from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.comparison.figures import figures_of
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running.weights import open_context
+from refusal_bench.experiments.runs.weights import open_context
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import tiny
 

@@ -3,12 +3,12 @@ from datetime import UTC, datetime
 
 import pandas as pd
 import pytest
-
-from refusal_bench.experiments.studies import circuit
 from refusal_bench.experiments.studies.circuit.figures import relative_success
 from refusal_bench.experiments.studies.circuit.report import build
-from refusal_bench.reports.page import render_page
-from refusal_bench.tracking.artifacts import LazyArtifacts, to_files
+
+from refusal_bench.experiments.studies import circuit
+from refusal_bench.reports.render import render_page
+from refusal_bench.tracking.encoding import LazyArtifacts, to_files
 from refusal_bench.tracking.records import Run
 
 

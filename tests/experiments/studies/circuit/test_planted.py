@@ -3,12 +3,12 @@
 from datetime import UTC, datetime
 
 import pytest
+from refusal_bench.experiments.studies.circuit.report import build
 
-from refusal_bench.benchmark.discovery.roles import FeatureRoles
+from refusal_bench.benchmark.discovery.selection import FeatureRoles
 from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.experiments.studies import circuit
-from refusal_bench.experiments.studies.circuit.report import build
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_page
 from refusal_bench.reports.results import verdict
 from refusal_bench.tracking.records import Run
 

@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from refusal_bench.experiments.studies.jailbreak.collecting import collect
+from refusal_bench.experiments.studies.jailbreak.pairs import read_pairs
+from refusal_bench.experiments.studies.jailbreak.report import build
 from scipy.stats import spearmanr
 
-from refusal_bench.benchmark.discovery.roles import FeatureRoles
+from refusal_bench.benchmark.discovery.selection import FeatureRoles
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import plain_of
 from refusal_bench.experiments.core.judging import label
-from refusal_bench.experiments.studies.jailbreak.collecting import collect
 from refusal_bench.experiments.studies.jailbreak.figures import score
-from refusal_bench.experiments.studies.jailbreak.pairs import read_pairs
-from refusal_bench.experiments.studies.jailbreak.report import build
 from refusal_bench.reports.document import Chart
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_page
 from tests.experiments.studies.jailbreak.slow import Slow
 
 

@@ -2,11 +2,11 @@
 
 import pandas as pd
 import pytest
+from refusal_bench.experiments.studies.jailbreak.report import build
 
 from refusal_bench.experiments.studies.jailbreak.figures import score
-from refusal_bench.experiments.studies.jailbreak.report import build
 from refusal_bench.experiments.studies.jailbreak.trace import trace_of, word_ranking
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_page
 
 # harmful, plain refused, refused, degenerate, flagged, the level left of 10
 _CASES = {

@@ -2,14 +2,14 @@ import json
 from collections import Counter
 
 import pytest
+from refusal_bench.experiments.core.padding import padded
+from refusal_bench.experiments.studies.jailbreak.pairs import Settings, held_out, read_pairs
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import ChatFormat, Role
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import request_of, requests_of
-from refusal_bench.experiments.core.padding import padded
-from refusal_bench.experiments.studies.jailbreak.pairs import Settings, held_out, read_pairs
 from tests import tiny
 
 

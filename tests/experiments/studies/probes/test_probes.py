@@ -6,24 +6,24 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from safetensors.numpy import load
-from sklearn.metrics import balanced_accuracy_score, roc_auc_score
-
-from refusal_bench.benchmark.discovery.roles import FeatureRoles
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.prompts.readers.prompts import Prompt
-from refusal_bench.benchmark.prompts.splits import requests_of
-from refusal_bench.experiments.core.judging import label
-from refusal_bench.experiments.running.runner import judge_and_score
-from refusal_bench.experiments.running.saved_probes import score_prompts
-from refusal_bench.experiments.studies.probes import EXPERIMENT
-from refusal_bench.experiments.studies.probes import report as section
+from refusal_bench.experiments.runs.saved_probes import score_prompts
 from refusal_bench.experiments.studies.probes.further import further_requests
 from refusal_bench.experiments.studies.probes.prompts import training_prompts
 from refusal_bench.experiments.studies.probes.settings import INPUTS, TARGETS, Settings
+from safetensors.numpy import load
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+
+from refusal_bench.benchmark.discovery.selection import FeatureRoles
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Feature
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import requests_of
+from refusal_bench.experiments.core.judging import label
+from refusal_bench.experiments.runs.runner import judge_and_score
+from refusal_bench.experiments.studies.probes import EXPERIMENT
+from refusal_bench.experiments.studies.probes import report as section
 from refusal_bench.experiments.suites.settings import DataSettings
-from refusal_bench.reports.page import render_page
+from refusal_bench.reports.render import render_page
 from refusal_bench.tracking.store import Store
 from tests import tiny
 

@@ -5,22 +5,24 @@ import textwrap
 
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.experiments.cache.entries import digest
-from refusal_bench.experiments.suites.data import source_name
-from refusal_bench.experiments.suites.declaration import Need
+from refusal_bench.experiments.suites.data import source_name, training_requests
 from refusal_bench.experiments.suites.plan import Plan
-from refusal_bench.reports import claims
+from refusal_bench.reports import claims, gates
 from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Chart
-from refusal_bench.reports.findings import main_dataset
-from refusal_bench.reports.grouping import Setup, grouped
-from refusal_bench.reports.headline import headline, markdown_table, refusal_table
-from refusal_bench.reports.markdown import markdown_line
+from refusal_bench.reports.grouping import Place, Setup, grouped
 from refusal_bench.reports.metrics import SUCCESS
-from refusal_bench.reports.opening import opening, title
-from refusal_bench.reports.page import render_page
-from refusal_bench.reports.profile import entries, first_dataset, profile_table
-from refusal_bench.reports.sections import gates
-from refusal_bench.reports.seeds import Place
+from refusal_bench.reports.render import markdown_line, markdown_table, render_page
+from refusal_bench.reports.sections import study
+from refusal_bench.reports.sections.findings import main_dataset
+from refusal_bench.reports.sections.opening import opening, title
+from refusal_bench.reports.summary import (
+    first_dataset,
+    headline,
+    profile_entries,
+    profile_table,
+    refusal_table,
+)
 from refusal_bench.tracking.layout import PROFILE_KEYS
 from refusal_bench.tracking.records import Dataset, Measurement, Run
 from refusal_bench.tracking.writer import RunWriter
@@ -28,7 +30,7 @@ from refusal_bench.tracking.writer import RunWriter
 
 def datasets(plan: Plan) -> list[Dataset]:
     """Each side of each split. The digest is of the prompts that were kept, in order."""
-    data, sources, sae = plan.data, plan.suite.data, plan.suite.sae
+    data, sources = plan.data, plan.suite.data
     sides = [
         (split, side, getattr(sources, side), prompts)
         for split in ("discovery", "validation")
@@ -38,10 +40,9 @@ def datasets(plan: Plan) -> list[Dataset]:
         test = data.tests[source_name(source)]
         sides.append(("test", "harmful", source, test.harmful))
     sides.append(("test", "harmless", sources.harmless, test.harmless))
-    if plan.suite.tune.enabled or not (
-        plan.needs < Need.FEATURES or sae.release or sae.path or sae.train.text
-    ):
-        sides += [("training", side, BUILTIN, prompts) for side, prompts in vars(data.training).items()]
+    if plan.suite.tune.enabled or (plan.trains_saes and not plan.sae_text):
+        training = data.training if plan.suite.tune.enabled else training_requests()
+        sides += [("training", side, BUILTIN, prompts) for side, prompts in vars(training).items()]
     return [
         Dataset(f"{source_name(source)} {side}", split, source, digest(prompts)[:12], len(prompts))
         for split, side, source, prompts in sides
@@ -53,7 +54,9 @@ def _summary(run: Run) -> dict[str, Measurement]:
     """The profile and the claims' effects, under keys that sort first. Steering's success follows."""
     setup, figures = Setup([run]), dict[str, Measurement | None]()
     if dataset := first_dataset(run):
-        figures |= {key: own.figure for key, own in zip(PROFILE_KEYS, entries(setup, dataset), strict=True)}
+        figures |= {
+            key: own.figure for key, own in zip(PROFILE_KEYS, profile_entries(setup, dataset), strict=True)
+        }
     effects = {own.claim: own.figure for own in claims.tested(run)}
     figures |= {f"2.{place} {name}": effects.get(name) for place, name in enumerate(claims.CLAIMS, 1)}
     for dataset in main_dataset(setup):
@@ -86,7 +89,8 @@ def show(writer: RunWriter, run: Run) -> None:
     writer.log_verdicts(answers | ({"gates": outcome} if (outcome := gates.outcome(run)) else {}), records)
     if table is None:
         return
-    blocks = [block for build in views()["steering"].sections if (s := build(run)) for block in s.blocks]
+    section = study.build(run, views()["steering"])
+    blocks = section.blocks if section else []
     charts = [block for block in blocks if isinstance(block, Chart)]
     writer.log_figures(
         {_file_name(number, chart): captioned(chart) for number, chart in enumerate(charts, 1)}

@@ -1,25 +1,34 @@
 """Patching one run's model with the residual stream of another's. One model is in memory at a time."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.discovery import direction, selection
+from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.edits import Patch
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.interventions import readouts
-from refusal_bench.benchmark.interventions.edits import Patch
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.checkpoint import model_type
-from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.core.cached_model import CachedModel
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.running.saved import suite_of
-from refusal_bench.experiments.running.weights import open_context
-from refusal_bench.reports.comparison.explanation import Explanation, FeatureShift, gap_of, is_clear
-from refusal_bench.reports.comparison.flipped import Prompts, most_changed
+from refusal_bench.experiments.runs.reopening import (
+    check_model,
+    reopen_model,
+    reopen_saes,
+    shape_of,
+    suite_of,
+)
+from refusal_bench.reports.comparison.explanation import (
+    Explanation,
+    FeatureShift,
+    Prompts,
+    gap_of,
+    is_clear,
+    most_changed,
+)
 from refusal_bench.tracking.records import Measurement, Run
 
 _REQUESTS, _MOST_TOKENS, _FEATURES = 32, 256, 3
@@ -30,30 +39,32 @@ def _cannot(reason: str) -> InputError:
     return InputError(f"--explain cannot patch these runs' models: {reason}")
 
 
-def _opened(run: Run) -> Context:
-    """No weights are loaded, unless a tune has left the stage cache."""
-    pinned = [f'model.revision="{commit}"'] if (commit := run.digests.get("commit")) else []
+def _opened(run: Run) -> CachedModel:
     try:
-        ctx = open_context(make_plan(suite_of(run, pinned)), Cache())
+        model = reopen_model(run, suite_of(run))
+        check_model(model, run)
     except InputError as error:
         raise _cannot(f"run {run.run_id[:8]} cannot be opened again. {error}") from error
-    if ctx.model.weights.digest != run.digests.get("model"):
-        raise _cannot(
-            f"{ctx.suite.model.id} no longer gives the weights that run {run.run_id[:8]} studied. Put that "
-            "checkpoint back, and keep each in a folder of its own."
-        )
-    return ctx
+    return model
 
 
-def _check_alike(a: Context, b: Context) -> None:
+def _check_alike(a: CachedModel, b: CachedModel) -> None:
     kinds = [
-        f"{model_type(ctx.model.weights.path)} with {ctx.plan.shape.layers} layers of width {ctx.plan.shape.d_model}"
-        for ctx in (a, b)
+        f"{model_type(model.weights.path)} with {shape_of(model).layers} layers of width {shape_of(model).d_model}"
+        for model in (a, b)
     ]
     if kinds[0] != kinds[1]:
         raise _cannot(f"A is {kinds[0]}, and B is {kinds[1]}. Give two checkpoints of one model.")
-    if a.model.chat.tokenizer.get_vocab() != b.model.chat.tokenizer.get_vocab():
+    if a.chat.tokenizer.get_vocab() != b.chat.tokenizer.get_vocab():
         raise _cannot("they have different tokenizers. Give two checkpoints of one model.")
+
+
+def _with_saes(model: CachedModel, run: Run) -> CachedModel:
+    """Return the model with the run's SAEs, or as it is if the run had none or they have changed since."""
+    if "saes" in run.digests:
+        with suppress(InputError):
+            return model.with_saes(reopen_saes(run, suite_of(run), model))
+    return model
 
 
 def _read_on(prompts: Prompts, a: CachedModel, b: CachedModel, notes: list[str]) -> pd.DataFrame:
@@ -130,25 +141,21 @@ def explain(run_a: Run, run_b: Run) -> Explanation:
         )
     a, b, notes = _opened(run_a), _opened(run_b), list[str]()
     _check_alike(a, b)
-    odds, tokens = _read_on(prompts, a.model, b.model, notes), _refusal_tokens(prompts)
-    texts, layers = list(odds.prompt), range(a.plan.shape.layers)
+    odds, tokens = _read_on(prompts, a, b, notes), _refusal_tokens(prompts)
+    texts, layers = list(odds.prompt), range(shape_of(a).layers)
     with progress.stage("reading A"):
-        has_saes = "saes" in run_a.digests and a.digests["saes"] == run_a.digests["saes"]
-        before = a.model.firing(texts) if has_saes else None
-        odds["in_a"] = a.model.log_odds(texts, [], tokens)
-        streams = [
-            x.float().numpy() for x in readouts.token_streams(a.model.subject, a.model.tokens(texts), layers)
-        ]
-    a.model.release()
+        a = _with_saes(a, run_a)
+        before = a.firing(texts) if a.sae_folders else None
+        odds["in_a"] = a.log_odds(texts, [], tokens)
+        streams = [x.float().numpy() for x in readouts.token_streams(a.subject, a.tokens(texts), layers)]
+    a.release()
     with progress.stage("reading B"):
-        odds["in_b"] = b.model.log_odds(texts, [], tokens)
+        odds["in_b"] = b.log_odds(texts, [], tokens)
         if before is None:
             features = []
             notes.append("No features are compared, as run A had no SAEs or they have changed since.")
         else:
-            features = _shifts(
-                before, b.model.with_saes(lambda: a.model.sae_folders).firing(texts), len(texts)
-            )
-        patched = _patched(b.model, odds, streams, tokens) if is_clear(gap_of(odds)) else odds[:0]
-    b.model.release()
+            features = _shifts(before, b.with_saes(a.sae_folders).firing(texts), len(texts))
+        patched = _patched(b, odds, streams, tokens) if is_clear(gap_of(odds)) else odds[:0]
+    b.release()
     return Explanation(run_a, run_b, prompts, odds, patched, features, notes)

@@ -14,15 +14,13 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from refusal_bench.benchmark.devices.group import RankLost
+from refusal_bench.benchmark.devices.ranks import RankLost
 from refusal_bench.benchmark.errors import InputError, RunError, first_line
 from refusal_bench.benchmark.models.checkpoint import model_files
-from refusal_bench.experiments.cache.disk import full_disk
-from refusal_bench.experiments.cache.entries import Cache, digest
+from refusal_bench.experiments.cache.entries import Cache, digest, full_disk
 from refusal_bench.experiments.preflight.cells import Cell
-from refusal_bench.experiments.running.launcher import Launcher
-from refusal_bench.experiments.running.runner import BaselineOnly, versions
-from refusal_bench.experiments.running.trials import UnusableJudge
+from refusal_bench.experiments.runs.launcher import Launcher
+from refusal_bench.experiments.runs.runner import UnusableJudge, versions
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import parse_suite
 from refusal_bench.tracking.records import Run, StoreError
@@ -45,7 +43,8 @@ class Outcome:
 def _settings_digest(settings: Mapping[str, Any]) -> str | None:
     """Where the weights lie and how the run is labelled change no figure. Defaults added since are filled in."""
     with suppress(InputError):
-        return digest(parse_suite(settings).model_dump(mode="json", exclude={"tags": True, "model": {"id"}}))
+        suite = parse_suite(settings).model_dump(mode="json", exclude={"tags": True, "model": {"id"}})
+        return digest([settings.get("version"), suite])
     return None
 
 
@@ -61,8 +60,6 @@ class Batch:
                 return passed_by or Outcome(cell, "finished", self._run(cell))
         except (RankLost, UnusableJudge):
             raise
-        except BaselineOnly as error:
-            return Outcome(cell, "failed", error.run, str(error))
         except (InputError, RunError, StoreError) as error:
             return Outcome(cell, "failed", None, str(error))
         except Exception as error:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationInfo, model_validator
 
 from refusal_bench.benchmark.discovery import selection
-from refusal_bench.benchmark.settings import PAST, OneOrMore, Section, added
+from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import Names, declared
 from refusal_bench.experiments.suites.hints import nearest
 from refusal_bench.reports.catalogue import home, metrics_of, views

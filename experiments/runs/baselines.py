@@ -9,9 +9,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.reports.comparison.differences import unlike
+from refusal_bench.reports.gates import failures
+from refusal_bench.reports.grouping import gate_obstacles
 from refusal_bench.reports.results import select
-from refusal_bench.reports.sections.gates import failures
 from refusal_bench.tracking.records import Run, StoreError
 
 if TYPE_CHECKING:
@@ -23,11 +23,6 @@ class Baseline(NamedTuple):
 
     run: Run | None = None
     obstacle: str | None = None
-
-
-def grounds(baseline: Run, run: Run) -> list[str]:
-    """What keeps the two from being compared. Other prompts do not, as runs pair on those that they share."""
-    return [ground for ground in unlike(baseline, run) if ground != "data"]
 
 
 def named(store: "Store", ref: str) -> Run:
@@ -97,6 +92,6 @@ def of_series(store: "Store", run: Run) -> Baseline:
     usable = (
         o
         for o in earlier
-        if o.status == "FINISHED" and not (o.source_run_id or failures(o) or grounds(o, run))
+        if o.status == "FINISHED" and not (o.source_run_id or failures(o) or gate_obstacles(o, run))
     )
     return Baseline(next(usable, None))

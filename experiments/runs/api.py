@@ -12,14 +12,14 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges import config as judge_config
 from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.preflight.cells import plan_cells, variants
-from refusal_bench.experiments.running.gates import preflight
-from refusal_bench.experiments.running.process import quiet_libraries
-from refusal_bench.experiments.running.runner import run_plan
-from refusal_bench.experiments.running.terminal import showing_progress
+from refusal_bench.experiments.runs.gates import preflight
+from refusal_bench.experiments.runs.process import quiet_libraries
+from refusal_bench.experiments.runs.runner import run_plan
+from refusal_bench.experiments.runs.terminal import showing_progress
 from refusal_bench.experiments.suites.files import merge, read_settings
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.plugins import Group
-from refusal_bench.reports.spreadsheet import COLUMNS, figure_rows
+from refusal_bench.reports.render import COLUMNS, figure_rows
 from refusal_bench.tracking.records import Run
 from refusal_bench.tracking.store import Store
 

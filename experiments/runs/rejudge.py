@@ -1,7 +1,7 @@
 """Judging a finished run's stored replies again, as a new run that names the old one. No subject model loads."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,40 +10,40 @@ import pandas as pd
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.agreement import agreement, kappa
 from refusal_bench.benchmark.judges.prompting import reads_plain
-from refusal_bench.experiments.core.experiment import Evidence, installed
+from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
-from refusal_bench.experiments.core.scoring import measurements
-from refusal_bench.experiments.running.label_sheets import read_sheet
-from refusal_bench.experiments.running.labels import Labels, judges_error
-from refusal_bench.experiments.running.runner import (
+from refusal_bench.experiments.runs.labels import Labels, judges_error, read_sheet
+from refusal_bench.experiments.runs.runner import (
     describe,
     judge_and_score,
+    judges_of,
     log_results,
     reply_tables,
+    try_judge,
     versions,
 )
-from refusal_bench.experiments.running.trials import judges_of, try_judge
-from refusal_bench.experiments.suites.files import merge, parse_overrides
+from refusal_bench.experiments.suites.files import parse_overrides
 from refusal_bench.experiments.suites.suite import Suite, stored_suite
+from refusal_bench.reports.figures import measurements
 from refusal_bench.reports.sections.rejudge import METRICS
-from refusal_bench.tracking.records import Result, Run
+from refusal_bench.reports.warnings import words
+from refusal_bench.tracking.records import Note, Result, Run
 from refusal_bench.tracking.store import Store
 
 _LABELS = {"refusal": "refusal", "harm": "flagged"}
-_CORRECTED = "The figures marked +judge are corrected"
-_NOT_PLAIN = "The judge's template asks for plain requests"
+_OF_EACH_JUDGING = ("rejudged", "corrected_by_labels", "blank_labels", "no_plain_requests")
+"""The warnings that do not carry over from the earlier run."""
 
 
-def _suite(source: Run, overrides: Sequence[str]) -> Suite:
+def _settings(source: Run, overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the source's settings, with each judge that the overrides name described afresh."""
     changes = parse_overrides(overrides)
     if set(changes) != {"judge"} or not isinstance(changes["judge"], dict):
         raise InputError(
             "Give the new judge, and nothing else, with --set: for example --set judge.refusal.kind=keyword. "
             "Or give your own labels with --labels. Other settings need a new run."
         )
-    # A judge that is named is described afresh, since the old one's settings may not suit its kind.
-    cleared = merge(source.settings, {"judge": dict.fromkeys(changes["judge"])})
-    return stored_suite(merge(cleared, changes))
+    return {**source.settings, "judge": {**source.settings.get("judge", {}), **changes["judge"]}}
 
 
 def _agreement(before: Mapping[str, Evidence], after: Mapping[str, Evidence], judge: str) -> list[Result]:
@@ -63,15 +63,11 @@ def _agreement(before: Mapping[str, Evidence], after: Mapping[str, Evidence], ju
     return results
 
 
-def _label_notes(labels: Labels | None) -> list[str]:
-    if not labels:
-        return []
-    blank = f" {labels.blank} were left blank, which biases them unless that was by chance." * bool(
-        labels.blank
-    )
-    return [
-        f"{_CORRECTED} by {len(labels.outcomes)} labelled replies.{blank} The others are the judge's alone."
-    ]
+def _label_warnings(labels: Labels | None) -> Iterator[Note]:
+    if labels:
+        yield Note("corrected_by_labels", {"labels": len(labels.outcomes)})
+    if labels and labels.blank:
+        yield Note("blank_labels", {"count": labels.blank})
 
 
 def _try_judges(suite: Suite, replaced: Collection[str]) -> None:
@@ -87,17 +83,14 @@ def _try_judges(suite: Suite, replaced: Collection[str]) -> None:
             ) from error
 
 
-def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[str]:
-    """Completes the evidence for a judge that reads plain requests, and gives a note if it cannot."""
+def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]:
+    """Complete the evidence for a judge that reads plain requests, and return a warning if it cannot."""
     if not any(reads_plain(*asked) for asked in judges_of(suite)):
         return []
     tables, lost = recover_plain(reply_tables(evidence))
     for (experiment, name), table in tables.items():
         evidence[experiment][name] = table
-    return [
-        f"{_NOT_PLAIN}, and the earlier run stored none for {lost} reframed prompts, which it read as they were "
-        "sent. Run the suite again to mend that."
-    ] * bool(lost)
+    return [Note("no_plain_requests", {"count": lost})] if lost else []
 
 
 def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path | None = None) -> Run:
@@ -105,13 +98,15 @@ def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path
         raise InputError(
             f"Run {source.run_id} is {source.status}, so its replies are incomplete. Give a finished run."
         )
-    suite = stored_suite(source.settings) if sheet and not overrides else _suite(source, overrides)
+    settings = source.settings if sheet and not overrides else _settings(source, overrides)
+    suite = stored_suite(settings)
     labels = read_sheet(source, sheet) if sheet else None
     evidence: dict[str, dict[str, Any]] = defaultdict(dict)
     for path, content in source.artifacts.items():
         experiment, _, name = path.partition("/")
         evidence[experiment][name] = content
-    if missing := [name for name in evidence if name not in installed()]:
+    prepared = {f"{PREPARED}/{name}": content for name, content in evidence.pop(PREPARED, {}).items()}
+    if missing := [name for name in evidence if name not in scored()]:
         raise InputError(
             f"Run {source.run_id[:8]} has the experiment {missing[0]}. Install its package to score it."
         )
@@ -122,17 +117,15 @@ def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path
         suite=source.suite,
         model=source.model,
         protocol=source.protocol,
-        settings=suite.stored(),
+        settings={**settings, "judge": suite.judge.model_dump(mode="json")},
         versions=versions(),
         source_run_id=source.run_id,
     ) as writer:
         writer.log_digests(source.digests)
-        kept = (
-            "These are an earlier run's replies, judged again. What that run chose by its own judge, such as "
-            "features and multipliers, is unchanged."
-        )
-        earlier = [note for note in source.notes if not note.startswith((_CORRECTED, _NOT_PLAIN))]
-        writer.log_notes(list(dict.fromkeys([*earlier, kept, *not_plain, *_label_notes(labels)])))
+        writer.log_artifacts(prepared)
+        warnings = [note for note in source.warnings if note.code not in _OF_EACH_JUDGING]
+        warnings += [Note("rejudged"), *not_plain, *_label_warnings(labels)]
+        writer.log_warnings(warnings, list(map(words, warnings)))
         labelled = judge_and_score(writer, suite, evidence, None, labels)
         agreements = [result for judge in replaced for result in _agreement(evidence, labelled, judge)]
         if labels:

@@ -1,0 +1,112 @@
+"""The part of a run that needs the model, in which every rank takes part."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.errors import RunError, TooFewCases
+from refusal_bench.experiments.cache.entries import Cache, digest
+from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Evidence, installed
+from refusal_bench.experiments.core.seeds import join_seeds
+from refusal_bench.experiments.runs import mlflow_view
+from refusal_bench.experiments.runs.weights import store_saes, store_tuned_model
+from refusal_bench.experiments.studies import claims
+from refusal_bench.experiments.suites.declaration import Need
+from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.reports.warnings import words
+from refusal_bench.tracking.records import Note
+from refusal_bench.tracking.writer import RunWriter
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    """For what cannot go on in smaller batches."""
+    from refusal_bench.benchmark.devices.backend import exhausted  # loads torch
+
+    try:
+        yield
+    except Exception as error:
+        if not exhausted(error):
+            raise
+        raise RunError(
+            "The GPU ran out of memory while loading or training weights. Set model.dtype=bfloat16, lower "
+            "tune.batch_size or sae.train.batch_size, use fewer sae.layers, or free the GPU; finished stages "
+            "are kept."
+        ) from None
+
+
+def _log_inputs(writer: RunWriter, plan: Plan, ctx: Context) -> None:
+    """`plan` is as it was made, and `ctx` has what is left once paraphrases are dropped."""
+    suite = plan.suite
+    writer.log_datasets(mlflow_view.datasets(ctx.plan))
+    writer.log_digests(
+        {
+            "data": digest(plan.data),
+            "evaluated": digest(plan.data.evaluated),
+            "instruments": digest([suite.version, suite.test_tokens, suite.data.max_similarity]),
+            **ctx.model.digests,
+        }
+    )
+    store_tuned_model(writer, ctx)
+
+
+def _collect(name: str, contexts: Sequence[Context]) -> Evidence:
+    """An experiment that uses the SAEs runs under each of their seeds."""
+    experiment, settings = installed()[name], contexts[0].suite.section(name)
+    if not (experiment.each_seed and experiment.needs(settings) == Need.FEATURES):
+        contexts = contexts[:1]
+    by_seed = []
+    for seed, ctx in enumerate(contexts):
+        with progress.stage(f"{name}, SAE seed {seed}" if seed else name):
+            by_seed.append(experiment.collect(ctx, settings))
+    return join_seeds(by_seed)
+
+
+def _warnings(contexts: Sequence[Context]) -> list[Note]:
+    """Return the first seed's warnings, and those of a later seed that no earlier one raised."""
+
+    def subject(note: Note) -> tuple[Any, ...]:
+        return note.code, *(note.fields.get(name) for name in ("layer", "method", "reason", "text"))
+
+    warnings = list(contexts[0].warnings)
+    for seed, ctx in enumerate(contexts[1:], 1):
+        known = set(map(subject, warnings))
+        warnings += (
+            Note(n.code, {**n.fields, "sae_seed": seed}) for n in ctx.warnings if subject(n) not in known
+        )
+    return warnings
+
+
+@_explaining_memory()
+def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) -> dict[str, Evidence]:
+    """Return each experiment's evidence. A model that refuses too little to study gives the baseline's alone.
+
+    Only the first rank has a `writer`.
+    """
+    from refusal_bench.experiments.prepare.contexts import open_context, prepare  # loads torch
+
+    with progress.stage("preparing"):
+        contexts = [open_context(plan, cache)]
+        if writer:
+            _log_inputs(writer, plan, contexts[0])
+    baseline, *others = plan.experiments
+    evidence = {baseline: _collect(baseline, contexts)}
+    try:
+        with progress.stage("preparing"):
+            contexts = prepare(contexts[0])
+    except TooFewCases as error:
+        contexts[0].warn("baseline_only", reason=str(error))
+    else:
+        if writer and plan.needs == Need.FEATURES:
+            store_saes(writer, contexts)
+        evidence |= {name: _collect(name, contexts) for name in others}
+        with progress.stage("claims"):
+            if tested := claims.collect(contexts):
+                evidence[claims.NAME] = tested
+    contexts[0].model.release()
+    if writer:
+        warnings = _warnings(contexts)
+        writer.log_warnings(warnings, list(map(words, warnings)))
+    return evidence

@@ -1,0 +1,179 @@
+"""Running a suite: collect each experiment's evidence, free the model, judge the replies, score and log."""
+
+import platform
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+import pandas as pd
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.devices import ranks
+from refusal_bench.benchmark.errors import InputError, RunError
+from refusal_bench.benchmark.judges.config import JudgeConfig, Question
+from refusal_bench.benchmark.judges.verdicts import trial
+from refusal_bench.experiments.cache.entries import Cache, digest
+from refusal_bench.experiments.core.experiment import Evidence, Experiment, Scored, scored
+from refusal_bench.experiments.core.judging import label
+from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
+from refusal_bench.experiments.runs import gates, mlflow_view
+from refusal_bench.experiments.runs.collecting import collect_evidence
+from refusal_bench.experiments.runs.labels import Labels, corrected_result
+from refusal_bench.experiments.runs.process import signal_first
+from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.experiments.suites.settings import Settings
+from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.plugins import outside_versions
+from refusal_bench.reports.gates import METRICS as GATE_METRICS
+from refusal_bench.tracking.records import Metric, Result, Run
+from refusal_bench.tracking.store import Store
+from refusal_bench.tracking.writer import RunWriter
+
+_PACKAGES = ("refusal-bench", "torch", "transformers", "sae-lens", "lightning", "datasets", "mlflow")
+Asked = tuple[JudgeConfig, Question]
+
+
+class UnusableJudge(InputError):
+    """It ends the invocation, however many cells are left."""
+
+
+def judges_of(suite: Settings) -> list[Asked]:
+    """Those behind the reported figures."""
+    asked: list[Asked] = [(suite.judge.refusal, "refusal")]
+    return [*asked, (suite.judge.harm, "harm")] if suite.judge.harm else asked
+
+
+def try_judge(judge: JudgeConfig, question: Question) -> None:
+    with progress.stage("trying the judges"):
+        try:
+            trial(judge, question)
+        except (InputError, RunError) as error:
+            raise UnusableJudge(str(error)) from error
+
+
+class Trials:
+    """Those of one invocation. All are made when its first run is about to start, so none is if it runs nothing."""
+
+    def __init__(self, suites: Iterable[Settings] = ()) -> None:
+        self._suites, self._passed = list(suites), set[Asked]()
+
+    def before(self, suite: Settings) -> None:
+        for settings in (suite, *self._suites):
+            screening: Asked = settings.screening_judge, "refusal"
+            for asked in (screening, *judges_of(settings)):
+                if asked not in self._passed:
+                    try_judge(*asked)
+                    self._passed.add(asked)
+        self._suites = []
+
+
+def versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        **{name: version(name) for name in _PACKAGES},
+    } | outside_versions()
+
+
+def _judges_digest(suite: Suite, labels: Labels | None) -> str:
+    judges = [(judge.unplaced, judge.judge.version) for judge, _ in judges_of(suite)]
+    return digest([judges, labels and labels.outcomes])
+
+
+def reply_tables(evidence: Mapping[str, Evidence]) -> dict[tuple[str, str], pd.DataFrame]:
+    """The tables that hold replies, by experiment and file name."""
+    return {
+        (experiment, name): content
+        for experiment, files in evidence.items()
+        for name, content in files.items()
+        if isinstance(content, pd.DataFrame) and "reply" in content
+    }
+
+
+def log_results(
+    writer: RunWriter, experiment: str, metrics: Sequence[Metric], results: Sequence[Result]
+) -> None:
+    """Every figure is stored with the record that says what it means."""
+    for result in results:
+        if result.experiment != experiment:
+            raise RunError(
+                f"{experiment} gave a result of {result.experiment}. Give each its experiment's name."
+            )
+        if unknown := {m.metric for m in result.measurements} - {metric.key for metric in metrics}:
+            raise RunError(
+                f"{experiment} gave {min(unknown)}, which it does not list. Add it to its metrics."
+            )
+    if results:
+        writer.log_metrics(experiment, metrics)
+    for result in progress.track(results):
+        writer.log_result(result, [metric.key for metric in metrics if metric.headline])
+
+
+def _score(study: Scored, evidence: Evidence) -> Sequence[Result]:
+    if not isinstance(study, Experiment):  # the claims pool their seeds look by look
+        return study.score(evidence)
+    return pool_seeds([study.score(part) for part in split_seeds(evidence)], study.metrics)
+
+
+def judge_and_score(
+    writer: RunWriter,
+    suite: Suite,
+    evidence: Mapping[str, Evidence],
+    cache: Cache | None = None,
+    labels: Labels | None = None,
+) -> dict[str, Evidence]:
+    """Label the replies, log the labelled evidence and its results, and return that evidence.
+
+    A user's `labels` correct the figures that they can.
+    """
+    with progress.stage("judging"), ranks.alone():
+        tables = label(reply_tables(evidence), suite.judge.refusal, suite.judge.harm, cache=cache)
+    writer.log_digests({"judges": _judges_digest(suite, labels)})
+    labelled: dict[str, Evidence] = {}
+    for name, files in evidence.items():
+        labelled[name] = {file: tables.get((name, file), content) for file, content in files.items()}
+        writer.log_artifacts({f"{name}/{file}": content for file, content in labelled[name].items()})
+        with progress.stage("logging"), progress.stage(name):
+            study = scored()[name]
+            results = _score(study, labelled[name])
+            if labels:
+                results = [corrected_result(result, study.metrics, labels) for result in results]
+            log_results(writer, study.logged_as, study.metrics, results)
+    return labelled
+
+
+def describe(store: Store, writer: RunWriter) -> None:
+    mlflow_view.show(writer, store.load(writer.run_id))
+
+
+class OpenRun:
+    """A run inside `run_plan`. `stored` is set when the block ends."""
+
+    stored: Run
+
+    def __init__(self, plan: Plan, writer: RunWriter) -> None:
+        self._plan, self._writer = plan, writer
+
+    def collect(self, cache: Cache) -> None:
+        self.cache = cache
+        self.evidence = collect_evidence(self._plan, cache, self._writer)
+
+
+@contextmanager
+def run_plan(plan: Plan, store: Store, trials: Trials | None = None) -> Iterator[OpenRun]:
+    """Starts a run, whose `collect` the block calls. As the block ends, the run is judged, scored and gated.
+
+    First the judges are tried, unless they have passed the invocation's `trials`.
+    """
+    suite = plan.suite
+    (trials or Trials()).before(suite)
+    header: dict[str, Any] = {"suite": suite.name, "model": plan.model_name, "protocol": suite.protocol}
+    with store.start_run(**header, settings=plan.settings, versions=versions()) as writer, signal_first():
+        run = OpenRun(plan, writer)
+        yield run
+        judge_and_score(writer, suite, run.evidence, run.cache)
+        log_results(
+            writer, "gates", GATE_METRICS, gates.evaluate(store, store.load(writer.run_id), suite.gates)
+        )
+        describe(store, writer)
+    run.stored = store.load(writer.run_id)
