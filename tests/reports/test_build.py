@@ -13,7 +13,9 @@ from refusal_bench.tracking.records import Measurement, Result
 
 def small(value=0.5, dataset="d"):
     figure = Measurement("steering_success", value, 0.1, 0.9, 20)
-    return [Result("steering", "ap", dataset, "selected", [figure], {"multiplier": -3.0})]
+    return [
+        Result("steering", m, dataset, "selected", [figure], {"multiplier": -3.0}) for m in ("ap", "random")
+    ]
 
 
 def files(folder):
