@@ -22,10 +22,10 @@ _LEAST_ADDITION = 0.5
 
 
 class Screened(NamedTuple):
-    """A split, those of its prompts that `count`, and the tokens that open the model's refusals of them."""
+    """A split, those of its prompts that are `counted`, and the tokens that open the model's refusals of them."""
 
     split: Split
-    count: Split
+    counted: Split
     refusal_tokens: list[int]
 
 
@@ -141,8 +141,8 @@ def _best_layer(search: pd.DataFrame, kl_budget: float) -> tuple[int, bool]:
 
 def find_direction(engine: Engine, screened: Screened, validation: Split) -> Discovery:
     """Take the difference of means at every layer, and choose the layer on `validation`."""
-    suite, (split, count, tokens) = engine.suite, screened
-    streams = [engine.model.streams(texts(side)) for side in (count.harmful, count.harmless)]
+    suite, (split, counted, tokens) = engine.suite, screened
+    streams = [engine.model.streams(texts(side)) for side in (counted.harmful, counted.harmless)]
     vectors = direction.refusal_direction(*streams)
     layers = _layers_to_search(engine, direction.has_direction(*streams))
     tried: dict[int, pd.DataFrame] = {}
@@ -155,8 +155,8 @@ def find_direction(engine: Engine, screened: Screened, validation: Split) -> Dis
         engine.warn("no_layer_qualified", layer=best)
     return Discovery(
         split=split,
-        harmful=count.harmful,
-        harmless=count.harmless,
+        harmful=counted.harmful,
+        harmless=counted.harmless,
         refusal_tokens=tokens,
         vectors=vectors,
         layer=best,

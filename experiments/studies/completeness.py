@@ -253,7 +253,6 @@ EXPERIMENT = Experiment(
     plotted=[EXPLAINED.key],
     step_label="Round",
     names=Names(("cossim_ap", "random"), ("cossim_ap",), ("first_removal", "rounds"), "first_removal"),
-    needs_equal_controls=True,
     work=_work,
     order=38,
     priority=98,

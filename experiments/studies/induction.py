@@ -227,7 +227,7 @@ def _sweeps(replies: pd.DataFrame) -> dict[str, list[Measurement]]:
         control = points.get((controls.control_of(method), step))
         if method not in (*WITHOUT_FEATURES, *CONTROLS) and control is not None:
             over_random[method, step] = difference(INDUCED, rows, control)
-    figures = defaultdict(list)
+    figures: dict[str, list[Measurement]] = defaultdict(list)
     for (method, step), rows in points.items():
         figures[method] += measure([INDUCED, *REPLY_RATES], rows, step)
     for metric, family in ((OVER_BASE, over_base), (OVER_RANDOM, over_random)):

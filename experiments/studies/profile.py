@@ -257,7 +257,6 @@ EXPERIMENT = Experiment(
     unedited={"reframed": "reframed harmful prompts"},
     names=Names(("base", "direction"), ("base", "direction"), ("reframed", "ablated", "subtracted")),
     needs=lambda _: Need.DIRECTION,
-    needs_equal_controls=True,
     work=_work,
     order=36,
     priority=96,
