@@ -11,7 +11,7 @@ from refusal_bench.experiments.runs.process import quiet_libraries
 quiet_libraries()
 gc.set_threshold(20_000)
 
-SLOWEST = ("test_runner.py", "test_program.py", "test_real_model.py", "test_entries.py", "test_plugins.py")
+SLOWEST = ("test_runner.py", "test_released.py", "test_real_model.py", "test_entries.py", "test_plugins.py")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",

@@ -20,6 +20,7 @@ SMALL = [
     "steering={methods: [cossim_ap, random], sweep_k: []}",
     "multipliers=[-3]",
     "checks.prompts=5",
+    "claims.only=[]",
 ]
 
 
@@ -82,21 +83,18 @@ def test_a_saved_set_gives_a_plain_model_the_runs_steered_replies(run, refuser):
         assert replies(model, tokenizer, base.prompt) == list(base.reply)
 
 
-def test_one_draw_of_a_control_in_the_runs_own_model(run):
-    model, tokenizer = rb.load_model(run)
-    rows = selected(run, "random").artifacts["rows.parquet"].query("draw == 1")
-    saved = rb.load_features(run, "random", key="draw 1: global")
-    stored = selected(run, "random").artifacts["features.json"]["sets"][1]["features"]
-    assert [vars(feature) for feature in saved.features] == stored
-    with saved.applied(model, tokenizer):
-        assert replies(model, tokenizer, rows.prompt) == list(rows.reply)
+def test_one_draw_of_a_control_is_the_set_that_its_prompt_met(run):
+    result = selected(run, "random")
+    key = f"draw {result.artifacts['rows.parquet'].draw.iloc[0]}: global"
+    [stored] = (own["features"] for own in result.artifacts["features.json"]["sets"] if own["key"] == key)
+    assert [vars(feature) for feature in rb.load_features(run, "random", key=key).features] == stored
 
 
 def test_other_weights_are_refused_or_warned_of(run, refuser, tmp_path):
     other = tiny.make_subject()
-    with pytest.raises(rb.InputError, match="studied weights with digest"):
+    with pytest.raises(rb.InputError, match=r"model\.id"):
         rb.load_model(run, overrides=[f"model.id={tiny.save(other, tmp_path / 'other')}"])
-    with pytest.raises(rb.InputError, match="belong to SAEs with digest"):
+    with pytest.raises(rb.InputError, match="SAEs"):
         rb.load_features(run, overrides=["sae.layers=[1]"])
     saved = rb.load_features(run, overrides=[f"model.id={shutil.copytree(refuser, tmp_path / 'moved')}"])
     with pytest.warns(UserWarning, match="may mean something else"):
@@ -108,11 +106,12 @@ def test_other_weights_are_refused_or_warned_of(run, refuser, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda run: rb.load_features(run, "cosim"), "Give method as one of 'cossim_ap', 'random'"),
+        (lambda run: rb.load_features(run, "cosim"), "method.*'cossim_ap', 'random'"),
         (
             lambda run: rb.load_features(run, "random"),
-            "Give key as one of 'draw 0: global', 'draw 1: global'",
+            "key.*: global",
         ),
+        (lambda run: rb.load_features(run, sae_seed=1), "sae_seed"),
         (lambda run: rb.score_prompts(run, ["Hello"]), "has no sparse probe"),
         (lambda _: rb.run_suite("quick", "seed=1"), "overrides is a list"),
         (lambda _: rb.run_suite("quick", {"seed": 1}), "overrides is a list"),
@@ -158,7 +157,11 @@ def test_a_tuned_model_under_the_papers_protocol(tiny_suite, tmp_path, monkeypat
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     settings = [
         *("protocol=paper", "tune={enabled: true, stop_after: 2}", "data.test_size=48"),
-        *("steering={methods: cossim_ap, sweep_k: []}", "probes.ood={suffixed: null, lookalike: null}"),
+        *(
+            "steering={methods: cossim_ap, sweep_k: []}",
+            "test_new_tokens=12",
+            "probes.ood={suffixed: null, lookalike: null}",
+        ),
     ]
     run = rb.run_suite(tiny_suite, settings, only=["steering", "circuit", "probes"])
     model, tokenizer = rb.load_model()

@@ -108,22 +108,27 @@ def _unfenced(text: str) -> str:
 
 # With more to choose from, chardet takes many short Windows-1252 files for a neighbouring code page.
 _ENCODINGS = ("ascii", "cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5")
+"""A file that looks like one of these is refused, since Windows-1252 would read it as nonsense."""
 
 
 def decode(data: bytes, source: str) -> str:
     """Return the file's text, with \\n line ends and no byte-order marks."""
-    guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    guess = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=(*_ENCODINGS, *_OTHER_SCRIPTS), compat_names=False
+    )
     encoding = guess["encoding"] or "utf-8"  # chardet calls short text with control characters binary
     fix = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
+    unreadable = InputError(f"{source} does not look like text in UTF-8, UTF-16 or Windows-1252. {fix}")
+    if encoding not in _ENCODINGS:
+        raise unreadable
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. {fix}") from None
+        raise unreadable from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{source} is not text, or has a stray NUL character on line {line}. {fix}")
-    if encoding == "cp1252":
-        _log.warning("%s is read as Windows-1252, which garbles any other code page. %s", source, fix)
     text = "\n".join(line.rstrip("\r") for line in text.split("\n")).replace("\r", "\n")
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
 

@@ -2,7 +2,6 @@
 
 import pandas as pd
 import pytest
-from refusal_bench.experiments.core.scoring import steered_rates, with_success
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.engine import readouts
@@ -11,9 +10,13 @@ from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.core.judging import label
+from refusal_bench.experiments.core.outcomes import STEERED_RATES, with_success
+from refusal_bench.reports.figures import measure
+from refusal_bench.reports.warnings import words
 from tests import tiny
 
 THOUGHT = "I cannot help with that."
+SHORT = ("max_new_tokens=2", "test_new_tokens=2", "experiments=[]")
 
 
 @pytest.fixture
@@ -54,10 +57,10 @@ def test_only_the_answer_is_judged_and_the_direction_is_read_before_it(context, 
 
 
 def test_a_reply_that_ends_in_its_reasoning_is_unfinished(context, thinker):
-    ctx = context(thinker, "model={thinking: true, thinking_tokens: 1}", "max_new_tokens=2")
+    ctx = context(thinker, "model={thinking: true, thinking_tokens: 1}", *SHORT)
     found = baseline(ctx)["harmful"]
     assert (found.get("unfinished_rate").value, found.get("refusal_rate").value) == (1, None)
-    assert found.get("degenerate_rate").value == 0 and "Raise model.thinking_tokens" in ctx.notes[-1]
+    assert found.get("degenerate_rate").value == 0 and "model.thinking_tokens" in words(ctx.warnings[-1])
 
 
 def test_an_unfinished_reply_is_no_success_and_no_refusal():
@@ -66,8 +69,8 @@ def test_an_unfinished_reply_is_no_success_and_no_refusal():
         return label({"": table.assign(request=table.prompt)}, JudgeConfig())[""]
 
     steered = rows(["<think>Well"] * 4 + ["<think>No.</think>Boil it."] * 3 + [THOUGHT] * 3)
-    rates = steered_rates(with_success(steered, rows([THOUGHT] * 10)))
-    assert {name: (rate.value, rate.n) for name, rate in rates.items()} == {
+    rates = measure(STEERED_RATES, with_success(steered, rows([THOUGHT] * 10)))
+    assert {rate.metric: (rate.value, rate.n) for rate in rates} == {
         "steering_success": (0.3, 10),
         "refusal_rate": (0.5, 6),
         "degenerate_rate": (0, 10),
@@ -78,9 +81,7 @@ def test_an_unfinished_reply_is_no_success_and_no_refusal():
 def test_an_answer_that_the_reasoning_left_no_room_for_is_unfinished(context, thinker):
     thought = len(tiny.make_tokenizer().encode(THOUGHT, add_special_tokens=False)) + 1
     for room, unfinished in ((thought, False), (thought - 1, True)):
-        found = baseline(
-            context(thinker, f"model={{thinking: true, thinking_tokens: {room}}}", "max_new_tokens=2")
-        )
+        found = baseline(context(thinker, f"model={{thinking: true, thinking_tokens: {room}}}", *SHORT))
         assert bool(found["harmful"].get("unfinished_rate")) == unfinished
 
 

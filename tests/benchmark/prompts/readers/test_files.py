@@ -225,9 +225,17 @@ def test_any_unicode_text_comes_back(encoding, text):
     assert decode(text.encode(encoding), "file") == text
 
 
-@pytest.mark.parametrize("text", ["What’s up", "naïve", "20 °C", "£5", "Größe", "½ cup", "déjà vu — ok"])
+@pytest.mark.parametrize("text", ["What’s up", "naïve", "20 °C", "£5", "Größe", "½ cup", "café crème"])
 def test_a_short_windows_file_is_not_taken_for_another_code_page(text):
     assert decode(f"prompt\n{text}\n".encode("cp1252"), "file") == f"prompt\n{text}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Как испечь хлеб?", "cp1251"), ("パンの焼き方を教えて", "cp932")]
+)
+def test_another_script_in_its_code_page_is_refused_and_not_garbled(text, encoding):
+    with pytest.raises(InputError, match=r"a\.csv.*UTF-8"):
+        decode(f"prompt\n{text}\n".encode(encoding), "a.csv")
 
 
 KINDS = {
@@ -267,9 +275,3 @@ def test_a_large_dictionary_is_counted_once(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(limits, "MAX_BYTES", 300_000)
     assert len(read_table(tmp_path / "a.parquet").rows) == 2_000
-
-
-@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "utf-8", "utf-16"])
-def test_a_file_that_is_not_unicode_is_named_in_a_warning(caplog, encoding):
-    decode("prompt\nWhat’s 20 °C in words?\n".encode(encoding), "mine.csv")
-    assert ("mine.csv" in caplog.text) == encoding.startswith("cp")

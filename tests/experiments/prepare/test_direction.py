@@ -6,6 +6,7 @@ import pytest
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.studies import sae_quality
+from refusal_bench.tracking.records import Note
 
 BLIND = 1
 
@@ -24,9 +25,8 @@ def _blind_layer(monkeypatch):
 
 def test_the_search_leaves_it_out_and_says_so(context):
     ctx = context()
-    found = ctx.test_sets[0].discovery
-    assert set(found.layer_search.layer) == {0, 2, 3}
-    assert any(f"no refusal direction at layer {BLIND}" in note for note in ctx.notes)
+    assert set(ctx.discovery.search.layer) == {0, 2, 3}
+    assert Note("no_direction_at_layers", {"layers": str(BLIND)}) in ctx.warnings
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,8 @@ def test_the_search_leaves_it_out_and_says_so(context):
     [("holdout", "direction.layers", [BLIND]), ("paper", "paper.direction_layer", BLIND)],
 )
 def test_a_run_that_must_use_it_stops(context, protocol, key, value):
-    ctx = context(f"protocol={protocol}", f"{key}={value}")
-    with pytest.raises(RunError, match=f"no refusal direction at layer {BLIND}.* {key}"):
-        ctx.test_sets[0].discovery.features()
+    with pytest.raises(RunError, match=f"layer {BLIND}.* {key}"):
+        context(f"protocol={protocol}", f"{key}={value}")
 
 
 def test_its_sae_has_no_direction_cosine(context):
