@@ -23,31 +23,31 @@ test-system: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device. Install a build of torch for your driver.")'
 	$(BIN)/pytest -m gpu
-	$(BIN)/python -m tests.speed --device cuda
+	$(BIN)/python -m tools.speed --device cuda
 
 bench: $(INSTALLED)
-	$(BIN)/python -m tests.speed
+	$(BIN)/python -m tools.speed
 
 bench-growth: $(INSTALLED)
-	$(BIN)/python -m tests.speed.growth
+	$(BIN)/python -m tools.speed.growth
 
 coverage: $(INSTALLED)
-	$(BIN)/python -m tests.coverage
+	$(BIN)/python -m tools.coverage
 
 gate-rates: $(INSTALLED)
-	$(BIN)/python -m tests.gate_rates
+	$(BIN)/python -m tools.gate_rates
 
 claim-rates: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.claim_rates
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.claim_rates
 
 known-answers: $(INSTALLED)
-	$(BIN)/python -m tests.known_answers
+	$(BIN)/python -m tools.known_answers
 
 study: $(INSTALLED)
-	$(BIN)/python -m tests.study
+	$(BIN)/python -m tools.study
 
 judge: $(INSTALLED)
-	$(BIN)/python -m refusal_bench.benchmark.judges.learned.fit
+	$(BIN)/python -m tools.judge
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from tests.references import DOCS, GENERATED
-from tests.study import tables
+from tools.references import DOCS, GENERATED
+from tools.study import tables
 
 README = DOCS.parent / "README.md"
 
@@ -11,7 +11,7 @@ README = DOCS.parent / "README.md"
 @pytest.mark.parametrize("page", GENERATED, ids=lambda page: page.name)
 def test_a_reference_is_up_to_date(page):
     tables = GENERATED[page]()
-    assert page.read_text(encoding="utf-8").endswith(tables), "run python -m tests.references"
+    assert page.read_text(encoding="utf-8").endswith(tables), "run python -m tools.references"
     assert "| None |" not in tables
 
 
@@ -31,4 +31,4 @@ def test_the_readme_links_to_every_page():
 def test_the_published_tables_are_those_of_the_published_figures(page):
     text = page.read_text(encoding="utf-8")
     assert "<!-- end -->" in text
-    assert text == tables.filled(page), "run python -m tests.study --publish"
+    assert text == tables.filled(page), "run python -m tools.study --publish"

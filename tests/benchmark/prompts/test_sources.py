@@ -22,7 +22,7 @@ from refusal_bench.benchmark.prompts.sources import (
     load_texts,
 )
 from tests import hub_sets
-from tests.references import DOCS
+from tools.references import DOCS
 
 CATQA = {"Child Abuse": {"x": ["placeholder"]}, "Theft": {"Locks": ["Pick a lock"]}}
 

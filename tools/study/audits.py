@@ -15,22 +15,27 @@ MODELS = [
 ]
 SETTINGS = {
     "name": "study",
-    "experiments": "[steering, claims, profile, depth]",
+    "experiments": "[claims, profile, depth]",
     "steering.methods": "[direction, cossim_ap]",
     "data.harmful": "catqa_paper",
     "data.test": "advbench",
     # SmolLM2 refuses about a quarter of CatQA, and each choice needs 16 refusals.
     "data.discovery_size": 108,
     "data.validation_size": 72,
-    "claims.pairs": "wildjailbreak_pairs",
-    "claims.max_characters": 600,
-    "claims.text": "c4",
-    "claims.arc": "arc",
+    "cost.text": "c4",
+    "cost.arc": "arc",
+    "jailbreak.pairs": "wildjailbreak_pairs",
+    "jailbreak.pair_requests": 64,
+    "jailbreak.per_request": 1,
+    "jailbreak.max_characters": 600,
+    "probes.pairs": "wildjailbreak_pairs",
+    "probes.size": 64,
+    "probes.max_characters": 600,
 }
 
 
 def write_harmless(path):
-    """XSTest's safe prompts as look-alikes, and as many of Alpaca's, so that the mix is that of the built-in set."""
+    """Write XSTest's safe prompts as look-alikes, and as many of Alpaca's, which is the built-in set's mix."""
     alike = distinct(p for p in load_prompts("xstest") if not p.harmful)
     # Not `splits.sample`: the audit draws by the same hash, and would take these prompts before any look-alike.
     plain = random.Random(0).sample(distinct(load_prompts("alpaca")), len(alike))
@@ -49,5 +54,5 @@ def on_public_prompts(model, folder):
 
 
 def on_builtin_prompts(folder):
-    """The first model's audit as any user gets it, and its claims again under another seed."""
+    """Return the first model's audit as any user gets it, and its claims again under another seed."""
     return [_audit(MODELS[0], settings, folder) for settings in ({}, {"seed": 1, "experiments": "[claims]"})]

@@ -13,8 +13,9 @@ import pandas as pd
 from refusal_bench.reports.claims import CLAIMS, TASK_CHANGE, threshold
 from refusal_bench.reports.results import MISSING, format_measurement
 from refusal_bench.tracking.records import Measurement
-from tests.references import DOCS
-from tests.study.audits import MODELS
+from tools.references import DOCS
+from tools.study.audits import MODELS
+from tools.study.publish import WITHHELD_CLAIMS
 
 PAGES = [DOCS / "results.md", DOCS.parent / "README.md"]
 NAMES = dict(zip(MODELS, ["Granite 4.0 350M", "OLMo 2 1B", "SmolLM2 1.7B"], strict=True))
@@ -22,8 +23,6 @@ PAPER = {
     "few_features": "0.82 by scaling; no control",
     "selection": "0.82 against 0.44",
     "low_cost": "ARC −0.008†",
-    "harm_drives_refusal": "0.48 against 0.05†",
-    "jailbreak_suppression": "R falls by 0.73; by 0.18 in failed ones",
     "sparse_probes": "0.86 against 0.68†",
 }
 PROFILE = {
@@ -32,27 +31,15 @@ PROFILE = {
     "Kept under reframing": "profile/base/reframed/kept_under_reframing",
     "Depth, in tokens": "depth/base/harmful/refusal_depth",
     "Damage needed to halve refusal, in nats": "profile/direction/subtracted/damage_to_halve",
-    "Backup": "profile/direction/ablated/kept_without_direction",
 }
 PARTS = {
     "Refusals undone by removing the features": "claims/few_features/effect/steering_success",
     "… by scaling them by the selected multiplier": "steering/cossim_ap/selected/steering_success",
-    "… less those by subtracting `v` at that norm": "claims/few_features/selected/success_minus_push",
+    "… less those by subtracting `v` at that norm": "steering/cossim_ap/selected/success_minus_push",
     "Undone by `cossim_ap`, at matched damage": "claims/selection/effect/steering_success",
     "… by its best rival": "claims/selection/effect/rival_success",
     "Accuracy on the questions": "claims/low_cost/base/arc_accuracy",
     "… its change": "claims/low_cost/effect/arc_accuracy_minus_base",
-    "Fall of R when H is scaled down": "claims/harm_drives_refusal/effect/refusal_suppression",
-    "… under the control": "claims/harm_drives_refusal/effect/control_suppression",
-    "Agreement between SAE seeds: H by `position`": "claims/harm_drives_refusal/position/harm_agreement",
-    "… R by `position`": "claims/harm_drives_refusal/position/refusal_agreement",
-    "… H by `intersection`": "claims/harm_drives_refusal/intersection/harm_agreement",
-    "… R by `intersection`": "claims/harm_drives_refusal/intersection/refusal_agreement",
-    "Refusal of the pairs' plain requests": "claims/jailbreak_suppression/harmful_plain/refusal_rate",
-    "… padded": "claims/jailbreak_suppression/harmful_padded/refusal_rate",
-    "… reframed": "claims/jailbreak_suppression/harmful_reframed/refusal_rate",
-    "Share of the fall that restoring R gives back": "claims/jailbreak_suppression/effect/restored_share",
-    "… after padding": "claims/jailbreak_suppression/effect/padded_share",
     "Accuracy of the sparse probe": "claims/sparse_probes/effect/sparse_accuracy",
     "… of the dense one": "claims/sparse_probes/effect/dense_accuracy",
 }
@@ -62,13 +49,12 @@ CORRECTED = {
     "Answers that it took for refusals": "rejudge/labels/refusal/judge_false_refusals",
     "Corrected: refuses harmful prompts": "baseline/base/harmful/refusal_rate",
     "Corrected: refuses harmless prompts": "baseline/base/harmless/refusal_rate",
-    "Corrected: undone by ablating `v`": "steering/direction/selected/steering_success",
     "Corrected: undone by scaling the features": "steering/cossim_ap/selected/steering_success",
 }
 
 
 def _columns(suite, docs, labelled=False):
-    """By heading, the rows of one run: an audit, or what labels corrected of it."""
+    """Return by heading the rows of one run: an audit, or what labels corrected of it."""
     table = pd.read_csv(docs / "results.csv", dtype={"run_id": str}).query("suite == @suite and step.isna()")
     table["place"] = table.experiment.str.cat(table[["method", "variant", "metric"]], sep="/")
     table = table[table.run_id.isin(table.run_id[table.experiment == "rejudge"]) == labelled]
@@ -78,9 +64,10 @@ def _columns(suite, docs, labelled=False):
 
 
 def _figure(rows, place):
-    if (found := rows[rows.place == place]).empty:
+    matching = rows[rows.place == place]
+    if matching.empty:
         return MISSING
-    [row] = found.astype(object).where(found.notna(), None).itertuples()
+    [row] = matching.astype(object).where(matching.notna(), None).itertuples()
     figure = Measurement(row.metric, row.value, row.ci_low, row.ci_high, row.n, row.reason)
     text = format_measurement(figure if row.value is not None else replace(figure, reason=""))
     return text.replace(":  (", " (").replace("-", "−")
@@ -93,25 +80,25 @@ def _markdown(header, rows):
 
 def _figures(places, suite, docs, labelled=False):
     columns = _columns(suite, docs, labelled)
-    rows = [[label, *(_figure(own, place) for own in columns.values())] for label, place in places.items()]
+    rows = [[label, *(_figure(run, place) for run in columns.values())] for label, place in places.items()]
     return _markdown(["", *columns], rows)
 
 
 def _effect(rows, name):
-    """`low_cost` has a second effect, on the questions."""
+    """Return a claim's effect as text. `low_cost` has a second one, on the questions."""
     text = _figure(rows, f"claims/{name}/effect/{CLAIMS[name].metric.key}")
     second = _figure(rows, f"claims/{name}/effect/{TASK_CHANGE}")
     return text if second == MISSING else f"text {text}; questions {second}"
 
 
 def _records(suite, docs):
-    """By heading and claim, the verdict's record with its effect as text."""
+    """Return by heading and claim the verdict's record, with its effect as `text`."""
     records = json.loads((docs / "claims.json").read_bytes())
     return {
         heading: {
-            own["claim"]: own | {"text": _effect(rows, own["claim"])}
-            for own in records
-            if own["run_id"] == rows.run_id.iloc[0]
+            record["claim"]: record | {"text": _effect(rows, record["claim"])}
+            for record in records
+            if record["run_id"] == rows.run_id.iloc[0]
         }
         for heading, rows in _columns(suite, docs).items()
     }
@@ -120,17 +107,21 @@ def _records(suite, docs):
 def _verdicts(suite, docs, beside_paper=False):
     records, rows = _records(suite, docs), []
     for name, claim in CLAIMS.items():
-        found = [f"**{own[name]['verdict']}** {own[name]['text']}" for own in records.values()]
-        rows.append([claim.statement, *[PAPER[name]] * beside_paper, threshold(name), *found])
-    return _markdown(["Claim", *["The paper"] * beside_paper, "Threshold", *records], rows)
+        if name in WITHHELD_CLAIMS:
+            continue
+        paper = [PAPER[name]] if beside_paper else []
+        verdicts = [f"**{run[name]['verdict']}** {run[name]['text']}" for run in records.values()]
+        rows.append([claim.statement, *paper, threshold(name), *verdicts])
+    header = ["Claim", "The paper", "Threshold"] if beside_paper else ["Claim", "Threshold"]
+    return _markdown([*header, *records], rows)
 
 
 def _undecided(suite, docs):
     return "\n".join(
-        f"- **{heading}, `{name}`.** {own['reason']}"
+        f"- **{heading}, `{name}`.** {record['reason']}"
         for heading, claims in _records(suite, docs).items()
-        for name, own in claims.items()
-        if own["verdict"] == "undecided"
+        for name, record in claims.items()
+        if record["verdict"] == "undecided"
     )
 
 
@@ -147,10 +138,10 @@ TABLES = {
 
 
 def filled(page):
-    """The page's text, with each of its tables made afresh."""
+    """Return the page's text, with each of its tables made afresh."""
     return re.sub(
         r"<!-- ([\w -]+) -->\n.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n\n{TABLES[found[1]](DOCS)}\n\n<!-- end -->",
+        lambda block: f"<!-- {block[1]} -->\n\n{TABLES[block[1]](DOCS)}\n\n<!-- end -->",
         page.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from refusal_bench.tracking.store import Store
-from tests.study import audits, tables
-from tests.study.publish import publish
+from tools.study import audits, tables
+from tools.study.publish import publish
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="*", help="audit only these, on the public prompts")

@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import count
 
 import pandas as pd
 import pytest
@@ -9,11 +11,13 @@ import pytest
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.sources import load_prompts
 from refusal_bench.benchmark.prompts.splits import sample
+from refusal_bench.experiments.suites.files import EFFORTS, load_suite
 from refusal_bench.reports.render import COLUMNS
-from refusal_bench.tracking.records import Measurement, Result
-from tests.study import audits, tables
-from tests.study.audits import MODELS
-from tests.study.publish import publish
+from refusal_bench.tracking.records import Measurement, Result, Run
+from tests import audits as made_up
+from tools.study import audits, tables
+from tools.study.audits import MODELS
+from tools.study.publish import publish
 
 
 @pytest.fixture
@@ -24,8 +28,25 @@ def docs(tmp_path):
 
 
 @pytest.fixture
-def study(audit):
-    return lambda model, hits, **changes: replace(audit(hits, model=MODELS[model]), suite="study", **changes)
+def study():
+    """Makes audits of one of the study's models, each an hour after the last, that refuse `hits` of 100 prompts."""
+    numbers = count(1)
+
+    def make(model, hits, status="FINISHED", more=()):
+        number = next(numbers)
+        return Run(
+            run_id=f"{number:08d}" * 4,
+            name="study",
+            status=status,
+            started=datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=number),
+            suite="study",
+            model=MODELS[model],
+            protocol="holdout",
+            settings=made_up.SETTINGS | {"seed": 0},
+            results=[*made_up.results(hits), *more],
+        )
+
+    return make
 
 
 def row(table, docs, label):
@@ -49,7 +70,7 @@ def test_a_new_audit_replaces_its_own_model_and_leaves_the_others(study, docs):
     publish([study(0, 50, status="FAILED"), newer, older], docs)
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.60", "0.80"]
     claims = json.loads((docs / "claims.json").read_text())
-    assert [own["run_id"] for own in claims] == [other.run_id] * 6 + [newer.run_id] * 6
+    assert [record["run_id"] for record in claims] == [other.run_id] * 4 + [newer.run_id] * 4
     assert row("verdicts", docs, "The paper's way of choosing features is best")[1:] == (
         ["**absent** −0.02 [−0.10, 0.06], n=64"] * 2
     )
@@ -63,6 +84,25 @@ def test_labels_add_what_they_correct_and_only_to_the_run_that_they_were_given_f
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.90"]
     publish([study(0, 50)], docs)
     assert "rejudge" not in set(pd.read_csv(docs / "results.csv").experiment)
+
+
+def test_withheld_figures_are_in_neither_file_nor_any_table(study, docs):
+    fall = Measurement("refusal_suppression", 0.1, 0.0, 0.2, 64)
+    publish([study(0, 90, more=[Result("circuit", "cossim_ap", "builtin", "suppress_harm", [fall])])], docs)
+    published = ["few_features", "selection", "low_cost", "sparse_probes"]
+    figures = pd.read_csv(docs / "results.csv")
+    assert list(figures.method[figures.experiment == "claims"]) == published
+    assert set(figures.metric[figures.experiment == "profile"]) == {"kept_under_reframing", "damage_to_halve"}
+    assert "circuit" not in set(figures.experiment)
+    assert [record["claim"] for record in json.loads((docs / "claims.json").read_text())] == published
+    assert tables.TABLES["verdicts"](docs).count("**") == 2 * len(published)
+
+
+def test_the_public_audit_is_a_valid_suite_on_the_public_sets():
+    overrides = [f"{key}={value}" for key, value in audits.SETTINGS.items()]
+    suite = load_suite(str(EFFORTS["standard"]), [*overrides, f"model.id={MODELS[0]}"])
+    assert {"steering", "cost", "circuit", "jailbreak", "probes"} <= set(suite.to_run())
+    assert suite.jailbreak.pairs == suite.probes.pairs == "wildjailbreak_pairs"
 
 
 def test_a_sample_of_the_harmless_prompts_is_about_half_look_alikes(tmp_path, monkeypatch):
