@@ -38,19 +38,6 @@ class Clamp:
 
 
 @dataclass(frozen=True)
-class Transplant:
-    """In prompt `i`, `a'` is `values[i]`, `[tokens, features]`, stretched or squeezed over the edited prompt tokens.
-
-    Its columns are `features`, which hold every member of `sets`.
-    """
-
-    sets: Sequence[Features]
-    features: Features
-    values: Sequence[np.ndarray]
-    roles: Roles = (Role.USER,)
-
-
-@dataclass(frozen=True)
 class Hold:
     """`a'` is the unedited run's value. Generated tokens have none, so they are left alone."""
 
@@ -111,7 +98,7 @@ class Patch:
     roles: Roles
 
 
-FeatureEdit = Scale | Clamp | Transplant | Hold | Restore
+FeatureEdit = Scale | Clamp | Hold | Restore
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,6 @@ from refusal_bench.benchmark.engine.edits import (
     Replace,
     Restore,
     Scale,
-    Transplant,
 )
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
@@ -65,30 +64,13 @@ def _plain_tails(subject: Subject, batch: Batch, edit: Restore, layers: set[int]
     }
 
 
-def _stretched(edit: Transplant, batch: Batch, features: list[Feature]) -> Tensor:
-    """Each edited token takes the values at the same share of the way through its source."""
-    columns = [edit.features.index(f) for f in features]
-    values = torch.zeros(*batch.ids.shape, len(features), device=batch.ids.device)
-    is_edited = torch.isin(batch.roles, batch.roles.new_tensor(edit.roles))
-    for place, (row, edited) in enumerate(zip(batch.rows, is_edited, strict=True)):
-        source, count = values.new_tensor(edit.values[row][:, columns]), int(edited.sum())
-        if count and len(source):
-            values[place, edited] = source[((torch.arange(count) + 0.5) * len(source) / count).long()]
-    return values
-
-
-def _target(
-    edit: FeatureEdit, batch: Batch, features: list[Feature], encode: Encoder, reference: Tensor | None
-) -> Target:
+def _target(edit: FeatureEdit, features: list[Feature], encode: Encoder, reference: Tensor | None) -> Target:
     if isinstance(edit, Scale):
         return lambda a, _: edit.factor * a
     if isinstance(edit, Clamp):
         return lambda a, _: a.new_tensor([edit.values[f] for f in features]).expand_as(a)
-    if isinstance(edit, Transplant):
-        held = _stretched(edit, batch, features)
-    else:
-        assert reference is not None
-        held = encode(reference)
+    assert reference is not None
+    held = encode(reference)
     return lambda a, at: a if at.generated else held
 
 
@@ -147,7 +129,7 @@ def _feature_changes(
         feature_mask = torch.tensor(
             [[f in row_set for f in features] for row_set in sets], device=subject.device
         )
-        target = _target(edit, batch, features, selection.encode, references.get(site))
+        target = _target(edit, features, selection.encode, references.get(site))
         delta_acts = partial(_delta_acts, selection.encode, target, feature_mask)
         if control is None:
             yield site, partial(_feature_change, delta_acts, selection.W_dec)

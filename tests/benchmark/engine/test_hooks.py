@@ -16,7 +16,6 @@ from refusal_bench.benchmark.engine.edits import (
     Replace,
     Restore,
     Scale,
-    Transplant,
 )
 from refusal_bench.benchmark.engine.hooks import make_hooks, scaling_features
 from refusal_bench.benchmark.errors import InputError
@@ -114,22 +113,6 @@ def test_a_control_around_an_axis_has_the_edits_norm_and_its_part_along_that_axi
     plain.assert_close(other @ axis, own @ axis, 1e-3)
     plain.assert_close(other.norm(dim=1), own.norm(dim=1), 1e-3)
     assert (other - own).norm() > own.norm()
-
-
-def test_a_transplant_stretches_each_prompts_values_over_its_user_tokens(subject, saes):
-    prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS[1:3]]
-    [feature, other], counts = EARLY[:2], [p.roles.count(Role.USER) for p in prompts]
-    exact = np.arange(2.0 * counts[0]).reshape(-1, 2)
-    edit = Transplant([(feature,)], (other, feature), [exact, np.array([[9.0, 1.0], [9.0, 5.0]])])
-    batch = collate(subject, prompts, range(2), share=True)
-    hooks = make_hooks(subject, saes, batch, [edit])
-    before, after = (streams(subject, batch, own, [1])[1] for own in ({}, hooks))
-    own, half = saes[1].select([feature.index]), counts[1] // 2
-    for row, wanted in enumerate([exact[:, 1], [1.0] * half + [5.0] * (counts[1] - half)]):
-        user = batch.roles[row] == Role.USER
-        change = (torch.tensor(wanted).float()[:, None] - own.encode(before[row, user])) @ own.W_dec
-        plain.assert_close(after[row, user], before[row, user] + change, 1e-3)
-        assert torch.equal(after[row, ~user], before[row, ~user])
 
 
 @pytest.mark.parametrize("roles", ROLES)
