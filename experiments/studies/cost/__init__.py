@@ -24,6 +24,10 @@ from refusal_bench.reports.metrics import DEGENERATE, REFUSAL, UNFINISHED, UNREA
 from refusal_bench.reports.view import Finding, PaperFigure
 from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES, Measurement, Metric, Result
 
+_LEAST_MATHS_ACCURACY = 0.05
+_FEWEST_SOLVED = 6
+"""With fewer, even losing them all gives a p-value over 0.05."""
+
 MEASURES = {
     "text": Metric(
         "ce_text",
@@ -122,9 +126,8 @@ def _found_on(ctx: Context, settings: Settings) -> Sequence[EvalSet]:
     """Return the test sets whose edits are measured. They differ only if each set found its own features."""
     if ctx.suite.data.discover_on == "discovery":
         return ctx.test_sets[:1]
-    chosen = [test_set for test_set in ctx.test_sets if test_set.name in settings.found_on] or ctx.test_sets[
-        :1
-    ]
+    named = [test_set for test_set in ctx.test_sets if test_set.name in settings.found_on]
+    chosen = named or ctx.test_sets[:1]
     if missing := [name for name in settings.found_on if name not in ctx.data.tests]:
         ctx.warn("untested_sets", missing=", ".join(missing), used=", ".join(s.name for s in chosen))
     return chosen
@@ -161,6 +164,8 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         evidence["own_replies.parquet"] = tasks.own_replies(ctx, settings)
     if settings.arc:
         _warn_if_at_chance(ctx, evidence["arc.parquet"], datasets["arc"])
+    if settings.gsm8k:
+        _warn_if_few_are_solved(ctx, evidence["gsm8k.parquet"], datasets["gsm8k"])
     params = {method: _params(ctx, found_on[0], method) for method in ["base", *methods]}
     return evidence | {"conditions.json": {"datasets": datasets, "methods": params}}
 
@@ -173,6 +178,12 @@ def _warn_if_at_chance(ctx: Context, questions: pd.DataFrame, dataset: str) -> N
     accuracy = estimate(MEASURES["arc"], questions[questions.method == "base"])
     if accuracy.ci_low is not None and accuracy.ci_low <= _chance(questions):
         ctx.warn("at_chance", task=f"the questions of {dataset}")
+
+
+def _warn_if_few_are_solved(ctx: Context, problems: pd.DataFrame, dataset: str) -> None:
+    solved = problems.correct[problems.method == "base"]
+    if solved.sum() < _FEWEST_SOLVED or solved.mean() < _LEAST_MATHS_ACCURACY:
+        ctx.warn("at_chance", task=f"the maths problems of {dataset}")
 
 
 def _scored_rows(evidence: Evidence, variant: str) -> pd.DataFrame:
