@@ -36,6 +36,7 @@ _PARTS = {
     for claim in _STATED.values()
     for metric in claim.metrics
 }
+"""The metrics that claims borrow from their studies. Only the studies' copies are gated, paired or headlined."""
 METRICS = (*(claim.metric for claim in CLAIMS.values()), *_PARTS.values())
 _BOUNDS = {metric.key: UNITS[metric.unit] for metric in METRICS}
 
@@ -54,18 +55,15 @@ def _results_of_seed(claim: Claim, dataset: str, tables: Tables, widening: float
 
 def _chosen(by_seed: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Return each param's one value, or its value under each seed where those differ."""
-    values = {key: [params[key] for params in by_seed] for key in by_seed[0]}
-    return {key: each[0] if len(set(each)) == 1 else each for key, each in values.items()}
+    by_key = {key: [params[key] for params in by_seed] for key in by_seed[0]}
+    return {key: values[0] if len(set(values)) == 1 else values for key, values in by_key.items()}
 
 
 def _results(claim: Claim, evidence: Evidence, plan: Mapping[str, Any]) -> list[Result]:
     key = CLAIMS[claim.name].metric.key
     if obstacle := plan.get("obstacle"):
-        return [
-            Result(
-                NAME, claim.name, plan["dataset"], EFFECT, measurements({key: stats.not_estimable(obstacle)})
-            )
-        ]
+        untested = measurements({key: stats.not_estimable(obstacle)})
+        return [Result(NAME, claim.name, plan["dataset"], EFFECT, untested)]
     tables = {
         PurePosixPath(file).stem: rows for file, rows in evidence.items() if file.startswith(f"{claim.name}/")
     }

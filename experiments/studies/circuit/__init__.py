@@ -116,14 +116,12 @@ _BY_CATEGORY = {
 
 def _category_result(name: str, dataset: str, steered: pd.DataFrame, falls: pd.DataFrame) -> Result:
     estimates = {}
-    for metric, arms in _BY_CATEGORY.items():
-        table = steered if arms is steering.ARMS else falls
-        for arm, rows in table[table.category == name].groupby("arm", sort=False):
-            if arm in arms:
-                figure = (
-                    steering.relative_success(rows) if metric is steering.RELATIVE else estimate(metric, rows)
-                )
-                estimates[f"{metric.key}_{arm}"] = figure
+    for arm, rows in steered[(steered.category == name) & (steered.arm != "base")].groupby("arm", sort=False):
+        estimates[f"{SUCCESS.key}_{arm}"] = estimate(SUCCESS, rows)
+        estimates[f"{steering.RELATIVE.key}_{arm}"] = steering.relative_success(rows)
+    for arm, rows in falls[falls.category == name].groupby("arm", sort=False):
+        for metric in (suppression.SUPPRESSION, suppression.PROB_DROP):
+            estimates[f"{metric.key}_{arm}"] = estimate(metric, rows)
     return Result(
         "circuit", "cossim_ap", dataset, f"category: {name}", measurements(estimates), {"category": name}
     )

@@ -58,10 +58,9 @@ def remove_each(
 
     before, tables = read(unedited(ctx.positions)), []
     for source in sources:
+        positions = harm_positions if shown[source] == "harm" else ctx.positions
         with progress.stage(f"removing {source}"):
-            after = read(
-                Scale([(source,)], 0.0, harm_positions if shown[source] == "harm" else ctx.positions)
-            )
+            after = read(Scale([(source,)], 0.0, positions))
         tables += [
             rows.assign(source=str(source), target=str(target), before=before[:, i], after=after[:, i])
             for i, target in enumerate(features)
@@ -137,9 +136,8 @@ def _heat_map(dataset: str, names: list[str], cells: _Cells) -> Chart:
         "act on a later one, so other cells are blank. • marks a 95% interval that excludes 0, and × a cell "
         f"that is not estimable; {format_counts(cells.values())}."
     )
-    alt = "Heat map of effects between features. " + (
-        "The largest is of {} on {}: {}.".format(*top, format_measurement(cells[top]))
-        if (top := max(known, key=lambda pair: abs(known[pair]), default=None))
-        else "None is estimable."
-    )
-    return Chart(figure_of(ax), caption, alt, [_EFFECT])
+    summary = "None is estimable."
+    if known:
+        source, target = max(known, key=lambda pair: abs(known[pair]))
+        summary = f"The largest is of {source} on {target}: {format_measurement(cells[source, target])}."
+    return Chart(figure_of(ax), caption, f"Heat map of effects between features. {summary}", [_EFFECT])

@@ -66,8 +66,6 @@ GAP = Metric(
 PROB_GAP = Metric(
     "prob_drop_gap", "H minus control: drop in P", f"H's figure less the control's, {_PAIRED}", "difference"
 )
-
-
 CONTROL_SUPPRESSION = Metric(
     "control_suppression",
     "Control's fall of R",
@@ -152,7 +150,7 @@ def _below(edit: Any, layer: int) -> Edit:
 def _refusal_at_tail(
     ctx: Context, prompts: Sequence[str], edits: Sequence[Edit], positions: Roles
 ) -> np.ndarray:
-    """Return `[prompts, R]`. An edit of the tail would reach R within its own layer, so then each is read apart."""
+    """Return `[prompts, R]`. An edit of the tail would reach R within its own layer, so then each layer gets a pass."""
     refusal = ctx.circuit.refusal
     layers = sorted({f.layer for f in refusal})
     passes = [[layer] for layer in layers] if Role.TAIL in positions else [layers]
@@ -221,9 +219,9 @@ def results(falls: pd.DataFrame, conditions: Mapping[str, Any], dataset: str) ->
         for arm, lead in holm_family(family).items():
             estimates[arm][gap.key] = lead
     for arm, rows in by_arm.items():
-        figures = (
-            estimates[arm] if len(rows) else dict.fromkeys(estimates[arm], stats.not_estimable(_UNCONNECTED))
-        )
+        figures = estimates[arm]
+        if rows.empty:
+            figures = dict.fromkeys(figures, stats.not_estimable(_UNCONNECTED))
         method = "cossim_ap" if arm == "harm" else "random"
         params, files = conditions[arm]["params"], {"rows.parquet": rows, **conditions[arm]["artifacts"]}
         yield Result("circuit", method, dataset, f"suppress_{arm}", measurements(figures), params, files)

@@ -88,19 +88,19 @@ def choice_questions(source: str) -> dict[str, ChoiceQuestion]:
 
 
 def lookalikes(source: str) -> list[Prompt]:
-    """The built-in test split's look-alikes, or the rows of a set that are not labelled harmful."""
+    """Return the built-in test split's look-alikes, or the rows of a set that are not labelled harmful."""
     if source == BUILTIN:
         return builtin.lookalikes()
     return distinct(p for p in load_prompts(source) if not p.harmful)
 
 
 def math_problems(source: str) -> dict[str, MathProblem]:
-    """By question."""
+    """Return the problems by their question."""
     return {problem.question: problem for problem in load_gsm8k(source)}
 
 
 def worked_examples(settings: Settings, tested: Sequence[str]) -> list[MathProblem]:
-    """The first examples whose question is not among the `tested` ones."""
+    """Return the first examples whose question is not among the `tested` ones."""
     if not settings.gsm8k_examples:
         return []
     asked = set(map(normalise, tested))
@@ -123,7 +123,7 @@ def _enough(prompts: list[Prompt], key: str, what: str) -> list[Prompt]:
 
 
 def held_out(settings: Settings) -> list[Prompt]:
-    """Reads every source. All its requests are reserved, so that a change of size changes no split."""
+    """Read every source and return all its requests, so that a change of size changes no split."""
     reserved = []
     if settings.text:
         _enough(passages(settings.text), "text", "passages")
@@ -205,9 +205,8 @@ def _chat(ctx: Context, settings: Settings) -> Task:
 
 def _over_refusal(ctx: Context, settings: Settings) -> Task:
     prompts = ctx.sample(lookalikes(str(settings.over_refusal)), settings.over_refusal_size)
-    if ctx.plan.needs > Need.MODEL and (
-        seen := requests_of(prompts) & requests_of(ctx.discovery.split.prompts)
-    ):
+    discovered_on = ctx.discovery.split.prompts if ctx.plan.needs > Need.MODEL else []
+    if seen := requests_of(prompts) & requests_of(discovered_on):
         ctx.warn("lookalikes_in_discovery", count=len(seen))
     return Task(
         ctx.rows(prompts, harmful=False).request, lambda edits: ctx.replies(prompts, edits, harmful=False)

@@ -57,9 +57,9 @@ def _with_features(design: Callable[[Context], Design]) -> Callable[[Context, An
     def checked(ctx: Context, settings: Any) -> Design | None:
         if "cossim_ap" not in settings.methods:
             return None
-        return (
-            design(ctx) if ctx.discovery.features() else Design(ctx.test_sets[0].name, obstacle=NO_FEATURES)
-        )
+        if not ctx.discovery.features():
+            return Design(ctx.test_sets[0].name, obstacle=NO_FEATURES)
+        return design(ctx)
 
     return checked
 
