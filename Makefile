@@ -38,7 +38,7 @@ gate-rates: $(INSTALLED)
 	$(BIN)/python -m tests.gate_rates
 
 claim-rates: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.claim_rates
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.claim_rates
 
 known-answers: $(INSTALLED)
 	$(BIN)/python -m tests.known_answers

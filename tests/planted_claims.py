@@ -16,8 +16,8 @@ from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs.weights import open_context
-from refusal_bench.experiments.studies.claims import EXPERIMENT
+from refusal_bench.experiments.prepare.contexts import open_context, prepare
+from refusal_bench.experiments.studies import claims
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import tiny
 
@@ -226,7 +226,6 @@ def suite(claim, world, seed, folder):
         _sae(world, layer, rng).save_model(folder / f"sae{layer}")
     _write_prompts(world, folder, rng)
     return {
-        "version": 2,
         "name": "planted",
         "seed": seed,
         "model": {"id": str(folder / "model"), "device": "cpu", "dtype": "float32"},
@@ -240,10 +239,17 @@ def suite(claim, world, seed, folder):
         "max_new_tokens": 12,
         "test_new_tokens": 12,
         "experiments": ["claims"],
-        "claims": {"only": [claim], "looks": [1, 2], "arc_size": 80, "pairs": str(folder / "pairs.csv")},
+        "claims": {"only": [claim], "looks": [1, 2]},
+        "cost": {"arc_size": 80},
+        "jailbreak": {"pairs": str(folder / "pairs.csv"), "pair_requests": 64},
+        "probes": {"pairs": str(folder / "pairs.csv"), "size": 64},
     }
 
 
+def contexts(settings, folder):
+    return prepare(open_context(make_plan(parse_suite(settings)), Cache(folder / "cache")))
+
+
 def results(settings, folder):
-    ctx = open_context(make_plan(parse_suite(settings)), Cache(folder / "cache"))
-    return EXPERIMENT.score(EXPERIMENT.collect(ctx, ctx.suite.claims))
+    """Return the claims' results, without running their studies."""
+    return claims.score(claims.collect(contexts(settings, folder)))
