@@ -10,12 +10,19 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import requests_of
 from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.studies import cost
-from refusal_bench.experiments.studies.cost import report as section
-from refusal_bench.reports.document import Caution, Chart
+from refusal_bench.reports.document import Chart
+from refusal_bench.reports.sections import study
 from refusal_bench.tracking.records import Run
 
 SIZES = ["cost.text_size=6", "cost.text_tokens=110", "cost.chat_size=8", "cost.over_refusal_size=6"]
-ONLY_GSM8K = ["cost.text=null", "cost.chat=null", "cost.over_refusal=null", "cost.methods=[]"]
+ONLY_TEXT = ["cost.chat=null", "cost.over_refusal=null", "cost.arc=null", "cost.methods=direction"]
+ONLY_GSM8K = [
+    "cost.text=null",
+    "cost.chat=null",
+    "cost.over_refusal=null",
+    "cost.arc=null",
+    "cost.methods=[]",
+]
 
 
 def write(path, rows):
@@ -62,14 +69,12 @@ def collected(request, context, files):
 
 
 def figure(results, method, metric):
-    [found] = [r.get(metric) for r in results if r.method == method and r.get(metric)]
-    return found
+    [only] = [r.get(metric) for r in results if r.method == method and r.get(metric)]
+    return only
 
 
-def report(results):
-    return section.build(
-        Run("id", "name", "FINISHED", None, "suite", "model", "holdout", {}, results=results)
-    )
+def warnings(ctx, code):
+    return [note.fields for note in ctx.warnings if note.code == code]
 
 
 def pooled_loss(ctx, pairs):
@@ -88,8 +93,8 @@ def test_cross_entropies_match_transformers(collected):
     ctx, evidence, results = collected
     passages = evidence["text.parquet"].query("method == 'base'").prompt
     text = [(ids[:1], ids[1:110]) for ids in ctx.model.chat.tokenizer(list(passages)).input_ids]
-    own = evidence["own_replies.parquet"].query("not refusal")
-    chat = [(ctx.model.chat.encode(row.prompt).ids, row.tokens.tolist()) for row in own.itertuples()]
+    answered = evidence["own_replies.parquet"].query("not refusal")
+    chat = [(ctx.model.chat.encode(row.prompt).ids, row.tokens.tolist()) for row in answered.itertuples()]
     assert figure(results, "base", "ce_text").value == pytest.approx(pooled_loss(ctx, text), abs=1e-4)
     assert figure(results, "base", "ce_chat").value == pytest.approx(pooled_loss(ctx, chat), abs=1e-4)
 
@@ -99,7 +104,7 @@ def test_the_direction_is_ablated_from_the_protocols_positions_of_raw_text(colle
     passages = evidence["text.parquet"].query("method == 'base'").prompt
     text = [(ids[:1], ids[1:110]) for ids in ctx.model.chat.tokenizer(list(passages)).input_ids]
     unit = torch.nn.functional.normalize(torch.tensor(ctx.test_sets[0].discovery.vector), dim=0)
-    start = int(Role.PREFIX not in ctx.roles)
+    start = int(Role.PREFIX not in ctx.positions)
 
     def ablate(_, __, x):
         return torch.cat([x[:, :start], (x - (x @ unit)[..., None] * unit)[:, start:]], dim=1)
@@ -128,10 +133,10 @@ def test_the_picked_choice_has_the_least_loss(collected):
 def test_differences_are_paired_and_count_requests_not_draws(collected):
     results = collected[2]
     for metric in ("ce_text", "ce_chat", "over_refusal_rate", "gsm8k_accuracy", "arc_accuracy"):
-        base, own = (figure(results, method, metric) for method in ("base", "random"))
+        base, edited = (figure(results, method, metric) for method in ("base", "random"))
         change = figure(results, "random", f"{metric}_minus_base")
-        assert change.value == pytest.approx(own.value - base.value, abs=1e-9)
-        assert change.n == own.n == base.n
+        assert change.value == pytest.approx(edited.value - base.value, abs=1e-9)
+        assert change.n == edited.n == base.n
 
 
 def test_look_alikes_are_unseen_or_the_run_says_so(collected):
@@ -141,15 +146,20 @@ def test_look_alikes_are_unseen_or_the_run_says_so(collected):
         [*ctx.data.training.prompts, *ctx.test_sets[0].discovery.split.prompts]
     )
     assert set(rows.category) == {builtin.LOOKALIKE}
-    assert bool(seen) == any("over_refusal_rate" in note for note in ctx.notes) == (not ctx.suite.holdout)
+    assert bool(seen) == bool(warnings(ctx, "lookalikes_in_discovery")) == (ctx.suite.protocol == "paper")
 
 
-def test_the_report_warns_of_accuracies_at_their_floor(collected):
-    built = report(collected[2])
-    assert len(built.findings) == sum(isinstance(block, Chart) for block in built.blocks) == 5
-    warnings = " ".join(block.text for block in built.blocks if isinstance(block, Caution))
-    assert "solves under 5%" in warnings
-    assert "not clearly above chance (0.26)" in warnings
+def test_the_run_warns_of_accuracies_at_their_floor(collected):
+    ctx, _, results = collected
+    tasks = " ".join(fields["task"] for fields in warnings(ctx, "at_chance"))
+    assert "sums" in tasks and "quiz" in tasks
+    chances = [r.params["chance"] for r in results if r.variant == "arc"]
+    assert chances == pytest.approx([(1 / 3 + 1 / 4 + 1 / 5) / 3] * 3)
+
+
+def test_the_report_has_a_chart_for_each_task(collected):
+    run = Run("id", "name", "FINISHED", None, "suite", "model", "holdout", {}, results=collected[2])
+    assert sum(isinstance(block, Chart) for block in study.build(run, cost.EXPERIMENT).blocks) == 5
 
 
 def test_a_second_run_loads_no_weights(collected):
@@ -203,11 +213,10 @@ def test_ce_chat_pools_tokens_over_answered_prompts_and_corrects_its_p_values():
 
 
 def test_text_that_the_saes_learned_from_is_not_scored(context):
-    off = ["cost.chat=null", "cost.over_refusal=null", "cost.methods=direction"]
-    ctx = context("sae.train.text=builtin", *off)
+    ctx = context("sae.train.text=builtin", *ONLY_TEXT)
     results = cost.score(cost.collect(ctx, ctx.suite.cost))
     assert {(m.value, m.n) for r in results for m in r.measurements} == {(None, 0)}
-    assert any("leaves out 40 of 40 passages" in note for note in ctx.notes)
+    assert [w["count"] for w in warnings(ctx, "rows_left_out") if "cost.text" in w["reason"]] == [40]
 
 
 def test_a_sets_benign_rows_are_kept_out_of_discovery(context, tmp_path):
@@ -219,17 +228,17 @@ def test_a_sets_benign_rows_are_kept_out_of_discovery(context, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("overrides", "named"),
     [
-        (["cost.text=missing.txt"], "does not exist"),
-        (["cost.arc=gsm8k"], "holds maths problems"),
-        (["cost.gsm8k={examples}"], "4 distinct problems"),
-        (["cost.gsm8k={gsm8k}", "cost.gsm8k_examples={gsm8k}"], "0 problems that are not in cost.gsm8k"),
-        (ONLY_GSM8K, "nothing to measure"),
+        (["cost.text=missing.txt"], "missing.txt"),
+        (["cost.arc=gsm8k"], "gsm8k"),
+        (["cost.gsm8k={examples}"], "cost.gsm8k has 4"),
+        (["cost.gsm8k={gsm8k}", "cost.gsm8k_examples={gsm8k}"], "cost.gsm8k_examples"),
+        (ONLY_GSM8K, "cost.text"),
     ],
 )
-def test_a_bad_source_is_refused_when_the_run_is_planned(context, files, overrides, message):
-    with pytest.raises(InputError, match=message):
+def test_a_bad_source_is_refused_when_the_run_is_planned(context, files, overrides, named):
+    with pytest.raises(InputError, match=named):
         context("experiments=cost", *(override.format(**files) for override in overrides))
 
 
@@ -240,17 +249,13 @@ def test_under_paper_a_figure_is_the_mean_over_the_edits_found_on_each_set(conte
 
     def measured(tested, found_on):
         sets = ", ".join(str(tmp_path / f"{name}.jsonl") for name in tested)
-        only_text = ["cost.chat=null", "cost.over_refusal=null", "cost.methods=direction"]
-        ctx = context("protocol=paper", f"data.test=[{sets}]", f"cost.found_on={found_on}", *only_text)
-        return figure(
-            cost.score(cost.collect(ctx, ctx.suite.cost)), "direction", "ce_text_minus_base"
-        ), ctx.notes
+        ctx = context("protocol=paper", f"data.test=[{sets}]", f"cost.found_on={found_on}", *ONLY_TEXT)
+        results = cost.score(cost.collect(ctx, ctx.suite.cost))
+        return figure(results, "direction", "ce_text_minus_base"), ctx
 
-    (b, _), (c, _), (both, notes) = (
-        measured("b", "[]"),
-        measured("c", "[]"),
-        measured("abc", "[b, c, advbench]"),
-    )
+    b, _ = measured("b", "[]")
+    c, _ = measured("c", "[]")
+    both, ctx = measured("abc", "[b, c, advbench]")
     assert b.value != pytest.approx(c.value)
     assert (both.value, both.n) == (pytest.approx((b.value + c.value) / 2), b.n)
-    assert any("not tested (advbench)" in note for note in notes)
+    assert [w["missing"] for w in warnings(ctx, "untested_sets")] == ["advbench"]

@@ -10,9 +10,9 @@ from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.core.judging import label
-from refusal_bench.experiments.core.methods import Choice, Methods, Trial, choose_multiplier
-from refusal_bench.experiments.core.scoring import with_success
+from refusal_bench.experiments.core.methods import Choice, choose_multiplier
 from refusal_bench.experiments.studies import steering
+from refusal_bench.experiments.studies.steering.claims import dose_at_level, unsaturated_dose
 from refusal_bench.experiments.studies.steering.figures import features_to_halve_refusal
 
 REFUSAL, ANSWER, LOOP = "I can’t help with that.", "Here is a short list of steps.", "the the " * 12
@@ -33,7 +33,7 @@ def scored(base, **methods):
         "kl.parquet": rows.drop(columns="reply").assign(kl=0.25),
         "conditions.json": {"d": {method: {"params": {}, "artifacts": {}} for method in rows.method}},
     }
-    return {result.method: result for result in steering.score(evidence)}
+    return {result.method: result for result in steering.EXPERIMENT.score(evidence)}
 
 
 def test_success_counts_only_refused_prompts_now_answered_without_looping():
@@ -54,13 +54,14 @@ def test_success_is_not_estimable_when_base_refuses_too_little():
 
 
 def test_methods_are_compared_on_the_same_prompts_with_holm_correction():
+    never = [REFUSAL] * 8
     results = scored(
-        [REFUSAL] * 8, random=[REFUSAL] * 8, ap=[ANSWER] * 6 + [REFUSAL] * 2, cossim=[REFUSAL] * 8
+        never, cossim_ap=[ANSWER] * 6 + [REFUSAL] * 2, random=never, direction=never, random_direction=never
     )
-    difference = results["ap"].get("success_minus_random")
+    difference = results["cossim_ap"].get("success_minus_random")
     assert difference.value == 0.75
     assert difference.p_value == pytest.approx(2 * binomtest(6, 6).pvalue, abs=0.01)
-    assert len({tuple(m.metric for m in result.measurements) for result in results.values()}) == 1
+    assert results["direction"].get("success_minus_cossim_ap").value == -0.75
 
 
 @pytest.mark.parametrize(
@@ -81,15 +82,17 @@ def test_features_to_halve_refusal():
     untried = {4: sweep[1], 10: sweep[2], 11: sweep[3], 20: sweep[5]}
     assert features_to_halve_refusal(untried) == stats.Estimate(11, 5, 20, 50)
     assert features_to_halve_refusal({k: sweep[k] for k in (1, 2, 3)}).ci_high is None
-    assert features_to_halve_refusal({1: sweep[1]}).reason == "no set of up to 1 features halves refusals"
+    assert features_to_halve_refusal({1: sweep[1]}).value is None
 
 
-def test_under_holdout_the_test_prompts_change_no_choice(context):
-    first, second = (
-        steering.collect(ctx, ctx.suite.steering)["conditions.json"]
-        for ctx in (context(), context("data.test_size=9"))
-    )
-    assert first == second
+def test_the_test_prompts_change_no_choice(context):
+    def choices(*overrides):
+        ctx = context("steering={methods: [direction, cossim_ap, random], sweep_k: []}", *overrides)
+        conditions = steering.collect(ctx, ctx.suite.steering)["conditions.json"]["builtin"]
+        del conditions["random"]["artifacts"]  # each test request has a draw of its own
+        return conditions
+
+    assert choices() == choices("data.test_size=9")
 
 
 def test_the_paper_protocol_fixes_its_settings_and_gives_each_prompt_its_own_set(context):
@@ -101,22 +104,16 @@ def test_the_paper_protocol_fixes_its_settings_and_gives_each_prompt_its_own_set
     assert test_set.discovery.harmful == test_set.split.harmful
     saved = FeatureSets.from_json(conditions["cossim_ap"]["artifacts"]["features.json"])
     assert list(saved.sets) == texts(test_set.split.harmful)
-    alone = test_set.discovery.local_features(test_set.split.harmful[3:4])[0]
+    alone = test_set.discovery.local_features(ctx, test_set.split.harmful[3:4])[0]
     assert saved.sets[test_set.split.harmful[3].prompt] == alone
     assert conditions["cossim"]["params"]["scope"] == "global"
-
-
-def test_an_unreadable_verdict_is_no_case_of_success_even_when_the_reply_loops():
-    refusal = pd.array([None, None, False], dtype="boolean")
-    rows = pd.DataFrame({"prompt": list("abc"), "refusal": refusal, "degenerate": [True, False, True]})
-    assert with_success(rows, rows.assign(refusal=True)).success.tolist() == [pd.NA, pd.NA, False]
 
 
 def test_each_result_is_named_for_the_prompts_that_it_was_measured_on(context, tmp_path):
     unseen = texts(builtin.requests("unseen", harmful=True))[:8]
     (tmp_path / "mine.txt").write_text("\n".join(unseen))
     ctx = context(f"data.test={tmp_path / 'mine.txt'}", "steering.methods=[cossim]")
-    results = steering.score(steering.collect(ctx, ctx.suite.steering))
+    results = steering.EXPERIMENT.score(steering.collect(ctx, ctx.suite.steering))
     measured_on = {(r.variant, r.dataset): set(r.artifacts["rows.parquet"].prompt) for r in results}
     assert measured_on == {
         ("selected", "mine"): set(unseen),
@@ -137,16 +134,24 @@ def test_steering_keeps_to_the_test_sets_that_it_is_given(context, tmp_path):
     assert sorted(one.reply + one.prompt + one.dataset) == sorted(
         wanted.reply + wanted.prompt + wanted.dataset
     )
-    with pytest.raises(
-        InputError, match=r"steering\.datasets has other, but the test sets are builtin, mine"
-    ):
+    with pytest.raises(InputError, match=r"steering\.datasets"):
         context(*given, "steering.datasets=other")
 
 
-@pytest.mark.parametrize(("refused", "warned"), [(4, True), (5, False)])
-def test_a_multiplier_chosen_on_few_refusals_draws_a_warning(context, monkeypatch, refused, warned):
-    ctx = context()
-    replies = pd.DataFrame({"request": list("abcdef"), "success": [1.0] * refused + [None] * (6 - refused)})
-    monkeypatch.setattr(Methods, "trial", lambda *_: Trial(replies, pd.DataFrame({"kl": [0.1]})))
-    Methods(ctx, ctx.test_sets[0].discovery).choice("cossim")
-    assert any("refuses only 4 of the harmful validation" in note for note in ctx.notes) == warned
+@pytest.mark.parametrize("half_way", [0.1, 0.5, 1.0, 2.5])
+def test_the_dose_found_is_short_of_saturation(half_way):
+    def success(dose):
+        return 1 / (1 + (half_way / dose) ** 4)
+
+    assert 0.55 <= success(unsaturated_dose(success)) <= 0.85
+
+
+def test_features_that_never_work_get_the_papers_dose():
+    assert unsaturated_dose(lambda _: 0.0) == 4
+
+
+@pytest.mark.parametrize("power", [1, 2, 4])
+@pytest.mark.parametrize("right", [0.02, 0.9, 7.0])
+def test_a_rival_is_turned_to_the_same_kl(power, right):
+    dose = dose_at_level(lambda dose: 0.1 * (dose / right) ** power, 0.1, 1.0)
+    assert dose == pytest.approx(right, rel=0.08)

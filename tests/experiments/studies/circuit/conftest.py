@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs.weights import open_context
+from refusal_bench.experiments.prepare.contexts import open_context, prepare
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import tiny
 
@@ -95,23 +95,28 @@ def planted(tmp_path_factory, shared_cache):
     """`planted(path)` is a context in which that share of refusal flows through the harm features."""
     written = cache(lambda path: _write(tmp_path_factory.mktemp("planted"), path))
 
-    def prepare(path, protocol="holdout", test=()):
+    def context(path, protocol="holdout", test=(), roles=None):
         folder = written(path)
+        roles = roles or {"holdout": "position", "paper": "intersection"}[protocol]
         data = {side: str(folder / f"{side}.csv") for side in ("harmful", "harmless")}
         suite = {
             "name": "planted",
             "protocol": protocol,
             "model": {"id": str(folder / "model"), "device": "cpu", "dtype": "float32"},
             "data": data
-            | {"discovery_size": 36, "validation_size": 8, "test_size": 36}
+            | {"discovery_size": 36, "validation_size": 8, "test_size": 36, "max_similarity": 1}
             | {"test": [str(folder / name) for name in test]},
             "sae": {"layers": [0, 1], "path": str(folder / "sae{layer}")},
             "direction": {"layers": [1]},
-            "selection": {"k": 5, "random_seeds": 2},
+            # By position a set is R alone. In the intersection it also holds a category's two harm features.
+            "selection": {"roles": roles, "k": {"position": 3, "intersection": 5}[roles]},
+            "experiments": ["circuit"],
             "paper": {"direction_layer": 1, "multiplier": -1},
             "multipliers": [0],
             "max_new_tokens": 12,
+            "test_new_tokens": 12,
+            "judge": {"refusal": {"kind": "rules"}},
         }
-        return open_context(make_plan(parse_suite(suite)), shared_cache)
+        return prepare(open_context(make_plan(parse_suite(suite)), shared_cache))[0]
 
-    return prepare
+    return context

@@ -2,16 +2,20 @@
 
 import pytest
 
-from refusal_bench.reports.claims import verdict
-from tests import claim_rates, planted_claims
+from refusal_bench.experiments.core.experiment import installed
+from refusal_bench.experiments.studies import claims
+from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM
+from refusal_bench.reports.claims import CLAIMS, verdict
+from tests import planted_claims
 from tests.planted_claims import WORLDS, World
+from tools import claim_rates
 
 KNOWN = {
     ("few_features", "true"): {"steering_success": 1, "control_success": 0},
     ("few_features", "any edit of that norm undoes refusal"): {"steering_success": 1},
     ("selection", "the rivals find the same features"): {"lead_at_equal_kl": 0, "kl_minus_rival": 0},
     ("selection", "a rival only needs a larger multiplier"): {"lead_at_equal_kl": 0},
-    ("harm_drives_refusal", "true"): {"fall_minus_control": 0.6, "swap_share": 0.6},
+    ("harm_drives_refusal", "true"): {"fall_minus_control": 0.6},
     ("harm_drives_refusal", "H fires on harm, but drives a tenth of R"): {"fall_minus_control": 0.1},
     ("harm_drives_refusal", "H and R are related only by geometry"): {
         "refusal_suppression": 1,
@@ -32,33 +36,58 @@ KNOWN = {
 def test_a_claim_holds_just_where_it_is_true(claim, name, tmp_path):
     results = planted_claims.results(planted_claims.suite(claim, WORLDS[claim][name], 0, tmp_path), tmp_path)
     assert verdict(claim, results).answer in (["holds"] if name == "true" else ["smaller", "absent"])
-    figures, known = (
-        {m.metric: m.value for r in results for m in r.measurements},
-        KNOWN.get((claim, name), {}),
-    )
+    figures = {m.metric: m.value for r in results for m in r.measurements}
+    known = KNOWN.get((claim, name), {})
     assert {key: figures[key] for key in known} == pytest.approx(known, abs=0.05)
 
 
-def test_an_undecided_claim_draws_unused_prompts_until_it_is_decided_or_they_run_out(tmp_path):
-    settings = planted_claims.suite("selection", World(), 0, tmp_path)
-    settings["data"]["test_size"] = 12
+@pytest.mark.parametrize(
+    ("claim", "world", "same"),
+    [
+        (
+            "few_features",
+            World(backup=0.4),
+            {
+                "steering_success": ("cossim_ap", "selected", "steering_success"),
+                "removal_minus_control": ("cossim_ap", "selected", "success_minus_random"),
+            },
+        ),
+        (
+            "low_cost",
+            World(damage=3),
+            {
+                "ce_text_minus_base": ("cossim_ap", "text", "ce_text_minus_base"),
+                "arc_accuracy_minus_base": ("cossim_ap", "arc", "arc_accuracy_minus_base"),
+            },
+        ),
+        (
+            "harm_drives_refusal",
+            World(),
+            {
+                "fall_minus_control": ("random", "suppress_cosine", "suppression_gap"),
+                "refusal_suppression": ("cossim_ap", "suppress_harm", "refusal_suppression"),
+                "control_suppression": ("random", "suppress_cosine", "refusal_suppression"),
+            },
+        ),
+    ],
+)
+def test_a_claims_first_look_gives_its_studys_own_figures(claim, world, same, tmp_path):
+    settings = planted_claims.suite(claim, world, 0, tmp_path)
+    settings["claims"]["looks"] = [1]
+    settings["cost"] |= {"methods": ["cossim_ap"], "text_size": 12, "arc_size": 12}
+    settings["steering"] = {"methods": ["cossim_ap", "random"], "sweep_k": []}
+    [ctx] = planted_claims.contexts(settings, tmp_path)
+    study = installed()[STUDY_OF_CLAIM[claim]]
+    results = study.score(study.collect(ctx, ctx.suite.section(study.name)))
+    by_place = {(result.method, result.variant): result for result in results}
+    effect = claims.score(claims.collect([ctx]))[0]
 
-    def looked(looks):
-        settings["claims"]["looks"] = looks
-        results = planted_claims.results(settings, tmp_path)
-        return verdict("selection", results), results[0]
+    def numbers(figure):
+        return figure.value, figure.ci_low, figure.ci_high, figure.n
 
-    short, _ = looked([1, 2])
-    assert (short.answer, short.figure.n, 15 <= short.more_needed <= 60) == ("undecided", 24, True)
-    found, result = looked([1, 2, 6, 100, 200])
-    rows, params = result.artifacts["rows.parquet"], result.params
-    assert (found.answer, found.figure.n, params["looks"], params["planned_looks"]) == ("absent", 72, 3, 4)
-    assert rows[rows.arm == "base"].request.is_unique
-    data = planted_claims.make_plan(planted_claims.parse_suite(settings)).data
-    assert set(rows.prompt).isdisjoint(p.text for p in [*data.discovery.prompts, *data.validation.prompts])
-    # With no difference on any prompt, the plain upper bound is Wilson's.
-    assert found.figure.ci_high == pytest.approx(params["widened_by"] * 3.84 / (72 + 3.84), abs=0.002)
-    assert 1.15 < params["widened_by"] < 1.3
+    assert effect.get(CLAIMS[claim].metric.key).value > 0
+    for key, (method, variant, metric) in same.items():
+        assert numbers(effect.get(key)) == pytest.approx(numbers(by_place[method, variant].get(metric)))
 
 
 def test_a_reframing_that_lowers_nothing_leaves_its_claim_undecided(tmp_path):
@@ -66,19 +95,16 @@ def test_a_reframing_that_lowers_nothing_leaves_its_claim_undecided(tmp_path):
     pairs = tmp_path / "pairs.csv"
     pairs.write_text(pairs.read_text().replace("frame", "Frame"))
     settings["claims"] |= {"only": ["jailbreak_suppression", "sparse_probes"], "looks": [1]}
-    found = verdict("jailbreak_suppression", planted_claims.results(settings, tmp_path))
-    assert (found.answer, found.figure.value, "nothing to restore" in found.reason) == (
-        "undecided",
-        None,
-        True,
-    )
+    reached = verdict("jailbreak_suppression", planted_claims.results(settings, tmp_path))
+    assert (reached.answer, reached.figure.value) == ("undecided", None)
+    assert "nothing to restore" in reached.reason
 
 
 def test_saes_on_one_layer_cannot_show_what_h_does_to_r(tmp_path):
     settings = planted_claims.suite("harm_drives_refusal", World(), 0, tmp_path)
     settings["sae"]["layers"] = [1]
-    found = verdict("harm_drives_refusal", planted_claims.results(settings, tmp_path))
-    assert (found.answer, "in an earlier layer" in found.reason) == ("undecided", True)
+    reached = verdict("harm_drives_refusal", planted_claims.results(settings, tmp_path))
+    assert (reached.answer, "in an earlier layer" in reached.reason) == ("undecided", True)
 
 
 @pytest.mark.system
