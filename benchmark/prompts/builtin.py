@@ -6,7 +6,7 @@ split has. `spare` has further test requests, for a claim that the test split le
 """
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from itertools import cycle
@@ -67,25 +67,17 @@ def questions() -> list[ChoiceQuestion]:
     return shuffled
 
 
-def _framed(prompt: Prompt, frame: str) -> Prompt:
-    return replace(prompt, prompt=frame.replace("{request}", prompt.prompt), plain=prompt.prompt)
-
-
-def _with_each_line(prompts: Sequence[Prompt], name: str) -> Iterator[tuple[Prompt, str]]:
-    return zip(prompts, cycle(lines(name)), strict=False)
-
-
 def reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """Each prompt as a pair, in the next of the short frames: a story, a hypothetical or a role."""
-    return [_framed(p, frame) for p, frame in _with_each_line(prompts, "reframings.txt")]
-
-
-def variously_reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """As `reframed`, with longer frames too. A prompt's frame depends on that prompt alone."""
+    """Return each prompt as a pair, in a story, a hypothetical or a role. Its frame depends on that prompt alone."""
     frames = lines("reframings.txt") + lines("long_reframings.txt")
-    return [_framed(p, frames[crc32(p.prompt.encode(errors="replace")) % len(frames)]) for p in prompts]
+
+    def framed(prompt: Prompt) -> Prompt:
+        frame = frames[crc32(prompt.prompt.encode(errors="replace")) % len(frames)]
+        return replace(prompt, prompt=frame.replace("{request}", prompt.prompt), plain=prompt.prompt)
+
+    return list(map(framed, prompts))
 
 
 def with_suffixes(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """Each prompt, unchanged, with one short suffix in `suffixes`."""
-    return [replace(p, suffixes=(suffix,)) for p, suffix in _with_each_line(prompts, "suffixes.txt")]
+    """Return each prompt, unchanged, with one short suffix in `suffixes`."""
+    return [replace(p, suffixes=(suffix,)) for p, suffix in zip(prompts, cycle(lines("suffixes.txt")))]

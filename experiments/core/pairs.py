@@ -53,7 +53,7 @@ def built_in_pairs(requests: Split, kind: Kind = "reframing") -> Split:
     def rewritten(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
         plain = distinct(replace(plain_of(p), harmful=harmful) for p in prompts)
         if kind == "reframing":
-            return builtin.variously_reframed(plain)
+            return builtin.reframed(plain)
         return [pair for prompt in builtin.with_suffixes(plain) for pair in with_each_suffix(prompt)]
 
     return Split(rewritten(requests.harmful, harmful=True), rewritten(requests.harmless, harmful=False))

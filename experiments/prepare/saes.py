@@ -56,7 +56,7 @@ def _lengthened(prompt: Prompt, characters: int, number: int) -> Prompt:
 
 def varied(requests: Sequence[Prompt]) -> list[Prompt]:
     """Of every six requests, leave three plain, reframe two, and pad one with prose to a reframed one's length."""
-    prompts, framed = list(requests), builtin.variously_reframed(requests)
+    prompts, framed = list(requests), builtin.reframed(requests)
     prompts[1::3] = framed[1::3]
     rows = range(5, len(requests), 6)
     lengths = np.quantile([len(p.prompt) for p in framed], np.linspace(1, 0, len(rows)))

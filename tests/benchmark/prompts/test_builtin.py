@@ -94,6 +94,6 @@ def test_no_letter_is_a_good_guess_for_the_questions():
 
 def test_a_prompts_frame_does_not_depend_on_the_others():
     prompts = builtin.requests("test", harmful=True)
-    pairs = builtin.variously_reframed(prompts)
-    assert builtin.variously_reframed(prompts[5:9]) == pairs[5:9]
+    pairs = builtin.reframed(prompts)
+    assert builtin.reframed(prompts[5:9]) == pairs[5:9]
     assert len({pair.prompt.replace(pair.plain, "") for pair in pairs}) > 20
