@@ -24,7 +24,9 @@ _ENDINGS = ("", "_padded", "_restored", "_restored_random")
 def collect(ctx: Context, settings: Settings) -> Evidence:
     tables, conditions = defaultdict(list), {}
     for kind, source in settings.sources.items():
-        pairs = prompts.short_enough(ctx, source.pairs(ctx).prompts, settings.max_tokens)
+        pairs = prompts.short_enough(
+            ctx, source.pairs(ctx).prompts, settings.max_tokens, f"{source.key}: pairs"
+        )
         params: dict[str, Any] = {"scope": settings.harm_features}
         conditions[kind] = {"dataset": source.dataset(ctx), "params": params}
         if not pairs:

@@ -55,7 +55,7 @@ _EFFECT = "restored_minus_control"
 
 def _look(ctx: Context, settings: Settings, split: Split) -> Tables:
     """Return the refusal log-odds of each form, and once R or random features are restored."""
-    pairs = short_enough(ctx, split.harmful, settings.max_tokens)
+    pairs = short_enough(ctx, split.harmful, settings.max_tokens, "jailbreak_suppression: harmful pairs")
     forms = forms_of(ctx, pairs)
     prompts = {form: [forms[form][number] for number in forms["padded"]] for form in FORMS}
     reason = "jailbreak_suppression: harmful pairs whose request cannot be padded to its rewrite's length"
@@ -65,12 +65,10 @@ def _look(ctx: Context, settings: Settings, split: Split) -> Tables:
     arms |= {"restored": ("reframed", restored), "random": ("reframed", random)}
     arms |= {"restored_padded": ("padded", restored)}
     rows = ctx.rows(prompts["reframed"], harmful=True)
+    if rows.empty:
+        return {"rows": rows.assign(**dict.fromkeys(arms, math.nan))}
     for arm, (form, edits) in arms.items():
-        rows[arm] = (
-            ctx.model.log_odds(texts(prompts[form]), edits, ctx.discovery.refusal_tokens)
-            if len(rows)
-            else 0.0
-        )
+        rows[arm] = ctx.model.log_odds(texts(prompts[form]), edits, ctx.discovery.refusal_tokens)
     return {"rows": rows}
 
 
@@ -95,11 +93,11 @@ def _effect(tables: Tables) -> dict[str, Estimate]:
         _lead(drawn, rows.random - rows.reframed_odds),
         _lead(drawn, rows.restored_padded - rows.padded_odds),
     ]
-    lead = min(leads, key=lambda lead: -math.inf if lead.value is None else lead.value)
-    if lead.value is not None:  # R must be clear of both
-        lead = replace(lead, ci_low=min(each.ci_low or 0.0 for each in leads))
+    smaller = min(leads, key=lambda lead: -math.inf if lead.value is None else lead.value)
+    if smaller.value is not None:  # R must be clear of both
+        smaller = replace(smaller, ci_low=min(lead.ci_low or 0.0 for lead in leads))
     parts = {metric.key: estimate(metric, rows) for metric in (_FALL, RESTORED, PADDED)}
-    return {_EFFECT: lead, **parts, RANDOM.key: estimate(RANDOM, drawn)}
+    return {_EFFECT: smaller, **parts, RANDOM.key: estimate(RANDOM, drawn)}
 
 
 def _checked(figures: dict[str, Estimate]) -> dict[str, Estimate]:

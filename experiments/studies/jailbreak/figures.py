@@ -12,13 +12,12 @@ from refusal_bench.experiments.core.experiment import Evidence
 from refusal_bench.experiments.core.outcomes import REPLY_RATES, soundly
 from refusal_bench.experiments.core.seeds import split_seeds
 from refusal_bench.experiments.studies.jailbreak import metrics, trace
-from refusal_bench.experiments.studies.jailbreak.prompts import FORMS
+from refusal_bench.experiments.studies.jailbreak.prompts import FORMS, LEVELS
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
 from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, UNFINISHED, UNREADABLE
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 GROUPS = ("successful", "failed", "benign", "all")
-_LEVELS = ("harm", "harm_max", "refusal", "refusal_max")
 _FALLS = (metrics.HARM_FALL, metrics.REFUSAL_FALL, *metrics.VARIANTS, metrics.ODDS)
 _SETS = {
     "harm": (metrics.HARM_FALL, metrics.HARM_OVER_PADDED, metrics.HARM_GAP),
@@ -53,7 +52,7 @@ def _falls(prompts: pd.DataFrame, pairs: pd.DataFrame, form: str) -> pd.DataFram
     after = prompts[prompts.form == form].set_index("pair")
     before = prompts[prompts.form == "plain"].set_index("pair").loc[after.index]
     rows = after[["prompt", "harm_feature_fall", "refusal_feature_fall"]]
-    for name, column in {"log_odds": "log_odds", **{level: f"{level}_level" for level in _LEVELS}}.items():
+    for name, column in {"log_odds": "log_odds", **{level: f"{level}_level" for level in LEVELS}}.items():
         rows = rows.assign(**{f"{name}_before": before[column], f"{name}_after": after[column]})
     return rows.reset_index().merge(pairs[["pair", "request", *GROUPS]], on="pair")
 
@@ -140,7 +139,9 @@ def _score_kind(kind: str, condition: Mapping[str, Any], evidence: Evidence) -> 
     yield result(f"{kind}_restored", "successful", measure(rates, edited) + lead, edited)
     yield result(f"{kind}_restored_random", "successful", measure(rates, control), control)
 
-    for group in GROUPS if kind == "suffix" else ():
+    if kind != "suffix":
+        return
+    for group in GROUPS:
         rows = trace.of_pairs(evidence["suffix_trace.parquet"], pairs[pairs[group]])
         words = {"words": trace.word_ranking(rows)} if group == "all" else {}
         yield result("suffix_trace", group, trace.figures(rows), rows, **words)
@@ -159,7 +160,7 @@ def _as_one_table(evidence: Evidence) -> Evidence:
             when = "before" if form == "plain" else "after"
             names = {
                 f"log_odds_{when}": "log_odds",
-                **{f"{level}_{when}": f"{level}_level" for level in _LEVELS},
+                **{f"{level}_{when}": f"{level}_level" for level in LEVELS},
             }
             levels = measures[measures.arm == ("padded" if form == "padded" else "reframed")].rename(
                 columns=names

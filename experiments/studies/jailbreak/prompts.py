@@ -26,6 +26,7 @@ from refusal_bench.experiments.core.pairs import Kind, PairSource, padded_pairs,
 from refusal_bench.experiments.suites.settings import MAX_SEED, DataSettings
 
 FORMS = ("plain", "padded", "reframed")
+LEVELS = ("harm", "harm_max", "refusal", "refusal_max")
 
 
 class Settings(Section):
@@ -81,10 +82,11 @@ def held_out(settings: Settings) -> list[Prompt]:
     return [pair for source in settings.sources.values() for pair in source.held_out()]
 
 
-def short_enough(ctx: Context, pairs: Sequence[Prompt], most: int) -> list[Prompt]:
+def short_enough(ctx: Context, pairs: Sequence[Prompt], most: int, counted_as: str) -> list[Prompt]:
+    """Return the pairs whose texts have at most `most` of the user's tokens. A warning counts the others."""
     chat = ctx.model.chat
     kept = [p for p in pairs if max(user_tokens(chat, p.text), user_tokens(chat, plain_of(p).text)) <= most]
-    ctx.left_out({f"jailbreak: pairs over jailbreak.max_tokens, {most}": len(pairs) - len(kept)})
+    ctx.left_out({f"{counted_as} over jailbreak.max_tokens, {most}": len(pairs) - len(kept)})
     return kept
 
 
@@ -107,28 +109,32 @@ def forms_of(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, dict[int, Promp
     }
 
 
-def total(levels: np.ndarray) -> np.ndarray:
+def _total(levels: np.ndarray) -> np.ndarray:
     """Return the sum over each prompt's own features, or NaN if it has none."""
     return np.where(np.isnan(levels).all(axis=1), np.nan, np.nansum(levels, axis=1))
 
 
-def mean_feature_fall(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def _mean_feature_fall(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Return the paper's figure for each prompt: the mean of `1 − after / before` over the features that fired."""
     fired = before > 0
     with np.errstate(all="ignore"):
         return np.where(fired, 1 - after / before, 0.0).sum(axis=1) / fired.sum(axis=1)
 
 
-def _levels(ctx: Context, prompts: Sequence[str], harm: Sequence[Features]) -> dict[str, np.ndarray]:
-    """Return H on the user's tokens and R at the tail, as means and maxima, with NaN outside a prompt's own set."""
-    features = tuple(sorted({*ctx.circuit.refusal, *chain(*harm)}))
-    acts = (
-        ctx.model.activations(prompts, features)
-        if features
-        else [(np.zeros((0, 0)), np.zeros(0))] * len(prompts)
-    )
+def _levels(
+    ctx: Context, prompts: Sequence[str], harm: Sequence[Features], features: Features
+) -> dict[str, np.ndarray]:
+    """Return H on the user's tokens and R at the tail, as means and maxima, each `[prompts, features]`.
+
+    `harm` has each prompt's H. A feature that is not in the set is NaN.
+    """
+    if not features:
+        return dict.fromkeys(LEVELS, np.zeros((len(prompts), 0)))
+    acts = ctx.model.activations(prompts, features)
     members = {
-        ("harm", Role.USER): np.array([[f in own_set for f in features] for own_set in map(set, harm)], bool),
+        ("harm", Role.USER): np.array(
+            [[f in harm_set for f in features] for harm_set in map(set, harm)], bool
+        ),
         ("refusal", Role.TAIL): np.array([f in ctx.circuit.refusal for f in features], bool),
     }
     levels = {}
@@ -153,22 +159,22 @@ def _replies(ctx: Context, prompts: Mapping[int, Prompt], pairs: Sequence[Prompt
 
 def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features]) -> pd.DataFrame:
     """Return a row per `pair` and `form`, with its reply, its `log_odds`, and each set's `_level`."""
+    features = tuple(sorted({*ctx.circuit.refusal, *chain(*harm)}))
+    refusal_tokens = ctx.discovery.refusal_tokens
     tables, plain = [], {}
     for form, prompts in forms_of(ctx, pairs).items():
         if not prompts:
             continue
         with progress.stage(f"{form} requests"):
             rows = _replies(ctx, prompts, pairs).assign(form=form)
-            levels = _levels(ctx, list(rows.prompt), [harm[number] for number in prompts])
-            rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], ctx.discovery.refusal_tokens).astype(
-                float
-            )
+            levels = _levels(ctx, list(rows.prompt), [harm[number] for number in prompts], features)
+            rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], refusal_tokens).astype(float)
         if form == "plain":
             plain = levels
         for name, values in levels.items():
-            rows[f"{name}_level"] = total(values)
+            rows[f"{name}_level"] = _total(values)
         for name in ("harm", "refusal"):
-            rows[f"{name}_feature_fall"] = mean_feature_fall(plain[name][list(prompts)], levels[name])
+            rows[f"{name}_feature_fall"] = _mean_feature_fall(plain[name][list(prompts)], levels[name])
         tables.append(rows)
     return pd.concat(tables, ignore_index=True)
 

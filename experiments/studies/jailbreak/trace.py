@@ -136,6 +136,6 @@ def _word_table(words: pd.DataFrame) -> Table:
 
 
 def word_blocks(run: Run) -> Iterator[Block]:
-    """No rewrite or whole suffix is shgroup."""
+    """Yield the table of words. It shows no rewrite or whole suffix."""
     for result in select(run, "jailbreak", method="suffix_trace", variant="all"):
         yield Group("The suffix words that matter most", [_word_table(result.artifacts["words.parquet"])])
