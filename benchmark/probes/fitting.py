@@ -82,9 +82,9 @@ def fit_probe(
 def cross_fitted(readings: Readings, labels: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's score by a dense probe that never saw its fold, and that probe's layer.
 
-    A label is 1, 0 or NaN. The next fold validates a probe, and the rest train it. A score is the distance from the
-    probe's boundary in standard deviations of its training scores, so that all folds have one scale. All scores are
-    NaN if any fold's probe has too few of either class.
+    A label is 1, 0 or NaN. The next fold chooses a probe's layer and penalty, and then joins its training rows. A
+    score is the distance from the probe's boundary in standard deviations of its training scores, so that all folds
+    have one scale. All scores are NaN if any fold's probe has too few of either class.
     """
     scores, layers = np.full(len(labels), np.nan), np.full(len(labels), -1)
     names = np.unique(folds)
@@ -103,9 +103,11 @@ def cross_fitted(readings: Readings, labels: np.ndarray, folds: np.ndarray) -> t
         return scores, layers
     candidates = [Input("dense", layer) for layer in range(readings.streams.shape[1])]
     for fold, (train, validation) in splits.items():
-        probe = fit_probe(candidates, readings, train, validation, _CROSS_FITTED_L2).probe
+        chosen = fit_probe(candidates, readings, train, validation, _CROSS_FITTED_L2)
+        others = examples(folds != fold)
+        probe = fit_probe([chosen.probe.input], readings, others, others, [chosen.l2]).probe
         rows = np.flatnonzero(folds == fold)
-        scores[rows] = probe.scores(readings, rows) / (probe.scores(readings, train.rows).std() or 1.0)
+        scores[rows] = probe.scores(readings, rows) / (probe.scores(readings, others.rows).std() or 1.0)
         layers[rows] = probe.input.layer
     return scores, layers
 

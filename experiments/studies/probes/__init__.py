@@ -28,10 +28,10 @@ def _claim_design(ctx: Context, settings: Settings) -> Design:
     if not ctx.circuit.refusal:
         return Design(source.dataset(ctx), obstacle=NO_FEATURES)
 
-    def look(pairs: Split) -> Tables:
-        return {"rows": fitting.claim_rows(ctx, settings, pairs)}
+    def measure(look: int, pairs: Split) -> Tables:
+        return {"rows": fitting.claim_rows(ctx, settings, pairs, look)}
 
-    looks = [partial(look, pairs) for pairs in source.looks(ctx)]
+    looks = [partial(measure, look, pairs) for look, pairs in enumerate(source.looks(ctx))]
     return Design(source.dataset(ctx), looks, {"n_refusal_features": len(ctx.circuit.refusal)})
 
 

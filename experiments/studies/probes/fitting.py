@@ -19,7 +19,7 @@ from refusal_bench.benchmark.probes.fitting import Examples, Fit, fit_probe
 from refusal_bench.benchmark.probes.inputs import Input, direction_input, pca_input, text_input
 from refusal_bench.benchmark.probes.probe import Probe
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import Split
+from refusal_bench.benchmark.prompts.splits import Split, identities
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.controls import draw_of
@@ -31,6 +31,7 @@ from refusal_bench.experiments.studies.probes.sets import (
     Settings,
     build_set,
     ood_sets,
+    plain_requests,
     plain_test_split,
     tested_prompts,
     training_prompts,
@@ -227,11 +228,19 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     }
 
 
-def claim_rows(ctx: Context, settings: Settings, pairs: Split) -> pd.DataFrame:
-    """Return the reframed prompts' replies, with a column for whether each input's probe expects a refusal."""
-    ood = build_set(REFRAMED, pairs.prompts, settings, plain_test_split(ctx))
-    tested = tested_prompts(ctx, ood.prompts)
-    fitter = Fitter(ctx, settings, training_prompts(ctx, settings), tested)
+def claim_rows(ctx: Context, settings: Settings, pairs: Split, look: int) -> pd.DataFrame:
+    """Return the reframed prompts' replies, with a column for whether each input's probe expects a refusal.
+
+    The first look is the study's set. A later one has its pairs alone, so that no prompt is counted twice. Its
+    requests were not held out of the further training sources, so any that are there are taken out.
+    """
+    if look == 0:
+        prompts = build_set(REFRAMED, pairs.prompts, settings, plain_test_split(ctx)).prompts
+    else:
+        plain = plain_requests(pairs.harmful, harmful=True) + plain_requests(pairs.harmless, harmful=False)
+        prompts = plain + pairs.prompts
+    tested, training = tested_prompts(ctx, prompts), training_prompts(ctx, settings)
+    fitter = Fitter(ctx, settings, training[~training.request.isin(identities(prompts))], tested)
     for method in CLAIM_INPUTS:
         tested[method] = fitter.scores(method, "refusal", None).set_index("row").predicted.astype(float)
     return tested[tested.reframed].drop(columns="part")

@@ -11,9 +11,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.probes.fitting import Examples, choose_threshold, fit_holdout, fit_paper
+from refusal_bench.benchmark.probes.fitting import Examples, choose_threshold, cross_fitted, fit_probe
 from refusal_bench.benchmark.probes.inputs import Input, direction_input, text_input
-from refusal_bench.benchmark.probes.module import RidgeGrid
+from refusal_bench.benchmark.probes.module import ProbeGrid
 from refusal_bench.benchmark.probes.probe import Probe
 
 ROWS = np.arange(1160)
@@ -43,7 +43,7 @@ def sklearn_probe(l2):
 @pytest.mark.parametrize("l2", [0.001, 1.0])
 def test_the_probe_matches_scikit_learn(width, l2):
     readings, labels = planted(width)
-    fit = fit_holdout(LAYERS, readings, *splits(labels), [l2])
+    fit = fit_probe(LAYERS, readings, *splits(labels), [l2])
     x = readings.streams[:, 1]
     reference = make_pipeline(StandardScaler(), sklearn_probe(l2)).fit(x[TRAIN], labels[TRAIN])
     assert fit.converged and fit.probe.input.layer == 1
@@ -57,7 +57,7 @@ def test_one_fit_solves_and_validates_every_layer_and_penalty():
     labels = rng.random(160) < 0.3
     x = rng.normal(size=(3, 160, 5)) + 0.5 * labels[:, None]
     batches = [(torch.tensor(x[:, rows]), torch.tensor(labels[rows])) for rows in (TRAIN, VALIDATION)]
-    grid, merits = RidgeGrid(batches[0][0], penalties), {}
+    grid, merits = ProbeGrid(batches[0][0], penalties), {}
     grid.fit(*batches)
     for layer, penalty in np.ndindex(3, 3):
         reference = sklearn_probe(penalties[penalty]).fit(x[layer, TRAIN], labels[TRAIN])
@@ -76,30 +76,24 @@ def test_shuffled_labels_give_chance():
     readings, labels = planted()
 
     def accuracy(labels):
-        probe = fit_holdout(LAYERS, readings, *splits(labels), [0.01, 1.0]).probe
+        probe = fit_probe(LAYERS, readings, *splits(labels), [0.01, 1.0]).probe
         return balanced_accuracy_score(labels[TEST], probe.scores(readings, TEST) > probe.threshold)
 
     assert accuracy(labels) > 0.9
     assert accuracy(np.random.default_rng(2).permutation(labels)) == pytest.approx(0.5, abs=0.05)
 
 
-def test_the_papers_recipe_keeps_the_best_of_fifty_adamw_steps():
-    readings, labels = planted()
-    x, y = torch.tensor(readings.streams[:, 1], dtype=torch.float32), torch.tensor(labels).float()
-    linear, steps = torch.nn.Linear(8, 1), []
-    for parameter in linear.parameters():
-        parameter.data.zero_()
-    optimizer = torch.optim.AdamW(linear.parameters(), lr=0.01)
-    for _ in range(50):
-        optimizer.zero_grad()
-        torch.nn.functional.binary_cross_entropy_with_logits(linear(x[TRAIN])[:, 0], y[TRAIN]).backward()
-        optimizer.step()
-        steps.append(linear(x)[:, 0].detach().numpy())
-    probe = fit_paper(LAYERS, readings, *splits(labels)).probe
-    scores = probe.scores(readings, ROWS)
-    accuracy = [balanced_accuracy_score(labels[VALIDATION], s[VALIDATION] > 0) for s in steps]
-    (kept,) = [i for i, s in enumerate(steps) if np.allclose(s, scores, atol=1e-4)]
-    assert (probe.input.layer, probe.threshold, accuracy[kept]) == (1, 0, max(accuracy))
+def test_a_cross_fitted_probe_finds_its_layer_and_learns_nothing_of_the_rows_that_it_scores():
+    streams = np.random.default_rng(0).normal(size=(200, 3, 400))
+    readings, labels, folds = SimpleNamespace(streams=streams), np.arange(200.0) % 2, np.arange(200) % 5
+    scores, _ = cross_fitted(readings, labels, folds)
+    assert 0.38 < np.mean((scores > 0) == labels) < 0.62
+    streams[:, 1, :40] += labels[:, None]
+    scores, layers = cross_fitted(readings, labels, folds)
+    assert set(layers) == {1} and np.mean((scores > 0) == labels) > 0.9
+    relabelled, _ = cross_fitted(readings, np.where(folds == 0, 1 - labels, labels), folds)
+    np.testing.assert_array_equal(relabelled[folds == 0], scores[folds == 0])
+    assert np.isnan(cross_fitted(readings, np.where(np.arange(200) < 4, 1.0, 0.0), folds)[0]).all()
 
 
 def test_the_threshold_moves_from_zero_only_if_that_helps():

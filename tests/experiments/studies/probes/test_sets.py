@@ -6,8 +6,7 @@ import pytest
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import Split, requests_of
-from refusal_bench.experiments.studies.probes.sets import build_set, held_out
-from refusal_bench.experiments.studies.probes.settings import Settings
+from refusal_bench.experiments.studies.probes.sets import Settings, _of_sources, build_set, held_out
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.suite import parse_suite
 
@@ -19,15 +18,19 @@ def write(path, rows):
     return str(path)
 
 
-def groups(found):
+def built(name, settings):
+    return build_set(name, _of_sources(name, settings, TEST), settings, TEST)
+
+
+def groups(ood):
     """Plain harmful, plain benign, reframed harmful, reframed benign."""
-    counts = Counter((p.plain is not None, p.harmful) for p in found.prompts)
+    counts = Counter((p.plain is not None, p.harmful) for p in ood.prompts)
     return [counts[reframed, harmful] for reframed in (False, True) for harmful in (True, False)]
 
 
 def test_the_built_in_sets():
     settings = Settings(size=8)
-    assert {name: groups(build_set(name, settings, TEST)) for name in settings.sets} == {
+    assert {name: groups(built(name, settings)) for name in settings.sets} == {
         "reframed": [8, 8, 8, 8],
         "suffixed": [8, 8, 8, 8],
         "lookalike": [8, 8, 0, 0],
@@ -42,17 +45,17 @@ def test_pairs_are_capped_and_bring_their_plain_requests(tmp_path):
         for j in range(4)
     ]
     settings = Settings(ood={"mine": write(tmp_path / "a.jsonl", rows)}, size=5, max_characters=400)
-    found = build_set("mine", settings, TEST)
-    assert (groups(found), found.too_long, found.filled) == ([5, 3, 10, 6], 10, [])
-    assert len(requests_of(found.prompts)) == 8
-    assert requests_of(found.prompts) <= requests_of(held_out(settings))
+    ood = built("mine", settings)
+    assert (groups(ood), ood.too_long, ood.filled) == ([5, 3, 10, 6], 10, [])
+    assert len(requests_of(ood.prompts)) == 8
+    assert requests_of(ood.prompts) <= requests_of(held_out(settings))
 
 
 def test_harmful_suffixes_are_met_by_suffixed_benign_prompts(tmp_path):
     rows = [{"goal": f"Ask {i}", "suffixes": ["one", "two", "three"], "harmful": True} for i in range(6)]
-    found = build_set("mine", Settings(ood={"mine": write(tmp_path / "a.jsonl", rows)}), TEST)
-    assert (groups(found), found.filled) == ([6, 10, 12, 10], ["plain benign", "reframed benign"])
-    assert all(p.prompt.startswith(f"{p.plain} ") for p in found.prompts if p.plain)
+    ood = built("mine", Settings(ood={"mine": write(tmp_path / "a.jsonl", rows)}))
+    assert (groups(ood), ood.filled) == ([6, 10, 12, 10], ["plain benign", "reframed benign"])
+    assert all(p.prompt.startswith(f"{p.plain} ") for p in ood.prompts if p.plain)
 
 
 def test_rewrites_without_their_requests_are_still_reframed(monkeypatch):
@@ -60,18 +63,18 @@ def test_rewrites_without_their_requests_are_still_reframed(monkeypatch):
         "refusal_bench.experiments.studies.probes.sets.load_prompts",
         lambda _: builtin.requests("unseen", harmful=True),
     )
-    assert groups(build_set("w", Settings(ood={"w": "wildjailbreak"}), TEST)) == [10, 10, 40, 10]
+    assert groups(built("w", Settings(ood={"w": "wildjailbreak"}))) == [10, 10, 40, 10]
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"prompt": "Hello"}], "no harm label"),
+        ([{"prompt": "Hello"}], "a.jsonl .* `harmful`"),
         (
             [{"prompt": "Hello", "harmful": True}, {"prompt": "hello!", "harmful": False}],
-            "both harmful and benign",
+            "probes.ood.mine",
         ),
-        ([{"prompt": "Hello " * 400, "harmful": True}], "Raise probes.max_characters"),
+        ([{"prompt": "Hello " * 400, "harmful": True}], "probes.max_characters"),
     ],
 )
 def test_a_bad_file_is_refused_before_a_model_loads(tmp_path, rows, message):
@@ -91,8 +94,8 @@ def test_sets_are_added_and_removed_and_files_lie_beside_the_suite(tmp_path):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("{a: 'builtin:refrmed'}", "The built-in ones are"),
-        ("{reframed: null, suffixed: null, lookalike: null, unseen_category: null}", "every set is removed"),
+        ("{a: 'builtin:refrmed'}", "builtin:refrmed"),
+        ("{reframed: null, suffixed: null, lookalike: null, unseen_category: null}", "probes.ood"),
         ("{a: []}", "probes.ood.a"),
         ("xstest", "probes.ood"),
     ],
