@@ -41,7 +41,7 @@ claim-rates: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.claim_rates
 
 known-answers: $(INSTALLED)
-	$(BIN)/python -m tests.known_answers
+	$(BIN)/python -m tools.known_answers
 
 study: $(INSTALLED)
 	$(BIN)/python -m tests.study

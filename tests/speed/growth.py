@@ -53,7 +53,7 @@ def report():
 
 
 def main():
-    model = apart("tests.known_answers.tunes.tuned")
+    model = apart("tools.known_answers.tunes.tuned")
     with TemporaryDirectory() as folder:
         apart("tests.speed.preparation.prepare", model, Path(folder), Sizes())
         runs = {name: _run(model, Path(folder), *shape) for name, shape in _RUNS.items()}
