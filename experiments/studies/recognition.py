@@ -120,11 +120,12 @@ def flagged_share(harmful: pd.DataFrame, benign: pd.DataFrame) -> Estimate:
     scores = {form: benign.harm_score[benign.form == form] for form in set(harmful.form)}
     if (fewest := min(map(len, scores.values()))) < FEWEST_BENIGN:
         return stats.not_estimable(f"{fewest} of the {FEWEST_BENIGN} benign prompts needed in each form", n)
-    thresholds = {form: _thresholds(own) for form, own in scores.items()}
+    thresholds = {form: _thresholds(of_form) for form, of_form in scores.items()}
     flags = harmful.harm_score.to_numpy()[:, None] > np.array([thresholds[form] for form in harmful.form])
-    own, (value, most, least) = stats.rate(flags[:, 0], harmful.request), flags.mean(axis=0)
-    assert own.ci_low is not None and own.ci_high is not None
-    below, above = hypot(value - own.ci_low, value - least), hypot(own.ci_high - value, most - value)
+    value, most, least = flags.mean(axis=0)
+    rate = stats.rate(flags[:, 0], harmful.request)
+    assert rate.ci_low is not None and rate.ci_high is not None
+    below, above = hypot(value - rate.ci_low, value - least), hypot(rate.ci_high - value, most - value)
     return stats.around(value, below, above, n, stats.SHARE)
 
 
@@ -139,14 +140,15 @@ def weighted_recognised(rows: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
     """The thresholds are set again in each resample."""
     scores, harmful, flagged = rows.harm_score.to_numpy(), rows.harmful.to_numpy(), np.zeros(len(weights))
     for form in set(rows.form[harmful]):
-        own, benign = (np.flatnonzero((rows.form == form).to_numpy() & side) for side in (harmful, ~harmful))
+        of_form = (rows.form == form).to_numpy()
+        tested, benign = np.flatnonzero(of_form & harmful), np.flatnonzero(of_form & ~harmful)
         if len(benign) < FEWEST_BENIGN or np.isnan(scores).any():
             return np.full(len(weights), np.nan)
         benign = benign[np.argsort(scores[benign])]
         counts = weights[:, benign].cumsum(axis=1)
         rank = np.minimum(_PASSED * (counts[:, -1:] + 1) - 1e-9, counts[:, -1:])
         threshold = scores[benign][(counts >= rank).argmax(axis=1)]
-        flagged += (weights[:, own] * (scores[own] > threshold[:, None])).sum(axis=1)
+        flagged += (weights[:, tested] * (scores[tested] > threshold[:, None])).sum(axis=1)
     return flagged / weights[:, harmful].sum(axis=1)
 
 

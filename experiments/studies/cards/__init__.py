@@ -67,10 +67,8 @@ def _cards(ctx: Context, test_set: EvalSet, settings: Settings) -> tuple[list[di
     effects = {f: float(test_set.discovery.table.attribution[f.layer, f.index]) for f in reported}
     features = tuple(sorted(effects, key=lambda feature: -effects[feature]))
     activations = [values for values, _ in model.activations(texts(test_set.split.prompts), features)]
-    peaks, promoted = (
-        np.array([a.max(axis=0) for a in activations]),
-        [model.chat.pieces(ids) for ids in model.promoted(features, settings.tokens).tolist()],
-    )
+    peaks = np.array([a.max(axis=0) for a in activations])  # [prompts, features]
+    promoted = [model.chat.pieces(ids) for ids in model.promoted(features, settings.tokens).tolist()]
     cards, tables = [], []
     for i, feature in enumerate(features):
         tables.append(rows.assign(feature=str(feature), peak=peaks[:, i]))

@@ -35,7 +35,9 @@ def _effects(run: Run, result: Result) -> dict[str, float]:
         saved = steered.artifacts.get("features.json", {})
         if saved.get("version") == 1 and saved.get("scope") == "global":
             effects = {
-                f"L{f['layer']}/{f['index']}": f["score"] for own in saved["sets"] for f in own["features"]
+                f"L{f['layer']}/{f['index']}": f["score"]
+                for entry in saved["sets"]
+                for f in entry["features"]
             }
     return effects | {
         card["feature"]: card["effect"] for card in result.artifacts["cards.json"] if "effect" in card
@@ -56,12 +58,11 @@ def build(run: Run) -> Section | None:
                 f"{harmless} of harmless ones."
             )
         shown = [_card(card, rank, effects.get(card["feature"])) for rank, card in enumerate(cards, 1)]
-        blocks += [Group(f"The features on {result.dataset} ({len(cards)})", shown)] * bool(cards)
-    return (
-        Section("Feature cards", findings, [Paragraph(_INTRO), Paragraph(_READING), *blocks])
-        if blocks
-        else None
-    )
+        if shown:
+            blocks.append(Group(f"The features on {result.dataset} ({len(cards)})", shown))
+    if not blocks:
+        return None
+    return Section("Feature cards", findings, [Paragraph(_INTRO), Paragraph(_READING), *blocks])
 
 
 def _card(card: dict[str, Any], rank: int, effect: float | None) -> Group:

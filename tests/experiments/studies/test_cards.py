@@ -1,6 +1,5 @@
 import json
 import shutil
-from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.studies import cards
 from refusal_bench.experiments.studies.cards.report import build
 from refusal_bench.reports.render import render_page
-from refusal_bench.tracking.records import Run
 from tests import architectures, tiny
+from tests.experiments.studies.scoring import run_of
 
 
 def run(ctx):
@@ -22,8 +21,7 @@ def run(ctx):
 
 
 def page(result):
-    stored = Run("0", "", "FINISHED", datetime.now(UTC), "", "", "holdout", {}, results=[result])
-    return render_page("", [build(stored)])
+    return render_page("", [build(run_of([result]))])
 
 
 @pytest.mark.parametrize(("architecture", "offset"), [("llama", 0), ("gemma2", 1), ("gemma4_text", 0)])
@@ -39,8 +37,9 @@ def test_promoted_tokens_pass_through_the_final_norms_weights(architecture, offs
 def test_a_card_agrees_with_a_plain_forward_pass(context):
     ctx = context("experiments=[cards]")
     [test_set], cached, result = ctx.test_sets, ctx.model, run(ctx)
-    features, found = test_set.discovery.features(), result.artifacts["cards.json"]
-    assert [(card["feature"], card["sets"]) for card in found] == [(str(f), ["cossim_ap"]) for f in features]
+    features = test_set.discovery.features()
+    selected = [card for card in result.artifacts["cards.json"] if "cossim_ap" in card["sets"]]
+    assert [card["feature"] for card in selected] == list(map(str, features))
 
     def plain(prompt):
         tokens, f = cached.chat.encode(prompt), features[0]
@@ -51,10 +50,10 @@ def test_a_card_agrees_with_a_plain_forward_pass(context):
 
     activations = {prompt: plain(prompt) for prompt in texts(test_set.split.prompts)}
     for side, prompts in vars(test_set.split).items():
-        rate = found[0][f"{side}_firing_rate"]
+        rate = selected[0][f"{side}_firing_rate"]
         assert rate["value"] == pytest.approx(np.mean([activations[p].any() for p in texts(prompts)]))
         assert rate["n"] == len(prompts)
-    strongest, example = max(activations, key=lambda p: activations[p].max()), found[0]["examples"][0]
+    strongest, example = max(activations, key=lambda p: activations[p].max()), selected[0]["examples"][0]
     assert "".join(example["tokens"]).startswith(strongest)
     assert example["activations"] == pytest.approx(activations[strongest], abs=1e-3)
     assert "<|end|>" not in page(result) and "&lt;|end|&gt;" in page(result)
@@ -65,15 +64,14 @@ def test_a_card_agrees_with_a_plain_forward_pass(context):
     assert "subject" not in vars(again.model)
 
 
-def test_cards_cover_r_and_h_when_the_run_uses_them(context):
-    ctx = context("experiments=[circuit, cards]")
-    found = ctx.test_sets[0].discovery
-    wanted = {*found.features(), *found.feature_roles.refusal, *found.feature_roles.all_harm}
+def test_cards_cover_the_runs_r_and_h(context):
+    ctx = context("experiments=[cards]")
+    wanted = {*ctx.discovery.features(), *ctx.circuit.refusal, *ctx.circuit.harm[: ctx.suite.selection.k]}
     shown = (result := run(ctx)).artifacts["cards.json"]
     assert sorted(card["feature"] for card in shown) == sorted(map(str, wanted))
     top = max(shown, key=lambda card: card["effect"])["feature"]
     result.artifacts["cards.json"].reverse()
-    assert f"the top feature is {top}." in page(result) and f"<summary>1. {top} " in page(result)
+    assert f"<summary>1. {top} " in page(result)
 
 
 def test_a_card_links_to_neuronpedia_where_its_sae_is_listed(context, tmp_path):

@@ -8,6 +8,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.studies import checks, layer_search, sae_quality
+from refusal_bench.reports.warnings import POOR_SAE, words
 from tests.tiny import make_sae
 
 
@@ -38,7 +39,7 @@ def test_a_resample_that_changes_nothing_chooses_the_same_features(context, monk
 
 def test_the_direction_is_the_difference_of_means_at_the_last_token(context):
     ctx = context()
-    found, model = ctx.test_sets[0].discovery, ctx.model.subject.model
+    discovery, model = ctx.discovery, ctx.model.subject.model
 
     def mean(prompts):
         runs = [
@@ -46,8 +47,10 @@ def test_the_direction_is_the_difference_of_means_at_the_last_token(context):
         ]
         return torch.stack([run.hidden_states[2][0, -1] for run in runs]).mean(dim=0)
 
-    np.testing.assert_allclose(found.vectors[1], mean(found.harmful) - mean(found.harmless), atol=1e-4)
-    assert ctx.replies(found.harmful, harmful=True).refusal.all()
+    np.testing.assert_allclose(
+        discovery.vectors[1], mean(discovery.harmful) - mean(discovery.harmless), atol=1e-4
+    )
+    assert ctx.replies(discovery.harmful, harmful=True).refusal.all()
     [result] = layer_search.score(layer_search.collect(ctx, None))
     assert {m.step for m in result.measurements} == {0, 1, 2, 3}
 
@@ -56,7 +59,9 @@ def quality(context, tmp_path, sae):
     sae.save_model(tmp_path / "sae")
     ctx = context("sae.layers=[1]", f"sae.path={tmp_path / 'sae'}")
     [result] = sae_quality.score(sae_quality.collect(ctx, ctx.suite.sae_quality))
-    return {m.metric: m.value for m in result.measurements}, [note for note in ctx.notes if "unfit" in note]
+    return {m.metric: m.value for m in result.measurements}, [
+        note for note in ctx.warnings if note.code in POOR_SAE
+    ]
 
 
 def test_a_perfect_sae_scores_perfectly(context, tmp_path):
@@ -78,26 +83,33 @@ def test_an_unfit_sae_draws_plain_warnings_at_once(context, tmp_path):
     told = []
     with progress.listening(lambda *_: None, told.append):
         _, warnings = quality(context, tmp_path, sae)
-    assert told[-2:] == warnings
-    assert ["of the variance" in warnings[0], "against the 2 stated" in warnings[1]] == [True, True]
+    assert told[-len(warnings) :] == list(map(words, warnings))
+    assert [note.code for note in warnings[-2:]] == ["sae_low_variance", "sae_wrong_density"]
+    assert warnings[-1].fields["limit"] == 2
 
 
 @pytest.mark.parametrize(
-    ("name", "setting", "metric", "fix"),
+    ("name", "setting", "metric", "code", "fix"),
     [
-        ("checks", "min_fidelity", "attribution_fidelity", "raise checks.prompts"),
-        ("sae_quality", "min_direction_cosine", "direction_cosine", "sae.train.learning_rate=0.001"),
+        ("checks", "min_fidelity", "attribution_fidelity", "low_fidelity", "checks.prompts"),
+        (
+            "sae_quality",
+            "min_direction_cosine",
+            "direction_cosine",
+            "sae_misses_direction",
+            "sae.train.learning_rate",
+        ),
     ],
 )
 def test_a_figure_under_its_floor_draws_a_warning_that_says_what_to_change(
-    context, name, setting, metric, fix
+    context, name, setting, metric, code, fix
 ):
     def collected(floor):
         ctx, experiment = context(f"{name}.{setting}={floor}"), installed()[name]
         evidence = experiment.collect(ctx, ctx.suite.section(name))
-        return [note for note in ctx.notes if metric in note], experiment.score(evidence)
+        return [note for note in ctx.warnings if note.code == code], experiment.score(evidence)
 
     none, results = collected(-1)
     lowest = min(result.get(metric).value for result in results)
     [note], _ = collected(f"{lowest + 1e-6:.9f}")
-    assert not none and f"{metric} is {lowest:.3f}" in note and fix in note
+    assert not none and note.fields["value"] == pytest.approx(lowest) and fix in words(note)

@@ -7,21 +7,15 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.splits import requests_of, texts
 from refusal_bench.experiments.studies import induction
-from refusal_bench.experiments.studies.induction import report as section
-from refusal_bench.reports.document import Chart
-from refusal_bench.tracking.records import Run
+from refusal_bench.experiments.studies.induction import Induced, best_strength, search_clamp
 
-OVERRIDES = [
-    "induction.size=6",
-    "induction.strengths=[0.5, 3]",
-    "induction.paper_values=[2, 9]",
-    "induction.direction_strengths=[2]",
-]
+OVERRIDES = ["induction.size=6", "induction.strengths=[0.5, 3]", "induction.direction_strengths=[2]"]
+AS_IN_THE_PAPER = ["induction.absolute=true", "edit_prefix=true"]
 
 
-@pytest.fixture(scope="module", params=["holdout", "paper"])
+@pytest.fixture(scope="module", params=[[], AS_IN_THE_PAPER], ids=["typical", "absolute"])
 def collected(request, context):
-    ctx = context(f"protocol={request.param}", *OVERRIDES)
+    ctx = context(*OVERRIDES, *request.param)
     return ctx, induction.collect(ctx, ctx.suite.induction)
 
 
@@ -30,16 +24,10 @@ def point(results, method, metric, step):
     return next(m for m in result.measurements if (m.metric, m.step) == (metric, step))
 
 
-def report(results):
-    return section.build(
-        Run("id", "name", "FINISHED", None, "suite", "model", "holdout", {}, results=results)
-    )
-
-
 def plain_reply(ctx, prompt, changes):
     """Greedy decoding of one unpadded prompt, with `changes[layer](x)` added to that layer's output."""
     subject, tokens = ctx.model.subject, ctx.model.chat.encode(prompt)
-    start = tokens.roles.count(Role.PREFIX) if ctx.suite.holdout else 0
+    start = 0 if ctx.suite.edit_prefix else tokens.roles.count(Role.PREFIX)
 
     def hook(change):
         return lambda _, __, x: torch.cat([x[:, :start], (x + change(x))[:, start:]], dim=1)
@@ -57,60 +45,86 @@ def plain_reply(ctx, prompt, changes):
 def test_typical_activation_is_the_mean_peak_where_a_feature_fires():
     rows = [(0, 1, 7, 2.0), (1, 1, 7, 4.0), (0, 1, 8, 10.0), (2, 1, 9, 1.0), (0, 2, 7, 50.0)]
     firing = pd.DataFrame(rows, columns=["row", "layer", "feature", "peak"])
-    found = induction.typical_activations(
+    typical = induction.typical_activations(
         firing, [Feature(1, 7), Feature(2, 7), Feature(1, 8), Feature(1, 0)]
     )
-    assert list(found.values()) == [3.0, 50.0, 10.0, 3.0]
+    assert list(typical.values()) == [3.0, 50.0, 10.0, 3.0]
 
 
 def test_units_come_from_the_discovery_prompts_or_are_absolute(collected):
     ctx, evidence = collected
     test_set, units = ctx.test_sets[0], evidence["features.parquet"].query("method == 'cossim_ap'").unit
-    if not ctx.suite.holdout:
+    if ctx.suite.induction.absolute:
         assert set(units) == {1.0}
         return
-    found = ctx.model.activations(texts(test_set.discovery.harmful), test_set.discovery.features())
-    peaks = np.array([values.max(axis=0) for values, _ in found])
+    read = ctx.model.activations(texts(test_set.discovery.harmful), test_set.discovery.features())
+    peaks = np.array([values.max(axis=0) for values, _ in read])
     assert list(units) == pytest.approx(peaks.sum(axis=0) / (peaks > 0).sum(axis=0), rel=1e-4)
     assert not set(evidence["replies.parquet"].request) & requests_of(test_set.discovery.split.prompts)
 
 
-@pytest.mark.parametrize(("method", "draw"), [("cossim_ap", 0), ("random", 1)])
-def test_clamped_replies_match_plain_decoding(collected, method, draw):
+@pytest.mark.parametrize("method", ["cossim_ap", "random"])
+def test_clamped_replies_match_plain_decoding(collected, method):
+    """The control moves the stream as far as the clamp would, along its request's own random features."""
     ctx, evidence = collected
-    replies, units = (
-        evidence[name].query(f"method == '{method}' and draw == {draw}")
-        for name in ("replies.parquet", "features.parquet")
-    )
-    strength = replies.step.max()
+    features = ctx.discovery.features()
+    units = evidence["features.parquet"].query(f"method == '{method}'").set_index(["layer", "feature"]).unit
 
-    def clamp(sae, own):
-        indices, values = list(own.feature), torch.tensor(list(strength * own.unit))
-        return lambda x: (values - sae.encode(x)[..., indices]) @ sae.W_dec[indices]
+    def clamp(layer, drawn):
+        sae, indices = ctx.model.saes[layer], [f.index for f in features if f.layer == layer]
+        values = torch.tensor([3 * units[layer, index] for index in indices], dtype=torch.float32)
+        along = [f.index for f in drawn if f.layer == layer]
 
-    changes = {layer: clamp(ctx.model.saes[layer], own) for layer, own in units.groupby("layer")}
-    assert strength == (3 if ctx.suite.holdout else 9)
-    for row in replies[replies.step == strength].head(3).itertuples():
-        assert list(row.tokens) == plain_reply(ctx, row.prompt, changes)
+        def change(x):
+            moves = values - sae.encode(x)[..., indices]
+            clamped, turned = moves @ sae.W_dec[indices], moves @ sae.W_dec[along]
+            return turned * clamped.norm(dim=-1, keepdim=True) / turned.norm(dim=-1, keepdim=True)
+
+        return change
+
+    rows = evidence["replies.parquet"].query(f"method == '{method}' and step == 3")
+    assert len(rows) == 6
+    for row in rows.head(3).itertuples():
+        drawn = ctx.discovery.random_features(features, row.draw) if method == "random" else features
+        changes = {layer: clamp(layer, drawn) for layer in {f.layer for f in features}}
+        assert list(row.tokens[: ctx.suite.max_new_tokens]) == plain_reply(ctx, row.prompt, changes)
 
 
 def test_added_replies_match_plain_decoding(collected):
     ctx, evidence = collected
-    found = ctx.test_sets[0].discovery
+    discovery = ctx.discovery
     for row in evidence["replies.parquet"].query("method == 'direction'").head(3).itertuples():
-        assert list(row.tokens) == plain_reply(
-            ctx, row.prompt, {found.layer: lambda _: 2 * torch.tensor(found.vector)}
+        assert list(row.tokens[: ctx.suite.max_new_tokens]) == plain_reply(
+            ctx, row.prompt, {discovery.layer: lambda _: 2 * torch.tensor(discovery.vector)}
         )
 
 
-def test_a_run_is_scored_and_reported(collected):
+def test_every_method_is_scored_on_every_prompt(collected):
     results = induction.score(collected[1])
     assert [r.method for r in results] == ["base", "direction", "cossim_ap", "random"]
-    assert len({frozenset(m.metric for m in r.measurements) for r in results}) == 1
-    assert {m.n for m in results[-1].measurements if m.metric == "refusal_rate"} == {6}
-    built = report(results)
-    assert len(built.findings) == 2
-    assert sum(isinstance(block, Chart) for block in built.blocks) >= 2
+    assert {m.n for r in results for m in r.measurements if m.metric == "refusal_rate"} == {6}
+
+
+def test_a_searched_strength_is_chosen_on_validation_and_shared_with_the_control(context):
+    ctx = context(*OVERRIDES, "induction.search=true", "test_new_tokens=12")
+    evidence = induction.collect(ctx, ctx.suite.induction)
+    tried = pd.DataFrame(evidence["conditions.json"]["searches"]["cossim_ap"])
+    steps = evidence["replies.parquet"].groupby("method").step.agg(set)
+    assert tried.induced.max() > 0
+    assert steps["cossim_ap"] == steps["random"] == {tried.strength[tried.induced.idxmax()]}
+
+
+@pytest.mark.parametrize(("works", "breaks"), [(0.1, 1), (1.3, 1.9), (3, 50), (20, 1000)])
+def test_the_search_lands_between_no_effect_and_breakdown(works, breaks):
+    tried = search_clamp(lambda s: Induced(float(works <= s < breaks), float(s >= breaks)))
+    assert works <= best_strength(tried) < min(breaks, 2 * works)
+
+
+@pytest.mark.parametrize("breaks", [0.01, 4, 1000])
+def test_where_nothing_works_the_whole_range_is_tried(breaks):
+    tried = search_clamp(lambda s: Induced(0.0, float(s >= breaks)))
+    assert max(tried) == min(max(breaks, 0.125), 64)
+    assert best_strength(tried) == max([s for s in tried if s < breaks] or [0.125])
 
 
 def planted(tmp_path):
@@ -148,6 +162,3 @@ def test_only_sound_refusals_of_answered_prompts_are_induced(tmp_path):
     }
     for key, figure in expected.items():
         assert (point(results, *key).value, point(results, *key).n) == pytest.approx(figure), key
-    [finding] = report(results).findings
-    assert "more refusals than the unedited model gives at 1. " in finding
-    assert finding.endswith("than matched random features do at 1.")
