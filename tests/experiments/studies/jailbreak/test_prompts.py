@@ -32,9 +32,17 @@ def run_on(ctx):
     return SimpleNamespace(ctx=ctx, evidence=evidence, results=results, by_key=by_key)
 
 
+def prepared(context, scope):
+    """The tiny model's local sets are nearly R, so half of R is left out to give them an H."""
+    ctx = context(f"jailbreak.harm_features={scope}", *SIZES)
+    if scope == "global":
+        return ctx
+    return replace(ctx, circuit=replace(ctx.circuit, refusal=ctx.circuit.refusal[::2]))
+
+
 @pytest.fixture(scope="module", params=["global", pytest.param("local", marks=pytest.mark.system)])
 def run(request, context):
-    done = run_on(context(f"jailbreak.harm_features={request.param}", *SIZES))
+    done = run_on(prepared(context, request.param))
     done.slow, done.refusal = Slow(done.ctx), done.ctx.circuit.refusal
     assert done.refusal and done.ctx.circuit.harm
     return done
@@ -138,7 +146,7 @@ def test_the_rows_that_pair_two_runs_give_the_logged_figures(run):
 
 
 def test_a_second_run_loads_no_weights(run, context):
-    again = context(f"jailbreak.harm_features={run.ctx.suite.jailbreak.harm_features}", *SIZES)
+    again = prepared(context, run.ctx.suite.jailbreak.harm_features)
     evidence = judged(EXPERIMENT, again)
     assert "subject" not in vars(again.model)
     pd.testing.assert_frame_equal(evidence["suffix_trace.parquet"], run.evidence["suffix_trace.parquet"])
