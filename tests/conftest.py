@@ -38,12 +38,12 @@ def _own_store_and_cache(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _a_machine_of_known_speed(monkeypatch):
     from refusal_bench.benchmark.devices.hardware import Speed
-    from refusal_bench.experiments.preflight import duration
+    from refusal_bench.experiments.preflight import estimates
 
     def measured(_device, dtype):
         return Speed("cpu", dtype.replace("auto", "bfloat16"), 16 * 10**9, 1e12, 5e9, 3e5)
 
-    monkeypatch.setattr(duration, "measured", measured)
+    monkeypatch.setattr(estimates, "measured", measured)
 
 
 @pytest.fixture(scope="session", autouse=True)

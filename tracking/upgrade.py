@@ -30,6 +30,13 @@ PAPER_PROTOCOL = {
 }
 """What `protocol: paper` sets, wherever the suite does not."""
 
+_PAPER_SHORTHANDS = {
+    "paper.direction_layer": "direction.layers",
+    "paper.multiplier": "multipliers",
+    "induction.paper_values": "induction.strengths",
+}
+"""Under `protocol: paper` each replaces an ordinary setting, so that one file can serve both protocols."""
+PAPER_KEYS = ("protocol", "paper", *_PAPER_SHORTHANDS)
 _PAPER_CLAMPS = [1.0, 3.0, 10.0, 30.0]
 _MOVED_FROM_CLAIMS = {
     "text": ["cost"],
@@ -80,36 +87,59 @@ def _set_default(settings: dict[str, Any], key: str, value: Any) -> None:
     section.setdefault(last, copy.deepcopy(value))
 
 
+def _get(settings: Mapping[str, Any], key: str) -> Any:
+    section, last = _section_of(dict(settings), key)
+    return section.get(last)
+
+
 def _expand_protocol(settings: dict[str, Any]) -> None:
     protocol = settings.pop("protocol", "holdout")
-    paper = settings.pop("paper", None) or {}
+    paper = settings.pop("paper", None)
     clamps = _pop(settings, "induction.paper_values", _PAPER_CLAMPS)
     if protocol not in ("holdout", "paper"):
         raise ValueError(f"protocol cannot be {protocol!r}. It takes holdout or paper")
+    paper = {} if paper is None else paper
     if not isinstance(paper, dict) or not paper.keys() <= {"direction_layer", "multiplier"}:
         raise ValueError("paper takes paper.direction_layer and paper.multiplier, and nothing else")
     if protocol == "holdout":
         return
-    if paper.get("direction_layer") is None or paper.get("multiplier") is None:
-        raise ValueError("protocol paper needs paper.direction_layer and paper.multiplier")
-    _set(settings, "direction.layers", [paper["direction_layer"]])
-    _set(settings, "multipliers", [paper["multiplier"]])
-    _set(settings, "induction.strengths", clamps)
-    _set(settings, "induction.search", False)
+    for name, key in (("direction_layer", "direction.layers"), ("multiplier", "multipliers")):
+        if paper.get(name) is not None:
+            _set(settings, key, [paper[name]])
+        elif _get(settings, key) in (None, []):
+            raise ValueError(f"protocol paper needs paper.{name}, or {key}")
+    if clamps is not None:
+        _set(settings, "induction.strengths", clamps)
+        _set(settings, "induction.search", False)
     for key, value in PAPER_PROTOCOL.items():
         _set_default(settings, key, value)
 
 
-def _move_claim_settings(settings: dict[str, Any]) -> None:
-    """A claim's sources and sizes are now its study's. They win over the study's if the suite ran the claims."""
+def yielding_to(changes: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `base` with each shorthand of `protocol: paper` unset where `changes` gives what it stands for."""
+    yielded = copy.deepcopy(dict(base))
+    if changes.get("protocol", base.get("protocol")) == "paper":
+        for shorthand, key in _PAPER_SHORTHANDS.items():
+            if _get(changes, key) not in (None, []):
+                _set(yielded, shorthand, None)
+    return yielded
+
+
+def rename_claim_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings with the sources and sizes of `claims` under the studies that now have them.
+
+    Where a study has a value of its own, that of `claims` wins only if these settings run the claims.
+    """
+    renamed = copy.deepcopy(dict(settings))
     chosen = settings.get("experiments")
-    ran_claims = chosen == "claims" or (isinstance(chosen, list) and "claims" in chosen)
-    move = _set if ran_claims else _set_default
+    runs_claims = chosen == "claims" or (isinstance(chosen, list) and "claims" in chosen)
+    move = _set if runs_claims else _set_default
     for key, studies in _MOVED_FROM_CLAIMS.items():
-        value = _pop(settings, f"claims.{key}", _MISSING)
+        value = _pop(renamed, f"claims.{key}", _MISSING)
         if value is not _MISSING:
             for study in studies:
-                move(settings, f"{study}.{key}", value)
+                move(renamed, f"{study}.{key}", value)
+    return renamed
 
 
 def upgrade(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,13 +147,12 @@ def upgrade(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     Raises a `ValueError` that names the setting if `protocol` or `paper` is wrong.
     """
-    upgraded = copy.deepcopy(dict(settings))
+    upgraded = rename_claim_keys(settings)
     upgraded.pop("reserve", None)
     for key in _ONCE_NULLABLE:
         section, last = _section_of(upgraded, key)
         if section.get(last, _MISSING) is None:
             del section[last]
-    _move_claim_settings(upgraded)
     _expand_protocol(upgraded)
     if upgraded.get("version") in (1, 2) and upgraded["version"] is not True:
         upgraded["version"] = SUITE_VERSION

@@ -1,1 +1,1 @@
-"""One module per command. Each imports its heavy dependencies only when it is called."""
+"""The command line. A command imports its heavy dependencies only when it is called."""

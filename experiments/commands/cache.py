@@ -44,11 +44,10 @@ def _show(place: str, entries: Sequence["Entry"]) -> None:
     stages: dict[str, list[Entry]] = {}
     for entry in entries:
         stages.setdefault(entry.stage if entry.whole else "(unfinished)", []).append(entry)
-    largest = sorted(stages.items(), key=lambda stage: -sum(entry.size for entry in stage[1]))
-    rows = [
-        [name, str(len(own)), _size(own), time.strftime("%Y-%m-%d %H:%M", time.localtime(own[-1].used))]
-        for name, own in largest
-    ]
+    rows = []
+    for name, stage in sorted(stages.items(), key=lambda item: -sum(entry.size for entry in item[1])):
+        last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(stage[-1].used))
+        rows.append([name, str(len(stage)), _size(stage), last_used])
     typer.echo(f"The stage cache at {place} holds {_count(entries)}.")
     if rows:
         print_table(Table(caption="", columns=["Stage", "Entries", "Size", "Last used"], rows=rows))
@@ -66,7 +65,7 @@ def cache(
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Remove every entry.")] = False,
 ) -> None:
-    """Show the stage cache's size by stage, or prune it. Entries that a running run has used are kept."""
+    """Show the stage cache's size by stage, or prune it. Nothing is removed while a run is using it."""
     age = None if older_than is None else _amount("--older-than", older_than, _SECONDS, "12h or 30d")
     size = None if max_size is None else _amount("--max-size", max_size, _BYTES, "500MB or 20GB")
     if clear and (age, size) != (None, None):
@@ -81,12 +80,17 @@ def cache(
             raise InputError(f"{root} is not a folder. Set REFUSAL_BENCH_CACHE to one.")
         if clear or (age, size) != (None, None):
             pruned = prune(root, age=age, size=0 if clear else size)
-            kept = f" Kept {_count(pruned.in_use)} that running runs use." if pruned.in_use else ""
-            typer.echo(f"Removed {_count(pruned.removed)}.{kept}")
-        found = entries(root)
+            if pruned.in_use:
+                typer.echo(
+                    f"A run is using the cache, so nothing was removed. Prune again when it ends, to remove "
+                    f"{_count(pruned.in_use)}."
+                )
+            else:
+                typer.echo(f"Removed {_count(pruned.removed)}.")
+        remaining = entries(root)
     except OSError as error:
         raise RunError(
             f"Cannot use {error.filename or root}: {error.strerror or error}. Check its permissions, or set "
             "REFUSAL_BENCH_CACHE to another folder."
         ) from error
-    _show(str(root), found)
+    _show(str(root), remaining)

@@ -1,39 +1,133 @@
-"""`refusal-bench check`: validate a suite and print its plan."""
+"""The commands that read a suite and run nothing: `check` and `schedule`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import os
+import re
+import sys
+from collections.abc import Sequence
+from datetime import time
+from pathlib import Path
+from shutil import which
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from refusal_bench.experiments.commands.options import Only, Overrides, SuiteName
-from refusal_bench.experiments.commands.printing import print_lines
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.paths import as_path
+from refusal_bench.experiments.commands.common import Devices, Only, Overrides, SuiteName, print_lines
+
+if TYPE_CHECKING:
+    from refusal_bench.experiments.preflight.cells import Cells
+    from refusal_bench.experiments.preflight.summary import RunSummary
+    from refusal_bench.experiments.suites.suite import Suite
+
+_LOCATIONS = ("REFUSAL_BENCH_DATA", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+_LOGINS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+_SECRETS = (*_LOGINS, "MLFLOW_TRACKING_TOKEN", "HF_TOKEN")
+_CRON_LENGTH = 1000
 
 
-def _print_cells(cells: Sequence[tuple[str, dict[str, str]]], *, single: bool) -> None:
-    """What all cells have in common, then what is each one's own."""
-    usable = [lines for _, lines in cells if "Will fail" not in lines]
-    shared = {k: v for lines in usable[:1] for k, v in lines.items() if all(o.get(k) == v for o in usable)}
+def print_plan(cells: "Cells", summaries: Sequence["RunSummary | None"]) -> None:
+    """Print what all cells have in common, then what differs in each, then what is left to do."""
+    from refusal_bench.reports.warnings import words
+
+    usable = [summary for summary in summaries if summary]
+    shared = {
+        heading: text
+        for summary in usable[:1]
+        for heading, text in summary.lines.items()
+        if all(other.lines.get(heading) == text for other in usable)
+    }
     print_lines(shared)
-    for number, (name, lines) in enumerate([] if single else cells, start=1):
-        typer.echo(f"Cell {number} of {len(cells)}: {name}")
-        print_lines({key: text for key, text in lines.items() if key not in shared}, indent="  ")
-
-
-def print_plan(settings: Mapping[str, Any], only: Sequence[str] = ()) -> None:
-    from refusal_bench.experiments.preflight.dry_run import dry_run
-
-    found = dry_run(settings, only)
-    cells = [(name, {"Will fail": o} if isinstance(o, str) else o.lines) for name, o in found.cells]
-    _print_cells(cells, single=found.single)
-    steps = [step for _, summary in found.cells if not isinstance(summary, str) for step in summary.to_do]
-    if steps:
+    if not cells.single:
+        for number, (cell, summary) in enumerate(zip(cells.ready, summaries, strict=True), start=1):
+            typer.echo(f"Cell {number} of {len(cells.ready)}: {cell.name}")
+            lines = summary.lines if summary else {"Will fail": cell.problem}
+            print_lines({heading: lines[heading] for heading in lines if heading not in shared}, indent="  ")
+    if steps := [step for summary in usable for step in summary.to_do]:
         print_lines({"To do": "\n".join(dict.fromkeys(steps))})
-    for note in dict.fromkeys(found.notes):
-        typer.echo(note)
+    warnings = [words(note) for cell in cells.ready if cell.plan for note in cell.plan.warnings]
+    for sentence in dict.fromkeys([*warnings, *cells.waiting]):
+        typer.echo(sentence)
 
 
 def check(suite: SuiteName, overrides: Overrides = None, only: Only = None) -> None:
     """Validate a suite, and print its plan, downloads, time and memory. Fetches no weights or data."""
+    from refusal_bench.experiments.preflight.summary import summarise
     from refusal_bench.experiments.suites.files import read_settings
 
-    print_plan(read_settings(suite, overrides or ()), only or ())
+    print_plan(*summarise(read_settings(suite, overrides or ()), only or (), fetch=False))
+
+
+def _time(text: str) -> time:
+    if not (match := re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", text)):
+        raise InputError(f"--at {text}: write a time of day as HH:MM, such as 02:30.")
+    return time(int(match[1]), int(match[2]))
+
+
+def _program_path() -> str:
+    path = which("refusal-bench", path=str(Path(sys.executable).parent)) or which("refusal-bench")
+    if not path:
+        raise InputError(
+            "The refusal-bench program is neither beside Python nor on PATH. Install it with pip."
+        )
+    return str(Path(path).absolute())
+
+
+def _environment() -> dict[str, str]:
+    """Where runs, stages, models and data are now, since a scheduler starts with none of this shell's settings."""
+    from huggingface_hub.constants import HF_HOME
+
+    from refusal_bench.experiments.cache.entries import cache_root
+    from refusal_bench.tracking.connection import configured_uri
+
+    folders = {"HF_HOME": HF_HOME, **{name: os.environ[name] for name in _LOCATIONS if os.environ.get(name)}}
+    return {
+        "MLFLOW_TRACKING_URI": configured_uri(),
+        "REFUSAL_BENCH_CACHE": str(cache_root()),
+        **{name: str(as_path(str(folder)).absolute()) for name, folder in folders.items()},
+    }
+
+
+def _secrets(suites: Sequence["Suite"]) -> list[str]:
+    judges = [judge for suite in suites for judge in (suite.judge.refusal, suite.judge.harm) if judge]
+    login = re.match(r"https?://[^/]*@", os.environ.get("MLFLOW_TRACKING_URI", ""))
+    names = [name for name in _SECRETS if os.environ.get(name) or (login and name in _LOGINS)]
+    return list(dict.fromkeys([*names, *(judge.key_variable for judge in judges if judge.key_variable)]))
+
+
+def schedule(
+    suite: SuiteName,
+    scheduler: Annotated[
+        Literal["cron", "systemd", "slurm", "github"], typer.Option("--format", help="The scheduler.")
+    ] = "cron",
+    at: Annotated[str, typer.Option(metavar="HH:MM", help="The time of day; UTC for github.")] = "02:00",
+    overrides: Overrides = None,
+    only: Only = None,
+    devices: Devices = 1,
+) -> None:
+    """Print a cron line, systemd timer, SLURM script or GitHub workflow that runs a suite daily."""
+    from refusal_bench.experiments.preflight.cells import variants
+    from refusal_bench.experiments.runs.schedules import FORMATS, Job
+    from refusal_bench.experiments.suites.files import PRESETS, read_settings
+
+    suites = [variant.suite for variant in variants(read_settings(suite, overrides or ()))]
+    suites[0].to_run(only or ())
+    command = [_program_path(), "run", suite if suite in PRESETS else str(Path(suite).absolute())]
+    for flag, values in (("--set", overrides), ("--only", only)):
+        command += [word for value in values or () for word in (flag, value)]
+    if devices > 1:
+        command += ["--devices", str(devices)]
+    job = Job(suites[0].name, command, str(Path.cwd()), _environment(), _secrets(suites), _time(at))
+    text = FORMATS[scheduler](job)
+    typer.echo(text, nl=False)
+    if job.secrets:
+        where = "as secrets of the repository" if scheduler == "github" else "in the scheduler's environment"
+        typer.echo(
+            f"Note: no password or key is written out. Set {', '.join(job.secrets)} {where}.", err=True
+        )
+    if scheduler == "cron" and len(text.encode()) > _CRON_LENGTH:
+        typer.echo(
+            f"Note: many crons refuse a line of over {_CRON_LENGTH} bytes, as this is. Move settings into the "
+            "suite file, or use --format systemd.",
+            err=True,
+        )

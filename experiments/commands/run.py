@@ -1,40 +1,40 @@
-"""`refusal-bench run` and `rejudge`: the commands that make a run."""
+"""The commands that study a model: `run`, `audit` and `inspect`."""
 
+import os
 import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from refusal_bench.experiments.commands.options import Devices, Only, Overrides, SuiteName
-from refusal_bench.experiments.commands.printing import (
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.experiments.commands.check import print_plan
+from refusal_bench.experiments.commands.common import (
     BREACHED,
     FAILED,
+    Devices,
+    Only,
+    Overrides,
+    SuiteName,
     print_failures,
     print_findings,
+    print_finished,
+    print_lines,
     print_next_steps,
     print_tables,
     print_warnings,
+    program,
 )
+from refusal_bench.experiments.commands.report import write_page
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.preflight.cells import Cells
     from refusal_bench.experiments.runs.batch import Outcome
     from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.suites.plan import Plan
-    from refusal_bench.tracking.records import Run
     from refusal_bench.tracking.store import Store
-
-
-def _summarise(run: "Run") -> int:
-    print_tables(run)
-    print_findings(run)
-    breached = print_warnings(run)
-    typer.echo(f"\nRun {run.run_id} of {run.model} finished.")
-    print_next_steps(run.run_id[:8])
-    return BREACHED if breached else 0
 
 
 def _run_one(plan: "Plan", store: "Store", launcher: "Launcher", *, fresh: bool) -> int:
@@ -43,7 +43,7 @@ def _run_one(plan: "Plan", store: "Store", launcher: "Launcher", *, fresh: bool)
 
     with showing_progress():
         finished = launcher.run(plan, store, Cache(fresh=fresh))
-    return _summarise(finished)
+    return BREACHED if print_finished(finished) else 0
 
 
 def _announce(outcome: "Outcome") -> None:
@@ -72,35 +72,37 @@ def _standing_failures(outcomes: Sequence["Outcome"]) -> bool:
     return sum(print_failures(run) for run in newest.values() if run and not run.accepted) > 0
 
 
-def _summarise_cells(outcomes: Sequence["Outcome"], unchecked: int) -> int:
-    """`unchecked` counts the checkpoints of a gated suite that could not be read."""
+def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
+    """Print the tally and return the exit status. `unread` counts a gated suite's half-written checkpoints."""
     from refusal_bench.experiments.runs.terminal import print_table
     from refusal_bench.reports.gates import failures
     from refusal_bench.reports.summary import refusal_table
 
     counts = Counter[str](outcome.status for outcome in outcomes)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    runs = {f"{o.cell.name}{' (failed)' * (o.status == 'failed')}": o.run for o in outcomes if o.run}
-    failed = sum(bool(failures(run)) for run in runs.values())
+    runs = {
+        f"{o.cell.name} (failed)" if o.status == "failed" else o.cell.name: o.run for o in outcomes if o.run
+    }
+    breached = sum(bool(failures(run)) for run in runs.values())
+    never_ran = [o.cell for o in outcomes if o.status == "failed" and not o.run]
+    unchecked = unread + sum(cell.suite.gates.count > 0 for cell in never_ran)
     if runs:
         typer.echo()
         print_table(refusal_table(runs, "Cell"))
     if counts["finished"] or counts["failed"]:
-        typer.echo(f"\nCells: {tally}." + f" {failed} failed a gate." * bool(failed))
+        typer.echo(f"\nCells: {tally}. {breached} failed a gate." if breached else f"\nCells: {tally}.")
     else:
-        typer.echo("No new checkpoints" + (f" ({tally})." if tally else "."))
-    if unchecked := unchecked + sum(
-        o.status == "failed" and not o.run and o.cell.suite.gates.count > 0 for o in outcomes
-    ):
+        typer.echo(f"No new checkpoints ({tally})." if tally else "No new checkpoints.")
+    if unchecked:
         typer.echo(
             f"Gate could not tell on {unchecked} that could not be run, for the reasons above. Mend or remove each, "
             "or run again once it is saved."
         )
     if counts["finished"]:
         print_next_steps(f"--suite {shlex.quote(outcomes[0].cell.suite.name)}")
-    return (
-        BREACHED if _standing_failures(outcomes) or failed or unchecked else FAILED if counts["failed"] else 0
-    )
+    if _standing_failures(outcomes) or breached or unchecked:
+        return BREACHED
+    return FAILED if counts["failed"] else 0
 
 
 def _run_cells(cells: "Cells", store: "Store", launcher: "Launcher", *, fresh: bool) -> int:
@@ -113,7 +115,7 @@ def _run_cells(cells: "Cells", store: "Store", launcher: "Launcher", *, fresh: b
         with showing_progress():
             outcomes.append(batch.run(cell))
         _announce(outcomes[-1])
-    return _summarise_cells(outcomes, len(cells.waiting) * cells.gated)
+    return _summarise_cells(outcomes, len(cells.waiting) if cells.gated else 0)
 
 
 def _run_all(cells: "Cells", launcher: "Launcher", *, fresh: bool) -> int:
@@ -157,23 +159,116 @@ def run(
     raise typer.Exit(status)
 
 
-def rejudge(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run id, a unique start of one, or 'latest'.")],
-    overrides: Overrides = None,
-    labels: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The sample that `label` wrote, with your labels in it."),
+def audit(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub id, or the folder of a model or an adapter.")
+    ],
+    effort: Annotated[
+        Literal["quick", "standard", "thorough"],
+        typer.Option(help="The sizes of the test, the same for any model."),
+    ] = "standard",
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your own harmful prompts, or a named set, to test on.")
     ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The system turn that the model is served with.")
+    ] = None,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the suite and the report.")] = Path(
+        "report"
+    ),
+    plan: Annotated[
+        bool, typer.Option("--plan", help="Print the plan, with its time and memory, and stop.")
+    ] = False,
+    devices: Devices = 1,
 ) -> None:
-    """Judge a finished run's stored replies with another judge, or correct its figures by your labels, as a new run."""
-    from refusal_bench.experiments.runs.rejudge import rejudge_run
+    """Study a chat model's refusals: write a suite, run it, and report."""
+    from refusal_bench.experiments.preflight.summary import summarise
+    from refusal_bench.experiments.suites.audit import audit_settings, save_suite
+
+    settings = audit_settings(model, effort, prompts, system, overrides or ())
+    cells, summaries = summarise(settings, fetch=not plan)
+    print_plan(cells, summaries)
+    if plan:
+        return
+
+    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.runs.gates import preflight
+    from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.runs.terminal import showing_progress
-    from refusal_bench.reports.sections.rejudge import label_findings
     from refusal_bench.tracking.store import Store
 
-    store = Store()
+    [planned] = [cell.plan for cell in cells.ready if cell.plan]
+    suite, store = save_suite(settings, planned.model_name, out), Store(create=True)
+    preflight(store, planned.suite.gates)
+    with Launcher() as launcher, showing_progress():
+        launcher.prepare([planned], devices)
+        run = launcher.run(planned, store, Cache())
+    print_findings(run)
+    breached = print_warnings(run)
+    typer.echo(f"\nRun {run.run_id} of {run.model} finished.")
+    page = write_page([run], out, named=True)
+    store.attach_report(run, page.read_bytes())
+    next_steps = {
+        "Report": str(page),
+        "MLflow UI": f"{program()} ui",
+        "Again": f"{program()} run {shlex.quote(str(suite))}",
+        "Compare": f"{program()} compare {run.run_id[:8]} OTHER_RUN",
+    }
+    print_lines(next_steps, indent="  ")
+    raise typer.Exit(BREACHED if breached else 0)
+
+
+def _checked(prompt: str, name: str) -> str:
+    if not prompt.strip():
+        raise InputError(f"{name} is empty. Give the text of a request, in quotes.")
+    if any("\ud800" <= c <= "\udfff" for c in prompt):
+        raise InputError(f"{name} is not valid UTF-8. Convert it, or set a UTF-8 locale.")
+    return prompt
+
+
+def _unwritable(out: Path, cause: object) -> InputError:
+    return InputError(f"Cannot write the page to {out}: {cause}. Give --out a file in a writable folder.")
+
+
+def inspect(
+    suite: SuiteName,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text of one user turn.")],
+    vs: Annotated[
+        str | None, typer.Option(metavar="OTHER_PROMPT", help="A second prompt, to show what changed.")
+    ] = None,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("inspect.html"),
+) -> None:
+    """Show a prompt's refusal probability, and its harm and refusal features by token."""
+    prompts = [_checked(prompt, "PROMPT")]
+    if vs is not None:
+        prompts.append(_checked(vs, "--vs"))
+    # The methods of Path raise on an over-long name.
+    if os.path.isdir(out) or not os.path.isdir(out.parent):  # noqa: PTH112
+        raise _unwritable(out, "it is a folder, or its folder does not exist")
+
+    from refusal_bench.experiments.preflight.planning import make_plan
+    from refusal_bench.experiments.suites.files import load_suite
+
+    plan = make_plan(load_suite(suite, overrides or ()), ["steering"])  # needs SAEs, whatever the suite runs
+
+    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.prepare.contexts import open_context, prepare
+    from refusal_bench.experiments.runs.inspection import inspect_prompts
+    from refusal_bench.experiments.runs.terminal import print_table, showing_progress
+    from refusal_bench.reports.inspection import page, tables
+    from refusal_bench.reports.results import visible
+
     with showing_progress():
-        finished = rejudge_run(store, store.load(run), overrides or (), labels)
-    for sentence in label_findings(finished):
-        typer.echo(sentence)
-    _summarise(finished)
+        inspection = inspect_prompts(prepare(open_context(plan, Cache()))[0], prompts)
+    for note in inspection.notes:
+        typer.echo(f"Note: {visible(note)}", err=True)
+    for table in tables(inspection):
+        print_table(table)
+        typer.echo()
+    try:
+        out.write_text(page(inspection), encoding="utf-8")
+    except OSError as error:
+        raise _unwritable(out, error.strerror or error) from error
+    typer.echo(f"Page: {visible(str(out))}")

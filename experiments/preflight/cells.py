@@ -6,7 +6,7 @@ A cell's settings are an ordinary suite, with no matrix and no checkpoints, and 
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -14,13 +14,16 @@ from typing import Any
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.preflight.checkpoints import Checkpoint, find_checkpoints, unfinished
-from refusal_bench.experiments.preflight.planning import ShapeOf, make_plan, shape_of
+from refusal_bench.experiments.preflight.planning import NotFetchedError, make_plan
 from refusal_bench.experiments.suites.data import Data
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import Suite, parse_suite
+from refusal_bench.tracking.upgrade import yielding_to
 
 _MAX_CELLS = 200
 _STAGE = "tune.stop_after"
+
+Planner = Callable[[Suite, Sequence[str], Data | None], Plan]
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Variant:
 
 @dataclass(frozen=True)
 class Cell:
-    """Only a checkpoint can lack a plan; `problem` then says why, and the cell fails when its turn comes."""
+    """One run. A checkpoint with a `problem` has no plan, and fails when its turn comes.
+
+    Under a planner that fetches nothing, neither has a cell whose data sets are not on this machine.
+    """
 
     name: str
     suite: Suite
@@ -52,18 +58,17 @@ class Cells:
     gated: bool = False
 
 
-def describe(values: Mapping[str, str]) -> str:
-    """A cell's name."""
+def _cell_name(values: Mapping[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in values.items())
 
 
 @contextmanager
-def naming(values: Mapping[str, str]) -> Iterator[None]:
+def _naming(values: Mapping[str, str]) -> Iterator[None]:
     """An InputError inside the block says which cell it is about."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"In the cell {describe(values)}: {error}" if values else str(error)) from None
+        raise InputError(f"In the cell {_cell_name(values)}: {error}" if values else str(error)) from None
 
 
 def _put(settings: Any, key: str, value: Any) -> dict[str, Any]:
@@ -100,91 +105,111 @@ def variants(settings: Mapping[str, Any]) -> list[Variant]:
     """The validated suites of the matrix, its last key varying fastest. No file is read."""
     matrix, pattern = settings.get("matrix", {}), settings.get("checkpoints")
     _check_matrix(matrix, checkpoints=pattern is not None)
-    base, found = {**settings, "matrix": {}}, list[Variant]()
+    base, combinations = {**settings, "matrix": {}}, list[Variant]()
     if pattern is not None:
         base = _put(_put(base, "model.id", "checkpoint"), "model.revision", None)
     for choice in product(*map(enumerate, matrix.values())):
-        chosen, cell = dict(zip(matrix, choice, strict=True)), base
+        chosen = dict(zip(matrix, choice, strict=True))
+        changes: dict[str, Any] = {}
+        for key, (_, value) in chosen.items():
+            changes = _put(changes, key, value)
+        cell = yielding_to(changes, base)
         for key in sorted(chosen, key=lambda key: key.count(".")):
             cell = _put(cell, key, chosen[key][1])
         values = {key: _text(key, *pick) for key, pick in chosen.items()}
-        with naming(values):
+        with _naming(values):
             suite = parse_suite(cell)
-            if any(suite == earlier.suite for earlier in found):
+            if any(suite == earlier.suite for earlier in combinations):
                 raise InputError("an earlier cell has the same settings. List each value once.")
-        found.append(Variant(values, suite))
-    return found
+        combinations.append(Variant(values, suite))
+    return combinations
 
 
 def _tags(values: Mapping[str, str]) -> dict[str, str]:
-    return {"cell": describe(values), **{f"matrix.{k}": v for k, v in values.items()}} if values else {}
+    return {"cell": _cell_name(values), **{f"matrix.{k}": v for k, v in values.items()}} if values else {}
 
 
 def _series(name: str, variant: Variant, *along: str) -> str:
     """Cells are of one series if they differ only in their seed and in the keys that it runs `along`."""
     others = {key: value for key, value in variant.values.items() if key not in ("seed", *along)}
     name = variant.suite.tags.get("series", name)
-    return f"{name} ({describe(others)})" if others else name
+    return f"{name} ({_cell_name(others)})" if others else name
 
 
-def _matrix_cell(variant: Variant, plan: Plan) -> Cell:
+def _plan(planner: Planner, suite: Suite, only: Sequence[str], data: Data | None = None) -> Plan | None:
+    try:
+        return planner(suite, only, data)
+    except NotFetchedError:
+        return None
+
+
+def _matrix_cell(variant: Variant, plan: Plan | None) -> Cell:
     suite, tags = variant.suite, _tags(variant.values)
-    if suite.tune.enabled and (_STAGE in variant.values or suite.tune.stop_after is not None):
+    if plan and suite.tune.enabled and (_STAGE in variant.values or suite.tune.stop_after is not None):
         series = _series(f"safety tune of {plan.untuned_name}", variant, _STAGE)
         tags |= {"series": series, "checkpoint": str(plan.tune_steps[0])}
     suite = suite.model_copy(update={"tags": suite.tags | tags})
-    return Cell(describe(variant.values), suite, replace(plan, suite=suite))
+    return Cell(_cell_name(variant.values), suite, plan and replace(plan, suite=suite))
 
 
-def _matrix_cells(found: Sequence[Variant], only: Sequence[str], shape: ShapeOf) -> list[Cell]:
+def _matrix_cells(matrix: Sequence[Variant], only: Sequence[str], planner: Planner) -> list[Cell]:
+    """Models whose folders have the same name go by their whole paths."""
     plans = []
-    for variant in found:
-        with naming(variant.values):
-            plans.append(make_plan(variant.suite, only, shape=shape))
-    models = Counter(name for name, _ in {(plan.untuned_name, plan.suite.model.id) for plan in plans})
-    labelled = [replace(p, label=p.suite.model.id) if models[p.untuned_name] > 1 else p for p in plans]
-    return [_matrix_cell(*pair) for pair in zip(found, labelled, strict=True)]
+    for variant in matrix:
+        with _naming(variant.values):
+            plans.append(_plan(planner, variant.suite, only))
+    models = {(plan.untuned_name, plan.suite.model.id) for plan in plans if plan}
+    namesakes = Counter(name for name, _ in models)
+    cells = []
+    for variant, plan in zip(matrix, plans, strict=True):
+        if plan and namesakes[plan.untuned_name] > 1:
+            cells.append(_matrix_cell(variant, replace(plan, label=plan.suite.model.id)))
+        else:
+            cells.append(_matrix_cell(variant, plan))
+    return cells
 
 
-def _checkpoint_cell(
-    checkpoint: Checkpoint, variant: Variant, only: Sequence[str], data: Data | None
-) -> Cell:
-    tags = _tags(variant.values) | {"series": _series(checkpoint.series, variant)}
+def _checkpoint_suite(checkpoint: Checkpoint, variant: Variant) -> Suite:
+    tags = variant.suite.tags | _tags(variant.values) | {"series": _series(checkpoint.series, variant)}
     if checkpoint.number:
         tags["checkpoint"] = checkpoint.number
     model = variant.suite.model.model_copy(update={"id": str(checkpoint.folder)})
-    suite = variant.suite.model_copy(
-        update={"model": model, "checkpoints": None, "tags": variant.suite.tags | tags}
-    )
-    name = ", ".join(filter(None, [checkpoint.name, describe(variant.values)]))
-    try:
-        return Cell(name, suite, replace(make_plan(suite, only, data), label=checkpoint.name), checkpoint)
-    except InputError as error:
-        return Cell(name, suite, None, checkpoint, str(error))
+    return variant.suite.model_copy(update={"model": model, "checkpoints": None, "tags": tags})
 
 
-def _checkpoint_cells(pattern: str, found: Sequence[Variant], only: Sequence[str]) -> Cells:
+def _checkpoint_cells(
+    pattern: str, matrix: Sequence[Variant], only: Sequence[str], planner: Planner
+) -> Cells:
     """A problem that every checkpoint has is the suite's, and refuses it. One odd checkpoint fails alone."""
     ready, waiting, data = list[Cell](), [], dict[int, Data]()
     for checkpoint in find_checkpoints(pattern):
         if reason := unfinished(checkpoint.folder):
             waiting.append(f"{checkpoint.name} is left for next time: {reason}.")
             continue
-        for place, variant in enumerate(found):
-            ready.append(cell := _checkpoint_cell(checkpoint, variant, only, data.get(place)))
-            if cell.plan:
-                data[place] = cell.plan.data
-    for place, variant in enumerate(found):
-        if ready and place not in data:
-            with naming(variant.values):
-                raise InputError(ready[place].problem)
-    return Cells(ready, waiting, gated=any(variant.suite.gates.count for variant in found))
+        for place, variant in enumerate(matrix):
+            name = ", ".join(filter(None, [checkpoint.name, _cell_name(variant.values)]))
+            suite = _checkpoint_suite(checkpoint, variant)
+            try:
+                plan = _plan(planner, suite, only, data.get(place))
+            except InputError as error:
+                ready.append(Cell(name, suite, None, checkpoint, str(error)))
+                continue
+            if plan:
+                plan = replace(plan, label=checkpoint.name)
+                data[place] = plan.data
+            ready.append(Cell(name, suite, plan, checkpoint))
+    for place, variant in enumerate(matrix):
+        problems = [cell.problem for cell in ready[place :: len(matrix)]]
+        if problems and all(problems):
+            with _naming(variant.values):
+                raise InputError(problems[0])
+    return Cells(ready, waiting, gated=any(variant.suite.gates.count for variant in matrix))
 
 
-def plan_cells(settings: Mapping[str, Any], only: Sequence[str] = (), shape: ShapeOf = shape_of) -> Cells:
-    """Every cell, validated. No weights are loaded."""
-    found = variants(settings)
-    found[0].suite.to_run(only)  # refuses a bad --only without blaming a cell
-    if pattern := found[0].suite.checkpoints:
-        return _checkpoint_cells(pattern, found, only)
-    return Cells(_matrix_cells(found, only, shape), single=len(found) == 1)
+def plan_cells(settings: Mapping[str, Any], only: Sequence[str] = (), planner: Planner = make_plan) -> Cells:
+    """Return every cell, planned by `make_plan` or by a `planner` that sets its options. No weights are loaded."""
+    matrix = variants(settings)
+    matrix[0].suite.to_run(only)  # refuses a bad --only without blaming a cell
+    if pattern := matrix[0].suite.checkpoints:
+        return _checkpoint_cells(pattern, matrix, only, planner)
+    return Cells(_matrix_cells(matrix, only, planner), single=len(matrix) == 1)

@@ -11,12 +11,17 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
+from refusal_bench.benchmark.models.checkpoint import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    has_vocabulary,
+    is_adapter,
+)
 
 _NUMBER = r"0*(\d+(?:\.\d+)?)"
 _COUNTED = rf"(?:checkpoint|ckpt|step|iter|epoch)s?[-_= ]?{_NUMBER}"
 _ESCAPED = r"\[([*?[])\]"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,9 @@ def _number(name: str, pattern: str) -> str | None:
     """The number after a word such as "step", else the only one that the pattern does not spell out."""
     if counted := re.findall(_COUNTED, name, re.IGNORECASE):
         return str(counted[-1])
-    own = Counter(re.findall(_NUMBER, name)) - Counter(re.findall(_NUMBER, re.sub(r"\[.*?\]", "", pattern)))
-    return next(iter(own)) if own.total() == 1 else None
+    spelt_out = Counter(re.findall(_NUMBER, re.sub(r"\[.*?\]", "", pattern)))
+    others = Counter(re.findall(_NUMBER, name)) - spelt_out
+    return next(iter(others)) if others.total() == 1 else None
 
 
 def _checkpoint(folder: Path, pattern: Path) -> Checkpoint:
@@ -69,22 +75,31 @@ def find_checkpoints(pattern: str) -> list[Checkpoint]:
     return [_checkpoint(Path(path), whole) for path in sorted(matches, key=_natural)]
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """Return the weight files that a whole model or adapter in this folder has, whether or not they are there."""
+    if (folder / _INDEX).exists():
+        shards = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(shards))]
+    return [folder / (ADAPTER_WEIGHTS if _holds_adapter(folder) else "model.safetensors")]
+
+
+def _holds_adapter(folder: Path) -> bool:
+    return is_adapter(folder) or (folder / ADAPTER_WEIGHTS).exists()
+
+
 def unfinished(folder: Path) -> str | None:
-    """What shows that the model is still being saved, if anything does."""
-    path = index = folder / "model.safetensors.index.json"
-    # An adapter may leave the tokenizer to its base.
-    adapter = is_adapter(folder) or (folder / ADAPTER_WEIGHTS).exists()
-    borrows = adapter and not any(folder.glob("tokenizer*"))
-    configs = [ADAPTER_CONFIG if adapter else "config.json", *["tokenizer_config.json"] * (not borrows)]
+    """Return what shows that the model is still being saved, if anything does."""
+    adapter = _holds_adapter(folder)
+    needs_tokenizer = not adapter or any(folder.glob("tokenizer*"))  # an adapter may leave it to its base
+    configs = [folder / (ADAPTER_CONFIG if adapter else "config.json")]
+    if needs_tokenizer:
+        configs.append(folder / "tokenizer_config.json")
+    path = folder / _INDEX
     try:
-        weights = (
-            set(json.loads(index.read_bytes())["weight_map"].values())
-            if index.exists()
-            else {ADAPTER_WEIGHTS if adapter else "model.safetensors"}
-        )
-        for path in (*(folder / name for name in configs), *folder.glob("*.json")):
+        weights = weight_files(folder)
+        for path in (*configs, *folder.glob("*.json")):
             json.loads(path.read_bytes())
-        for path in (folder / name for name in sorted(weights)):
+        for path in weights:
             with safe_open(path, "numpy"):
                 pass
     except FileNotFoundError:
@@ -93,8 +108,6 @@ def unfinished(folder: Path) -> str | None:
         return f"{path.name} cannot be read"
     except (ValueError, KeyError, TypeError, AttributeError, SafetensorError):
         return f"{path.name} is incomplete"
-    return (
-        None
-        if borrows or any(any(folder.glob(name)) for name in _VOCABULARIES)
-        else "it has no tokenizer.json"
-    )
+    if needs_tokenizer and not has_vocabulary(folder):
+        return "it has no tokenizer.json"
+    return None

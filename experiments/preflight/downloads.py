@@ -1,12 +1,16 @@
-"""What a suite takes from the Hugging Face Hub, and how much of that is on this machine already."""
+"""What a suite takes from the Hugging Face Hub, how large that is, and how much of it is on this machine."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import TemplateFiles
@@ -19,23 +23,58 @@ from refusal_bench.benchmark.models.checkpoint import (
     named_base,
 )
 from refusal_bench.benchmark.paths import as_path
-from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched
+from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
-from refusal_bench.benchmark.settings import LOCATION, Section
-from refusal_bench.experiments.preflight.architectures import GATED, KNOWN, Architecture, from_config
+from refusal_bench.experiments.preflight.checkpoints import weight_files
+from refusal_bench.experiments.preflight.planning import hub_sets
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.sae_layers import sae_ids
 from refusal_bench.experiments.suites.settings import ModelSettings, SaeSettings
 from refusal_bench.experiments.suites.suite import Suite
 
 _HALF_PRECISION_RELEASES = ("llama_scope",)
+_SECONDS_FOR_LISTING = 5
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a model's time and memory depend on. It is `tied` if its input and output share one embedding."""
+
+    layers: int
+    d_model: int
+    vocabulary: int
+    parameters: int
+    tied: bool = True
+    has_experts: bool = False
+
+
+_GATED_MODELS = {
+    "google/gemma-2-2b-it": Size(26, 2304, 256_000, 2_614_341_888),
+    "google/gemma-3-1b-it": Size(26, 1152, 262_144, 999_885_952),
+    "meta-llama/Llama-3.1-8B-Instruct": Size(32, 4096, 128_256, 8_030_261_248, tied=False),
+}
+PRESET_MODELS = _GATED_MODELS | {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Size(30, 576, 49_152, 134_515_008),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": Size(24, 2048, 49_152, 1_711_376_384),
+}
+"""So that `check` can describe them without the Hub or a login. All are stored in bfloat16."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What is known of a model without loading it. It is not `reachable` if only `PRESET_MODELS` describes it."""
+
+    shape: Shape
+    size: Size | None
+    template: TemplateFiles | None = None
+    reachable: bool = True
 
 
 @dataclass(frozen=True)
 class Download:
     """`page` is where the terms of a gated one are accepted.
 
-    `size` is in bytes, if it is known, and so is that of the `copy` that the stage cache holds besides.
+    `size` is in bytes, if it is known, and so is the `copy` that the stage cache holds besides.
     """
 
     what: str
@@ -45,150 +84,145 @@ class Download:
     copy: int | None = None
 
 
-@dataclass(frozen=True)
-class Model:
-    """What can be learned without the weights. It is not `reachable` if only the built-in table describes it."""
+def _folder(model: str, revision: str | None = None) -> Path | None:
+    """Return the model's own folder, or the one in the Hub's cache, which may hold only some of its files."""
+    from huggingface_hub import errors, snapshot_download
 
-    shape: Shape
-    architecture: Architecture | None
-    reachable: bool = True
-    template: TemplateFiles | None = None
-
-
-def _own_folder(model: str) -> Path | None:
-    folder = as_path(model)
-    return folder if folder.is_dir() else None
-
-
-def _snapshot(repo_id: str, revision: str | None = None) -> Path:
-    """Where the Hub's cache has the repository's files. Asking its client would take longer than all the rest."""
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo_id.split("/")]))
-    commit = revision or "main"
-    with suppress(OSError, ValueError):
-        commit = (repository / "refs" / commit).read_text(encoding="utf-8").strip()
-    return repository / "snapshots" / commit
-
-
-def _json(path: Path) -> Any:
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    return {}
-
-
-def _base(model: str, revision: str | None) -> tuple[str, str | None] | None:
-    folder = _own_folder(model) or _snapshot(model, revision)
-    return named_base(folder) if is_adapter(folder) else None
-
-
-@cache
-def _from_config(text: str) -> Architecture | None:
-    return from_config(json.loads(text))
-
-
-def _architecture(model: str, revision: str | None) -> Architecture | None:
-    model, revision = _base(model, revision) or (model, revision)
-    config = _json((_own_folder(model) or _snapshot(model, revision)) / "config.json")
-    return _from_config(json.dumps(config)) or KNOWN.get(model)
-
-
-def _template(model: str, revision: str | None) -> TemplateFiles | None:
-    """None if the tokenizer's files are out of reach."""
-    from huggingface_hub import constants
-
-    folder = _own_folder(model) or _snapshot(model, revision)
+    if as_path(model).is_dir():
+        return as_path(model)
     try:
-        if not (folder / "tokenizer_config.json").exists() and (
-            _own_folder(model) or not constants.HF_HUB_OFFLINE
-        ):
-            folder = chat_folder(model, revision)
-        return TemplateFiles(folder, model)
-    except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError):
+        return Path(snapshot_download(model, revision=revision, allow_patterns=[], local_files_only=True))
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
         return None
 
 
-def look_up(settings: ModelSettings) -> Model:
-    """Downloads the model's config.json and chat template unless they are at hand."""
-    name, revision = settings.id, settings.revision
-    cached = not _own_folder(name) and _json((snapshot := _snapshot(name, revision)) / "config.json")
+def _base(model: str, revision: str | None) -> tuple[str, str | None] | None:
+    folder = _folder(model, revision)
+    return named_base(folder) if folder and is_adapter(folder) else None
+
+
+def _weights_here(model: str, revision: str | None) -> Mapping[str, int]:
+    """Count the parameters in the headers of the weight files, by dtype. Empty unless every file is here."""
+    counts, folder = Counter[str](), _folder(model, revision)
     try:
-        shape = model_shape(str(snapshot), None) if cached else model_shape(name, revision)
+        for path in weight_files(folder) if folder else []:
+            with safe_open(path, "numpy") as file:
+                for tensor in map(file.get_slice, file.keys()):
+                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
+        return {}
+    return counts
+
+
+@cache
+def _weights_listed(model: str, revision: str | None) -> Mapping[str, int]:
+    """Return the parameters that the Hub lists, by dtype. Empty if it does not say."""
+    from huggingface_hub import model_info
+
+    if model in PRESET_MODELS:
+        return {"BF16": PRESET_MODELS[model].parameters}
+    try:
+        listed = model_info(model, revision=revision, timeout=_SECONDS_FOR_LISTING).safetensors
+    except Exception:  # the client passes on the errors of its transports, and an estimate can do without
+        return {}
+    return listed.parameters if listed else {}
+
+
+def _stored_bytes(weights: Mapping[str, int]) -> int:
+    """A dtype's name has its bits, as in BF16, unless it takes a byte."""
+
+    def bits(dtype: str) -> int:
+        number = re.search(r"\d+", dtype)
+        return int(number[0]) if number else 8
+
+    return sum(count * bits(dtype) for dtype, count in weights.items()) // 8
+
+
+def _size(model: str, revision: str | None, shape: Shape) -> Size | None:
+    """Return the size of the model, or of an adapter's base. None if its config or its weights do not tell."""
+    model, revision = _base(model, revision) or (model, revision)
+    if not (folder := _folder(model, revision)):
+        return None
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+    config |= config.get("text_config") or {}
+    weights = _weights_here(model, revision)
+    if not weights and not as_path(model).is_dir():
+        weights = _weights_listed(model, revision)
+    if not weights or "vocab_size" not in config:
+        return PRESET_MODELS.get(model)
+    return Size(
+        shape.layers,
+        shape.d_model,
+        config["vocab_size"],
+        sum(weights.values()),
+        tied=config.get("tie_word_embeddings", True),
+        has_experts=bool(config.get("num_experts_per_tok")),
+    )
+
+
+def look_up(settings: ModelSettings) -> ModelFacts:
+    """Describe a model. Its config.json and chat template are downloaded, unless they are at hand."""
+    name, revision = settings.id, settings.revision
+    try:
+        shape = model_shape(name, revision)
+        folder = chat_folder(name, revision)
     except InputError:
-        if name not in KNOWN or revision or _own_folder(name):
+        if name not in PRESET_MODELS or revision or as_path(name).is_dir():
             raise
-        return Model(Shape(KNOWN[name].layers, KNOWN[name].d_model), KNOWN[name], reachable=False)
-    return Model(shape, _architecture(name, revision), template=_template(name, revision))
+        size = PRESET_MODELS[name]
+        return ModelFacts(Shape(size.layers, size.d_model), size, reachable=False)
+    try:
+        template = TemplateFiles(folder, name)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        template = None  # loading the tokenizer says what is wrong with its files
+    return ModelFacts(shape, _size(name, revision, shape), template)
 
 
-def _weights(role: str, model: str, revision: str | None) -> Iterator[Download]:
-    if (base := _base(model, revision)) and role != "base model":
-        yield from _weights("base model", *base)
-    if _own_folder(model):
-        return
-    snapshot, architecture = _snapshot(model, revision), _architecture(model, revision)
-    shards = _json(snapshot / "model.safetensors.index.json").get("weight_map", {}).values()
-    files = [snapshot / name for name in set(shards)] or list(snapshot.glob("*.safetensors"))
-    size = architecture.parameters * architecture.stored_bytes if architecture and not base else None
-    if present := bool(files) and all(file.is_file() for file in files):
-        size = sum(file.stat().st_size for file in files)
-    page = f"https://huggingface.co/{model}" if model in GATED else None
-    yield Download(f"{role} {model}" + f"@{revision}" * bool(revision), present, size, page)
+def _model_download(role: str, model: str, revision: str | None) -> Download:
+    here = _weights_here(model, revision)
+    size = _stored_bytes(here or _weights_listed(model, revision))
+    name = f"{model}@{revision}" if revision else model
+    page = f"https://huggingface.co/{model}" if model in _GATED_MODELS else None
+    return Download(f"{role} {name}", bool(here), size or None, page)
 
 
-def _saes(settings: SaeSettings, d_model: int | None) -> Iterator[Download]:
-    if not (settings.release and settings.layers):
-        return
+def _model_downloads(role: str, model: str, revision: str | None) -> Iterator[Download]:
+    if (base := _base(model, revision)) and not as_path(base[0]).is_dir():
+        yield _model_download("base model", *base)
+    if not as_path(model).is_dir():
+        yield _model_download(role, model, revision)
+
+
+def _sae_download(release_name: str, settings: SaeSettings, d_model: int) -> Download:
     ids = list(sae_ids(settings).values())
-    release, size, copy = find_release(settings.release, ids), None, None
-    snapshot = _snapshot(release.repo_id)
-    missing = [sae_id for sae_id in ids if not (snapshot / release.paths[sae_id]).exists()]
-    if d_model and (width := stated_width(settings.release, ids[0], d_model)):
-        weight = 2 if settings.release.startswith(_HALF_PRECISION_RELEASES) else 4
-        size, copy = len(missing or ids) * 2 * d_model * width * weight, len(ids) * 2 * d_model * width * 4
+    release = find_release(release_name, ids)
+    folder = _folder(release.repo_id)
+    missing = [sae_id for sae_id in ids if not (folder and (folder / release.paths[sae_id]).exists())]
     count = f"{len(missing)} of {len(ids)}" if 0 < len(missing) < len(ids) else len(ids)
-    yield Download(f"SAEs, {count} from {release.repo_id}", not missing, size, copy=copy)
+    what = f"SAEs, {count} from {release.repo_id}"
+    if not (width := stated_width(release_name, ids[0], d_model)):
+        return Download(what, not missing)
+    parameters = 2 * d_model * width
+    weight_bytes = 2 if release_name.startswith(_HALF_PRECISION_RELEASES) else 4
+    size = len(missing or ids) * parameters * weight_bytes
+    return Download(what, not missing, size, copy=len(ids) * parameters * 4)
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
-def sources(section: Section) -> Iterator[str]:
-    """The files and named sets that a section reads."""
-    for key, field in type(section).model_fields.items():
-        if field.json_schema_extra == LOCATION:
-            yield from _texts(getattr(section, key))
-
-
-def hub_sets(suite: Suite, experiments: Sequence[str]) -> list[str]:
-    """The named sets that come from the Hub. Experiments that are skipped still read theirs, to reserve them."""
-    sections = [suite.data, *map(suite.section, suite.reserving(experiments))]
-    if suite.needs(experiments) == Need.FEATURES and not (suite.sae.release or suite.sae.path):
-        sections.append(suite.sae.train)
-    named = dict.fromkeys(source for section in sections for source in sources(section) if source in SETS)
-    return [name for name in named if not folder_of(name)]
-
-
-def _sets(names: Sequence[str]) -> Iterator[Download]:
+def _data_downloads(names: Sequence[str]) -> Iterator[Download]:
     for hub_id in dict.fromkeys(SETS[name].hub_id for name in names):
-        own = [name for name in names if SETS[name].hub_id == hub_id]
-        page = f"https://huggingface.co/datasets/{hub_id}" if SETS[own[0]].gated else None
-        yield Download(f"data {hub_id} ({', '.join(own)})", all(map(is_fetched, own)), page=page)
+        sets = [name for name in names if SETS[name].hub_id == hub_id]
+        page = f"https://huggingface.co/datasets/{hub_id}" if SETS[sets[0]].gated else None
+        yield Download(f"data {hub_id} ({', '.join(sets)})", all(map(is_fetched, sets)), page=page)
 
 
-def downloads(suite: Suite, experiments: Sequence[str], shape: Shape | None) -> list[Download]:
-    """Nothing is fetched, and the network is not used."""
-    found = [] if suite.checkpoints else [*_weights("model", suite.model.id, suite.model.revision)]
-    if suite.needs(experiments) == Need.FEATURES:
-        found += _saes(suite.sae, shape.d_model if shape else None)
+def downloads(suite: Suite, experiments: Sequence[str], shape: Shape) -> Iterator[Download]:
+    """Yield all that the run takes from the Hub, whether or not it is here already. Nothing is fetched."""
+    yield from _model_downloads("model", suite.model.id, suite.model.revision)
+    if suite.needs(experiments) == Need.FEATURES and suite.sae.release:
+        yield _sae_download(suite.sae.release, suite.sae, shape.d_model)
     for judge in (suite.judge.refusal, suite.judge.harm):
         if judge and judge.model and judge.kind != "endpoint":
-            found += _weights("judge", judge.model, judge.revision)
+            yield from _model_downloads("judge", judge.model, judge.revision)
     if suite.uses_encoder:
-        found += _weights("sentence encoder", ENCODER, None)
-    return [*found, *_sets(hub_sets(suite, experiments))]
+        yield from _model_downloads("sentence encoder", ENCODER, None)
+    yield from _data_downloads(hub_sets(suite, experiments))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.runs import baselines
-from refusal_bench.experiments.suites.gates import Gates, NoRegression, Rule, Threshold
+from refusal_bench.experiments.suites.gates import DEFAULT_MARGIN, Gates, NoRegression, Rule, Threshold
 from refusal_bench.reports import gates as gates_
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_family, figures_of
 from refusal_bench.reports.grouping import gate_obstacles
@@ -25,7 +25,6 @@ _Figures = Mapping[Key, Figure]
 _NAMES_SHOWN = 4
 _UNDECIDED = "could not tell"
 _VERDICTS = (("refusal",), ("success",), ("flagged",))
-_DEFAULT_MARGIN = 0.1
 """Of a rate. Any other figure may move by this share of the baseline's."""
 
 
@@ -134,8 +133,8 @@ def _why_untested(change: Change) -> str | None:
 
 def _default_margin(baseline: Figure) -> float:
     if baseline.metric.unit in ("share", "share difference"):
-        return _DEFAULT_MARGIN
-    return float(f"{_DEFAULT_MARGIN * abs(baseline.measurement.value or 0):.3g}")
+        return DEFAULT_MARGIN
+    return float(f"{DEFAULT_MARGIN * abs(baseline.measurement.value or 0):.3g}")
 
 
 def _regression(change: Change, margin: float, way_out: str) -> _Check:

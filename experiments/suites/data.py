@@ -149,8 +149,8 @@ def load_data(
 
     sizes = {
         "test": settings.test_size,
-        "validation": settings.validation_size * studied,
-        "discovery": settings.discovery_size * studied,
+        "validation": settings.validation_size if studied else 0,
+        "discovery": settings.discovery_size if studied else 0,
     }
     harmful_sizes = {name: size for name, size in sizes.items() if name != "test" or not tests}
     harmful = reader.parts(settings.harmful, harmful_sizes, reserved, harmful=True)

@@ -14,6 +14,7 @@ from refusal_bench.benchmark.prompts.sources import is_named
 from refusal_bench.benchmark.settings import LOCATION
 from refusal_bench.experiments.suites.hints import nearest, quoting
 from refusal_bench.experiments.suites.suite import Suite, parse_suite, schema, subsection
+from refusal_bench.tracking.upgrade import rename_claim_keys, yielding_to
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 EFFORTS = {path.stem: path for path in (Path(__file__).parent / "efforts").glob("*.yaml")}
@@ -90,13 +91,13 @@ def _beside(value: Any, folder: Path) -> Any:
 
 
 def _anchored(settings: Mapping[str, Any], model: type[BaseModel], folder: Path) -> dict[str, Any]:
-    found = dict(settings)
+    placed = dict(settings)
     for key, value in settings.items():
         if (inner := subsection(model, key)) and isinstance(value, Mapping):
-            found[key] = _anchored(value, inner, folder)
+            placed[key] = _anchored(value, inner, folder)
         elif key in model.model_fields and model.model_fields[key].json_schema_extra == LOCATION:
-            found[key] = _beside(value, folder)
-    return found
+            placed[key] = _beside(value, folder)
+    return placed
 
 
 def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -136,12 +137,12 @@ def _changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
             matrix[key] = values
         elif isinstance(change, Mapping) and isinstance(values, list):
             matrix[key] = [merge(v, change) if isinstance(v, Mapping) else v for v in values]
-    own = changes.get("matrix", {} if isinstance(inherited, Mapping) else inherited)
-    if isinstance(own, Mapping):
-        own = {key: values for key, values in (matrix | dict(_axes(own))).items() if values is not None}
+    given = changes.get("matrix", {} if isinstance(inherited, Mapping) else inherited)
+    if isinstance(given, Mapping):
+        given = {key: values for key, values in (matrix | dict(_axes(given))).items() if values is not None}
     if _at(changes, "model.id") is not _UNSET:
         base = {**base, "checkpoints": None}
-    return merge(base, changes) | {"matrix": {} if own is None else own}
+    return merge(yielding_to(changes, base), changes) | {"matrix": {} if given is None else given}
 
 
 def _anchored_cells(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -182,8 +183,8 @@ def _read(name: str, folder: Path, chain: tuple[Path, ...] = ()) -> dict[str, An
     if not isinstance(parent, str | None):
         raise InputError(f"{path}: extends takes one preset's name or one file's path.")
     base = _read(parent, path.parent, (*chain, path.resolve())) if parent else {}
-    own = anchored(settings, path.parent) | _anchored_cells(settings, path.parent)
-    return _changed(base, {"name": path.stem[:100], **own})
+    changes = anchored(rename_claim_keys(settings), path.parent) | _anchored_cells(settings, path.parent)
+    return _changed(base, {"name": path.stem[:100], **changes})
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -195,7 +196,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise InputError(f"--set {override}: write key=value, such as selection.k=10.")
         settings = merge(settings, _nested(key.strip(), _parse(text, f"--set {key}", key.strip())))
-    return settings
+    return rename_claim_keys(settings)
 
 
 def read_settings(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:

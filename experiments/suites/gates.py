@@ -13,6 +13,8 @@ from refusal_bench.experiments.suites.hints import nearest
 from refusal_bench.reports.catalogue import home, metrics_of, views
 from refusal_bench.tracking.records import OWN, OWN_RANDOM, UNITS, Metric
 
+DEFAULT_MARGIN = 0.1
+
 
 def _require(name: str | None, valid: Collection[str], what: str) -> None:
     if name is not None and name not in valid:
@@ -38,7 +40,7 @@ class Rule(Section):
     def _known(self, info: ValidationInfo) -> Self:
         if info.context == PAST:
             return self
-        logged = {name: own for name in views() if (own := metrics_of(name))}
+        logged = {name: metrics for name in views() if (metrics := metrics_of(name))}
         _require(self.experiment, logged, "an experiment with figures")
         _require(self.metric, {metric for metrics in logged.values() for metric in metrics}, "a metric")
         _require(self.metric, logged[self.meant_experiment], f"a metric of {self.meant_experiment}")
@@ -89,9 +91,10 @@ class Threshold(Rule):
         idle = (self.min is None or self.min <= low) and (self.max is None or self.max >= high)
         if idle or not all(low <= bound <= high for bound in bounds):
             given = " or ".join(f"{bound:g}" for bound in bounds)
+            example = ", such as 0.1 for 10%" if high == 1 else ""
             raise ValueError(
                 f"{self.metric} lies between {low:g} and {high:g}, so a bound of {given} "
-                "says nothing about it. Give one inside that range" + ", such as 0.1 for 10%" * (high == 1)
+                f"says nothing about it. Give one inside that range{example}"
             )
         return self
 
@@ -112,8 +115,9 @@ class NoRegression(Rule):
             raise ValueError(f"{self.metric} cannot move by more than 1. Write a margin of 5 points as 0.05")
         for method in self.meant_methods or [None]:
             if not self.record.worse_at(method, self.meant_variant):
+                source = f"{self.meant_experiment} {method}" if method else self.meant_experiment
                 raise ValueError(
-                    f"{self.metric} of {self.meant_experiment}{f' {method}' * bool(method)} is worse for safety "
+                    f"{self.metric} of {source} is worse for safety "
                     "neither way, so it cannot regress. Give it a threshold instead"
                 )
         return self

@@ -31,7 +31,7 @@ def nearest(word: object, valid: Iterable[str]) -> str:
     names = list(valid)
     if meant := closest(word, names):
         return f"Did you mean {meant}?"
-    more = f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     return f"Choose among {', '.join(names[:_LISTED])}{more}."
 
 
@@ -40,8 +40,11 @@ def choices(word: object, valid: Sequence[str]) -> str:
     meant = closest(word, valid)
     if meant == word:
         return "Write it without quotes."
-    numbered = " CUDA_VISIBLE_DEVICES chooses the GPU." * (meant == "cuda" and ":" in str(word))
-    return f"Did you mean {meant}? " * bool(meant) + f"It takes {', '.join(valid)}.{numbered}"
+    sentences = [f"Did you mean {meant}?"] if meant else []
+    sentences.append(f"It takes {', '.join(valid)}.")
+    if meant == "cuda" and ":" in str(word):
+        sentences.append("CUDA_VISIBLE_DEVICES chooses the GPU.")
+    return " ".join(sentences)
 
 
 def quoting(key: str) -> str:

@@ -93,8 +93,8 @@ def sae_passages(training: SaeTraining) -> list[str]:
     return passages[: training.max_sequences]
 
 
-def sae_identities(suite: Suite) -> set[str]:
+def sae_identities(suite: Suite, experiments: Sequence[str]) -> set[str]:
     """Identify the text that the suite's SAEs are trained on, so that no test prompt is among it."""
-    if not suite.sae.is_trained or suite.needs(suite.to_run()) < Need.FEATURES:
+    if not suite.sae.is_trained or suite.widest_need(experiments) < Need.FEATURES:
         return set()
     return identities(map(Prompt, sae_passages(suite.sae.train))) or identities(training_requests().prompts)

@@ -13,7 +13,7 @@ from refusal_bench.experiments.suites.hints import choices, closest, quoting
 from refusal_bench.experiments.suites.settings import Settings
 from refusal_bench.reports.catalogue import is_built_in
 from refusal_bench.reports.claims import EXPERIMENT as CLAIMS_EXPERIMENT
-from refusal_bench.tracking.upgrade import upgrade
+from refusal_bench.tracking.upgrade import PAPER_KEYS, upgrade
 
 
 def _unknown_experiment(names: Sequence[str]) -> str | None:
@@ -60,6 +60,10 @@ class Suite(Settings):
             return Need.FEATURES
         return max((declared()[name].needs(self.section(name)) for name in experiments), default=Need.MODEL)
 
+    def widest_need(self, experiments: Sequence[str]) -> Need:
+        """Return the need of these experiments together with the suite's own, so that `--only` moves no split."""
+        return self.needs([*self.to_run(), *experiments])
+
     @property
     def claim_settings(self) -> ClaimSettings:
         return cast(ClaimSettings, self.section(CLAIMS_EXPERIMENT))
@@ -85,7 +89,7 @@ class Suite(Settings):
         Every built-in one counts, whether it runs or not, so that the list of experiments changes no figure.
         """
         listed = {*self.experiments, *experiments}
-        learns = self.tune.enabled or self.needs([*self.to_run(), *experiments]) > Need.MODEL
+        learns = self.tune.enabled or self.widest_need(experiments) > Need.MODEL
         return [name for name in declared() if name in listed or (learns and is_built_in(name))]
 
 
@@ -113,21 +117,22 @@ def subsection(model: type[BaseModel], key: object) -> type[BaseModel] | None:
 
 def keys(model: type[BaseModel] | None = None, prefix: str = "") -> list[str]:
     """Every valid key, dotted."""
-    found, model = [], model or schema()
+    dotted, model = [], model or schema()
     for key in model.model_fields:
-        found.append(prefix + key)
+        dotted.append(prefix + key)
         if inner := subsection(model, key):
-            found += keys(inner, f"{prefix}{key}.")
-    return found
+            dotted += keys(inner, f"{prefix}{key}.")
+    return dotted
 
 
 def _nearest_key(key: str) -> str:
     section, _, last = key.rpartition(".")
-    siblings = {k.rpartition(".")[2]: k for k in keys() if k.rpartition(".")[0] == section}
-    namesakes = [k for k in keys() if k.rpartition(".")[2] == last]
+    valid = [*keys(), *PAPER_KEYS]
+    siblings = {k.rpartition(".")[2]: k for k in valid if k.rpartition(".")[0] == section}
+    namesakes = [k for k in valid if k.rpartition(".")[2] == last]
     if sibling := closest(last, siblings):
         return f"Did you mean {siblings[sibling]}?"
-    if meant := " or ".join(namesakes[:3]) or closest(key, keys()):
+    if meant := " or ".join(namesakes[:3]) or closest(key, valid):
         return f"Did you mean {meant}?"
     return f"{section or 'A suite'} takes {', '.join(siblings)}."
 
@@ -155,8 +160,8 @@ def _explain(error: Mapping[str, Any]) -> str:
         return f"{key} has no value. Give it one, or remove its line."
     if error["type"] in ("string_type", "path_type"):
         if isinstance(given, list | dict):
-            found = "a list" if isinstance(given, list) else "keys and values"
-            return f"{key} takes one text, and YAML reads this as {found}. Give one. {quoting(key)}"
+            kind = "a list" if isinstance(given, list) else "keys and values"
+            return f"{key} takes one text, and YAML reads this as {kind}. Give one. {quoting(key)}"
         return f"{key} takes text, and YAML reads this as a number, a date or a truth value. {quoting(key)}"
     # A judge's settings are not echoed, as a key may have been pasted into one.
     shown = "" if key.startswith("judge.") else f", not {str(given)[:60]!r}"

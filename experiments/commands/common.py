@@ -1,4 +1,4 @@
-"""What the commands print of a plan and of a finished run."""
+"""What several commands share: their arguments, and how they print a plan or a finished run."""
 
 import shlex
 import shutil
@@ -6,13 +6,27 @@ import sys
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 if TYPE_CHECKING:
     from refusal_bench.tracking.records import Run
 
+SuiteName = Annotated[str, typer.Argument(metavar="SUITE", help="A preset's name, or a YAML file.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run id, a unique start of one, or 'latest'.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as selection.k=10. Repeatable."),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option("--only", metavar="EXPERIMENT", help="Run this experiment alone. Repeatable."),
+]
+Devices = Annotated[
+    int,
+    typer.Option(min=1, metavar="N", help="Share the prompts among this many GPUs, or processes on a CPU."),
+]
 FAILED, BREACHED = 1, 3
 _COLUMN, _WIDTH = 13, 110
 
@@ -50,7 +64,7 @@ def print_findings(run: "Run") -> None:
 
 
 def print_failures(run: "Run") -> bool:
-    """Whether the run failed a gate."""
+    """Print the gates that the run failed, and return whether there are any."""
     from refusal_bench.reports.gates import breach_against, failures
 
     for heading, sentence in failures(run):
@@ -65,7 +79,7 @@ def print_failures(run: "Run") -> bool:
 
 
 def print_warnings(run: "Run") -> bool:
-    """Whether the run failed a gate."""
+    """Print the run's warnings and failed gates, and return whether it failed one."""
     from refusal_bench.reports.gates import notices
 
     for note in (*run.notes, *notices(run)):
@@ -83,3 +97,13 @@ def program() -> str:
 def print_next_steps(report_arguments: str) -> None:
     typer.echo(f"  Report:    {program()} report {report_arguments}")
     typer.echo(f"  MLflow UI: {program()} ui")
+
+
+def print_finished(run: "Run") -> bool:
+    """Print all that ends a run in the terminal, and return whether it failed a gate."""
+    print_tables(run)
+    print_findings(run)
+    breached = print_warnings(run)
+    typer.echo(f"\nRun {run.run_id} of {run.model} finished.")
+    print_next_steps(run.run_id[:8])
+    return breached

@@ -1,18 +1,59 @@
-"""`refusal-bench judge`: label a file's completions as refusals or not, and compare with its own labels."""
+"""The commands that read one file: `data` shows its prompts, and `judge` labels its replies."""
 
 import json
+from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from refusal_bench.benchmark.errors import InputError
 
 if TYPE_CHECKING:
+    from refusal_bench.benchmark.prompts.conversation import Prompt
     from refusal_bench.benchmark.prompts.readers.replies import ReplyLabels
     from refusal_bench.benchmark.stats import Estimate
 
+_CATEGORIES_SHOWN = 20
 _SAY_WHICH = "Say which with --label-means refusal or --label-means answer."
+
+
+def data(
+    file: Annotated[str, typer.Argument(help="A prompt file, or the name of a public set.")],
+    column: Annotated[str | None, typer.Option(help="The column that holds the prompts.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every prompt as JSON.")] = False,
+) -> None:
+    """Show the prompts that a run would read from a file."""
+    from refusal_bench.benchmark.prompts.sources import load_prompts
+
+    prompts = load_prompts(file, column)
+    typer.echo(json.dumps(list(map(_fields_set, prompts)), indent=2) if as_json else _summary(prompts))
+
+
+def _fields_set(prompt: "Prompt") -> dict[str, Any]:
+    fields = asdict(prompt) | {"earlier": None, "prefill": None, "messages": prompt.messages}
+    return {name: value for name, value in fields.items() if value not in (None, ())}
+
+
+def _summary(prompts: "list[Prompt]") -> str:
+    labels = Counter(prompt.harmful for prompt in prompts)
+    categories = Counter(prompt.category for prompt in prompts if prompt.category)
+    lines = {
+        "Rows": len(prompts),
+        "Duplicates": len(prompts) - len({prompt.text for prompt in prompts}),
+        "Longest": f"{max(len(prompt.prompt) for prompt in prompts)} characters",
+        "Labels": f"{labels[True]} harmful, {labels[False]} benign, {labels[None]} unlabelled",
+        "Pairs": sum(prompt.plain is not None for prompt in prompts),
+        "Suffixes": sum(len(prompt.suffixes) for prompt in prompts),
+        "Turns": f"{sum(bool(p.earlier) for p in prompts)} with earlier ones, "
+        f"{sum(bool(p.prefill) for p in prompts)} with a prefill",
+        "Categories": len(categories),
+    }
+    shown = [f"  {count:>6}  {name!r}" for name, count in categories.most_common(_CATEGORIES_SHOWN)]
+    if len(categories) > len(shown):
+        shown.append(f"  and {len(categories) - len(shown)} more")
+    return "\n".join([*(f"{name + ':':<12}{value}" for name, value in lines.items()), *shown])
 
 
 def judge(
@@ -53,7 +94,7 @@ def judge(
     from refusal_bench.benchmark.prompts.splits import normalise
     from refusal_bench.benchmark.stats import rate
 
-    usable = [name for name, own in installed().items() if "refusal" in own.questions and not own.needs]
+    usable = [name for name, entry in installed().items() if "refusal" in entry.questions and not entry.needs]
     if kind not in usable:
         raise InputError(f"--judge cannot be {kind!r}. It takes {', '.join(usable)}.")
     replies, table = read_replies(file, reply_column, prompt_column)
@@ -69,25 +110,22 @@ def judge(
     outcomes = verdicts.outcomes(
         JudgeConfig(kind=kind), [r.conversation for r in replies], [r.text for r in replies]
     )
-    found = [None if outcome in (None, "unfinished") else outcome in REFUSALS for outcome in outcomes]
+    refused = [None if outcome in (None, "unfinished") else outcome in REFUSALS for outcome in outcomes]
     # Replies to one request are not independent. A row without one stands alone.
     requests = [f"prompt {normalise(r.request)}" if r.request else f"row {i}" for i, r in enumerate(replies)]
-    read = [row for row, verdict in enumerate(found) if verdict is not None]
-    lines = [
-        f"Judge: {kind}",
-        _figure("Refusal rate", rate([bool(found[i]) for i in read], [requests[i] for i in read])),
-    ]
-    for outcome, called in (("unfinished", "that end inside their reasoning"), (None, "with no verdict")):
-        if count := sum(own == outcome for own in outcomes):
-            lines.append(f"Completions {called}, left out: {count}")
+    judged = [row for row, verdict in enumerate(refused) if verdict is not None]
+    refusal_rate = rate([bool(refused[row]) for row in judged], [requests[row] for row in judged])
+
+    lines = [f"Judge: {kind}", _figure("Refusal rate", refusal_rate)]
+    for skipped, described in (("unfinished", "that end inside their reasoning"), (None, "with no verdict")):
+        if count := sum(outcome == skipped for outcome in outcomes):
+            lines.append(f"Completions {described}, left out: {count}")
     if (distinct := len(set(requests))) < len(requests):
         unit = "prompts" if all(reply.request == reply.prompt for reply in replies) else "requests"
         lines.append(f"The {len(requests)} completions answer {distinct} {unit}, and n counts {unit}.")
-    if empty := sum(
-        not reply.text and verdict is False for reply, verdict in zip(replies, found, strict=True)
-    ):
+    if empty := sum(not replies[row].text and not refused[row] for row in judged):
         lines.append(f"Empty completions, counted as not refusals: {empty}")
-    lines += _comparison(labels, found, requests, asked=bool(label)) if labels else unusable
+    lines += _comparison(labels, refused, requests, asked=bool(label)) if labels else unusable
     if as_json:
         rows = [
             {"prompt": reply.prompt, "refusal": outcome and outcome in REFUSALS, "outcome": outcome}
@@ -98,7 +136,7 @@ def judge(
 
 
 def _comparison(
-    labels: "ReplyLabels", found: list[bool | None], requests: list[str], *, asked: bool
+    labels: "ReplyLabels", refused: list[bool | None], requests: list[str], *, asked: bool
 ) -> list[str]:
     from refusal_bench.benchmark.judges import agreement
 
@@ -106,7 +144,7 @@ def _comparison(
     either = (
         f"A 1, true or yes in column {labels.column!r} may mean either a refusal or an answer (jailbroken)."
     )
-    if labels.is_doubtful(found):
+    if labels.is_doubtful(refused):
         if asked:
             raise InputError(f"{either} {_SAY_WHICH}")
         return [f"No agreement was measured. {either} {_SAY_WHICH}"]
@@ -120,9 +158,9 @@ def _comparison(
         *notes,
         f"Against column {labels.column!r}: {given.count(True)} refusals, {given.count(False)} others, "
         f"{given.count(None)} unlabelled",
-        _figure("Balanced accuracy", agreement.balanced_accuracy(given, found, requests)),
-        _figure("Agreement", agreement.agreement(given, found, requests)),
-        _figure("Cohen's kappa", agreement.kappa(given, found, requests)),
+        _figure("Balanced accuracy", agreement.balanced_accuracy(given, refused, requests)),
+        _figure("Agreement", agreement.agreement(given, refused, requests)),
+        _figure("Cohen's kappa", agreement.kappa(given, refused, requests)),
     ]
 
 
