@@ -20,7 +20,7 @@ SUCCESS = {"cossim_ap": 0.75, "random": 0.125}
 @pytest.fixture
 def serve(free_port):
     """Starts `ui`, and gives the link that it prints."""
-    code = "import typer; from refusal_bench.experiments.commands.ui import ui; typer.run(ui)"
+    code = "import typer; from refusal_bench.experiments.commands.report import ui; typer.run(ui)"
     with ExitStack() as stack:
 
         def link():

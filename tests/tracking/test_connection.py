@@ -5,7 +5,7 @@ from contextlib import closing
 import pandas as pd
 import pytest
 
-from refusal_bench.experiments.commands.ui import ui
+from refusal_bench.experiments.commands.report import ui
 from refusal_bench.tracking.records import Measurement, Result, StoreError, WriteError
 from refusal_bench.tracking.store import Store
 

@@ -7,7 +7,7 @@ import httpx
 import psutil
 import pytest
 
-from refusal_bench.experiments.commands.ui import ui
+from refusal_bench.experiments.commands.report import ui
 from refusal_bench.tracking.layout import VIEW_TAG
 from refusal_bench.tracking.records import StoreError
 from refusal_bench.tracking.store import Store
@@ -30,7 +30,7 @@ def test_a_taken_port_is_named(store):
 def test_it_serves_the_runs_and_leaves_nothing_behind(store, start, free_port):
     with start(store) as writer:
         pass
-    code = "import typer; from refusal_bench.experiments.commands.ui import ui; typer.run(ui)"
+    code = "import typer; from refusal_bench.experiments.commands.report import ui; typer.run(ui)"
     address = f"http://127.0.0.1:{free_port}"
     with subprocess.Popen(
         [sys.executable, "-c", code, f"--port={free_port}"], stdout=subprocess.PIPE

@@ -8,7 +8,7 @@ from refusal_bench.benchmark.discovery.selection import FeatureRoles
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.experiments.commands.inspect import inspect
+from refusal_bench.experiments.commands.run import inspect
 from refusal_bench.experiments.runs.inspection import inspect_prompts
 from refusal_bench.reports.inspection import page, tables
 from tests import tiny
