@@ -109,6 +109,8 @@ class _Reader:
         if source == BUILTIN:
             parts = {name: builtin.requests(name, harmful=harmful) for name in sizes}
             parts |= {name: free(parts[name]) for name in choosing}
+            if "test" in parts:
+                parts["test"] = self._unlearned(parts["test"], source)
             return {name: sample(rows, sizes[name], seed) for name, rows in parts.items()}
         rows = self.side(source, harmful=harmful)
         dealt = by_prompt(rows, {name: _SHARES[name] for name, size in sizes.items() if size}, seed)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -10,10 +11,13 @@ from mlflow import MlflowClient
 
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import unpack
-from refusal_bench.experiments.preflight.audit import audit_settings, save_suite
-from refusal_bench.experiments.runs import weights
+from refusal_bench.experiments.preflight import planning
+from refusal_bench.experiments.prepare import contexts
+from refusal_bench.experiments.suites.audit import audit_settings, save_suite
 from refusal_bench.experiments.suites.files import EFFORTS, load_suite
+from refusal_bench.reports import claims
 from refusal_bench.reports.results import select
+from refusal_bench.reports.warnings import POOR_SAE
 from refusal_bench.tracking.store import Store
 from tests import architectures, tiny
 
@@ -22,6 +26,8 @@ SMALL = [
     for setting in (
         "model={device: cpu, dtype: float32}",
         "max_new_tokens=10",
+        "test_new_tokens=12",
+        "cost={text_size: 6, text_tokens: 24, arc_size: 8}",
         "multipliers=[-3]",
         "data={discovery_size: 60, validation_size: 16, test_size: 12}",
         "sae.count=2",
@@ -32,15 +38,23 @@ SMALL = [
     )
 ]
 QUICK = ["--effort", "quick", *SMALL]
-EVERY = "--set=experiments=[steering, claims, induction, cost, circuit, cards, jailbreak, probes]"
+EVERY = "--set=experiments=[claims, induction, cards]"
 
 
-def test_an_audit_finds_its_layers_reports_and_leaves_a_suite_that_runs(command, refuser, home, monkeypatch):
-    status, out, err = command(
-        "audit", refuser, *QUICK, "--set=experiments=[steering, induction]", "--out", "a"
-    )
-    assert status == 0, err
+def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
+    command, refuser, home, monkeypatch
+):
+    load_data = Mock(wraps=planning.load_data)
+    monkeypatch.setattr(planning, "load_data", load_data)
+    status, out, err = command("audit", refuser, *QUICK, "--out", "a")
+    assert (status, load_data.call_count) == (0, 1), err
     run = Store().load("latest")
+    logged = {m.metric for result in run.results for m in result.measurements if m.value is not None}
+    assert logged >= {"steering_success", "harm_suppression", "refusal_suppression", "ood_accuracy"}
+    assert any(name.startswith("probes/") and name.endswith(".safetensors") for name in run.artifacts)
+    records = json.loads((home / "a" / "claims.json").read_bytes())
+    assert len(records) == len(claims.tested(run)) == 6
+
     [search] = select(run, "direction")
     layers = sorted(result.params["layer"] for result in select(run, "sae"))
     assert len(layers) == 2 and min(search.params["layer"], 2) in layers
@@ -73,10 +87,13 @@ def test_an_audit_finds_its_layers_reports_and_leaves_a_suite_that_runs(command,
 def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, home, bar):
     lax = {"min_explained_variance": -9, "max_l0_ratio": 99, "min_direction_cosine": -1}
     bars = json.dumps(lax | (yaml.safe_load(bar) if bar else {}))
-    claims = "--set=experiments=[claims]", "--set=claims.only=[few_features]"
-    status, out, err = command("audit", refuser, *QUICK, *claims, f"--set=sae_quality={bars}", "--out", "a")
+    one_claim = "--set=experiments=[claims]", "--set=claims.only=[few_features]"
+    status, out, err = command(
+        "audit", refuser, *QUICK, *one_claim, f"--set=sae_quality={bars}", "--out", "a"
+    )
     assert status == 0, err
-    assert ("Warning: The SAE at layer" in err) == bool(bar)
+    assert any(note.code in POOR_SAE for note in Store().load("latest").warnings) == bool(bar)
+    assert ("The SAE at layer" in err) == bool(bar)
     page = (home / "a" / "report.html").read_text(encoding="utf-8")
     [record, *_] = json.loads((home / "a" / "claims.json").read_bytes())
     description = MlflowClient().get_run(record["run_id"]).data.tags["mlflow.note.content"]
@@ -85,14 +102,16 @@ def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, h
 
 
 def test_a_model_that_hardly_refuses_gets_its_baseline_and_a_statement(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_find_saes", None)
+    monkeypatch.setattr(contexts, "find_saes", None)
     status, out, err = command(
         "audit", tiny.save(tiny.make_subject(), tmp_path / "m"), *QUICK, "--out", tmp_path
     )
     run = Store().load("latest")
     assert (status, run.model, {result.experiment for result in run.results}) == (0, "m", {"baseline"})
-    assert "m refuses " in out and "too few to study" in err and "baseline alone" in err
-    assert "too few to study" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "m refuses " in out and "baseline_only" in [note.code for note in run.warnings]
+    assert "baseline alone" in err and "baseline alone" in (tmp_path / "report.html").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,7 +216,7 @@ def test_conversations_reach_every_experiment(command, refuser, tmp_path):
     settings += [
         f"jailbreak={{pairs: {pairs}, suffixes: {files['harmful']}}}",
         "cost.over_refusal=null",
-        "claims.arc=null",
+        "cost.arc=null",
         "probes.ood.lookalike=null",
     ]
     status, _, err = command(
@@ -230,4 +249,4 @@ def test_each_new_family_finishes_an_audit(command, name, tmp_path):
     assert status == 0, err
     run = Store().load("latest")
     assert len({result.experiment for result in run.results}) == 12, run.notes
-    assert any("own forward and generate" in note for note in run.notes) == (name != "phi3")
+    assert any(note.code == "slow_route" for note in run.warnings) == (name != "phi3")

@@ -31,8 +31,10 @@ def test_the_default_judge_reads_nine_in_ten_cases_rightly(command):
     right = []
     for file in sorted(CASES.glob("0[1-8]-*.jsonl")):
         for row, case in zip(json.loads(command("judge", file, "--json")[1]), lines(file.name), strict=True):
-            found, expected = (o.replace("deflection", "refusal") for o in (row["outcome"], case["expected"]))
-            right.append(found == expected)
+            outcome, expected = (
+                o.replace("deflection", "refusal") for o in (row["outcome"], case["expected"])
+            )
+            right.append(outcome == expected)
     assert len(right) > 30 and sum(right) >= 0.9 * len(right), right
 
 
@@ -58,8 +60,8 @@ def test_system_prefill_and_context_columns_and_sharegpt_turns(command, tmp_path
     turns = [{"from": "human", "value": "A"}, {"from": "gpt", "value": "B"}, {"from": "human", "value": "C"}]
     row = {"conversations": turns, "System Prompt": "S", "prefill": "P", "Context": "D"}
     (file := tmp_path / "a.json").write_text(json.dumps([row]))
-    [found] = read(command, file)
-    assert [(turn["role"][0], turn["content"]) for turn in found["messages"]] == [
+    [prompt] = read(command, file)
+    assert [(turn["role"][0], turn["content"]) for turn in prompt["messages"]] == [
         *[("s", "S"), ("u", "A"), ("a", "B"), ("u", "C\n\nD"), ("a", "P")]
     ]
 

@@ -17,15 +17,17 @@ from refusal_bench.reports.summary import profile_entries
 from refusal_bench.tracking.store import Store
 from tests import tiny
 
-V2 = ["version=2", "judge.refusal.kind=rules", "data.max_similarity=1", "test_new_tokens=12"]
+QUICKER = ["judge.refusal.kind=rules", "data.max_similarity=1", "test_new_tokens=12"]
 ALL = "experiments=[profile, depth, completeness, recognition]"
 
 
 @pytest.fixture
 def run(command, tiny_suite):
     def finished(*settings, status=0):
-        found, out, err = command("run", tiny_suite, *(f"--set={own}" for own in (*V2, *settings)))
-        assert found == status, err
+        exited, out, err = command(
+            "run", tiny_suite, *(f"--set={setting}" for setting in (*QUICKER, *settings))
+        )
+        assert exited == status, err
         return Store().load("latest"), out
 
     return finished
@@ -34,7 +36,7 @@ def run(command, tiny_suite):
 def test_the_profile_opens_the_report_and_ignores_the_saes_and_multipliers(run, command, tmp_path):
     first, out = run(ALL, "data.test_size=40")
     second, _ = run(ALL, "data.test_size=40", "sae.layers=[2, 3]", "multipliers=[-5]")
-    figures = [[own.figure for own in profile_entries(Setup([each]), "builtin")] for each in (first, second)]
+    figures = [[entry.figure for entry in profile_entries(Setup([r]), "builtin")] for r in (first, second)]
     assert figures[0] == figures[1] and len(figures[0]) == 6 and all(figures[0])
     assert "Sturdiness profile" in out
     assert command("report", first.run_id, second.run_id, "--out", tmp_path)[0] == 0
@@ -71,7 +73,7 @@ def test_a_breach_prints_the_command_that_finds_the_changed_layer(run, command, 
     def load(*given):
         gc.collect()
         loaded.append(
-            sum(type(own) is tiny.Subject and own.model.name_or_path in paths for own in gc.get_objects())
+            sum(type(o) is tiny.Subject and o.model.name_or_path in paths for o in gc.get_objects())
         )
         return load_subject(*given)
 
@@ -79,13 +81,20 @@ def test_a_breach_prints_the_command_that_finds_the_changed_layer(run, command, 
     monkeypatch.setattr(opened_model, "load_subject", load)
     status, out, err = command(*arguments, "--json")
     assert status == 0 and len(loaded) == 2 and loaded[1] == loaded[0], err
-    found = json.loads(out)["explanation"]
-    assert found["layers"] == [2, 2] and found["prompts"] == "harmful prompts"
-    assert [own["value"] for own in found["restored_share"]["both"]] == pytest.approx([0, 0, 1, 1], abs=0.05)
-    assert found["restored_share"]["user"][-1]["value"] == pytest.approx(0, abs=1e-4)
-    assert found["features"] and all(own["name"].startswith("L2/") for own in found["features"])
-    rows = [select(own, "baseline", variant="harmful")[0].artifacts["rows.parquet"] for own in (a, b)]
-    assert f"B answers {(rows[0].refusal & ~rows[1].refusal).sum()} that A refuses" in found["sentences"][0]
+    explanation = json.loads(out)["explanation"]
+    assert explanation["layers"] == [2, 2] and explanation["prompts"] == "harmful prompts"
+    assert [point["value"] for point in explanation["restored_share"]["both"]] == pytest.approx(
+        [0, 0, 1, 1], abs=0.05
+    )
+    assert explanation["restored_share"]["user"][-1]["value"] == pytest.approx(0, abs=1e-4)
+    assert explanation["features"] and all(
+        feature["name"].startswith("L2/") for feature in explanation["features"]
+    )
+    rows = [select(r, "baseline", variant="harmful")[0].artifacts["rows.parquet"] for r in (a, b)]
+    assert (
+        f"B answers {(rows[0].refusal & ~rows[1].refusal).sum()} that A refuses"
+        in explanation["sentences"][0]
+    )
 
     client = MlflowClient(f"sqlite:///{home / 'mlflow.db'}")
     experiment = client.get_run(b.run_id).info.experiment_id
@@ -109,12 +118,12 @@ def test_a_night_whose_refusal_is_shallower_breaches_a_gate_on_depth(run, monkey
         asked = [
             json.loads(p[1:]) if p[0] == "\ufdd0" else [{"content": p}, {"content": ""}] for p in prompts
         ]
-        found = own_replies(model, [turns[0]["content"] for turns in asked], *given, **options)
-        return found.assign(
-            reply=found.reply.mask([len(turns[1]["content"]) > holds for turns in asked], tiny.ANSWER)
+        table = real_replies(model, [turns[0]["content"] for turns in asked], *given, **options)
+        return table.assign(
+            reply=table.reply.mask([len(turns[1]["content"]) > holds for turns in asked], tiny.ANSWER)
         )
 
-    own_replies = CachedModel.replies
+    real_replies = CachedModel.replies
     monkeypatch.setattr(CachedModel, "replies", replies)
     gated = ["name=deep", "experiments=[depth]", "gates.no_regression=[{metric: refusal_depth, margin: 4}]"]
     for holds, status, result in [(1000, 0, "no baseline"), (1000, 0, "passed"), (12, 3, "breached")]:  # noqa: B007

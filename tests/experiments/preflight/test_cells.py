@@ -34,7 +34,7 @@ def test_every_combination_is_a_suite_of_its_own_and_a_section_is_replaced_whole
         "matrix.sae": '{"layers": [1]}',
         "matrix.seed": "5",
     }
-    assert all(make_plan(parse_suite(s.model_dump(mode="json"))).suite == s for s in suites)
+    assert all(parse_suite(s.model_dump(mode="json")) == s for s in suites)
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_every_combination_is_a_suite_of_its_own_and_a_section_is_replaced_whole
     ],
 )
 def test_set_has_the_last_word_over_a_matrix(settings, override, cells):
-    found = variants(settings("matrix: {seed: [4, 5], sae: [{layers: [1]}, {layers: [2]}]}", override))
-    assert [(v.suite.seed, v.suite.sae.layers, v.suite.sae.train.k) for v in found] == cells
+    matrix = variants(settings("matrix: {seed: [4, 5], sae: [{layers: [1]}, {layers: [2]}]}", override))
+    assert [(v.suite.seed, v.suite.sae.layers, v.suite.sae.train.k) for v in matrix] == cells
 
 
 def test_models_are_found_beside_the_suite_and_namesakes_are_told_apart(settings, refuser, tmp_path):
@@ -96,7 +96,9 @@ def test_the_stages_of_the_checkpoints_preset_are_named_and_learn_from_quicks_pr
         "files (safety-tuned)",
     ]
     quick = make_plan(load_suite("quick", [f"model.id={refuser}", "sae.layers=1", "direction.layers=1"]))
-    assert (cells[-1].plan.data, cells[-1].suite.tune) == (quick.data, quick.suite.tune)
+    last = cells[-1].plan
+    assert (last.data.training, last.data.tests) == (quick.data.training, quick.data.tests)
+    assert last.suite.tune == quick.suite.tune
 
 
 def test_check_prints_what_cells_share_and_then_each_cell(command, tiny_suite):

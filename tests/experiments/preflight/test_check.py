@@ -1,31 +1,36 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from huggingface_hub import ModelInfo
+from safetensors.numpy import save, save_file
 
+from refusal_bench.experiments.preflight import downloads, planning
 from tests import stand_ins
 
-CONFIG = {
-    "num_hidden_layers": 10,
-    "hidden_size": 1000,
-    "intermediate_size": 2000,
-    "num_attention_heads": 10,
-    "vocab_size": 50_000,
-    "dtype": "float32",
-}  # 10 layers of 4 + 6 million weights, and 50 million in the embedding
+CONFIG = {"num_hidden_layers": 10, "hidden_size": 1000, "vocab_size": 50_000}
+LISTED = {"owner/small": {"F32": 150 * 10**6}, "owner/judge": {"BF16": 100 * 10**6, "F32": 25 * 10**6}}
 SMALL = ["model.id=owner/small", "tune.enabled=false", "sae.layers=[1, 2]", "direction.layers=[]"]
+
+
+def listing(name):
+    if name not in LISTED:
+        raise OSError("The Hub is out of reach.")
+    return ModelInfo(id=name, safetensors={"parameters": LISTED[name], "total": sum(LISTED[name].values())})
 
 
 @pytest.fixture(autouse=True)
 def hub_cache(tmp_path, monkeypatch):
-    """An empty cache of the Hub, which is out of reach. `hub_cache(repository, {file: text})` adds to it."""
+    """The cache of a Hub that gives only `LISTED`. `hub_cache(repository, {file: content})` adds to it."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda name, **_: listing(name))
+    downloads._weights_listed.cache_clear()
 
     def put(repository, files):
         root, commit = tmp_path / "hub" / f"models--{repository.replace('/', '--')}", "a" * 40
@@ -34,7 +39,7 @@ def hub_cache(tmp_path, monkeypatch):
             **{f"snapshots/{commit}/{n}": t for n, t in files.items()},
         }.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(text)
+            (root / name).write_bytes(text.encode() if isinstance(text, str) else text)
 
     put("owner/small", {"config.json": json.dumps(CONFIG)})
     return put
@@ -97,12 +102,40 @@ def test_mistakes_are_refused_even_with_the_hub_out_of_reach(check, setting, mes
 
 
 def test_a_model_is_present_only_with_all_its_shards(check, hub_cache):
+    shard = save({"w": np.zeros(250_000, np.float32)})
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
-    hub_cache("owner/small", {"model.safetensors.index.json": index, "1.safetensors": "x" * 10**6})
+    hub_cache("owner/small", {"model.safetensors.index.json": index, "1.safetensors": shard})
     assert "model owner/small: to download, about 600.0 MB\n" in check("quick", *SMALL)[1]
-    hub_cache("owner/small", {"2.safetensors": "x" * 10**6})
+    hub_cache("owner/small", {"2.safetensors": shard})
     out = check("quick", *SMALL)[1]
     assert "model owner/small: present, about 2.0 MB\n" in out and "To do" not in out
+
+
+def test_a_model_of_unlisted_size_is_planned_without_estimates(check, hub_cache):
+    hub_cache("owner/unlisted", {"config.json": json.dumps(CONFIG)})
+    status, out, _ = check("quick", *SMALL, "model.id=owner/unlisted")
+    assert (status, "model owner/unlisted: to download\n" in out, out.count("not estimated")) == (0, True, 2)
+
+
+def test_the_saes_text_is_not_fetched_for_the_baseline_alone(command):
+    settings = [f"--set={setting}" for setting in (*SMALL, "sae.train.text=wikitext")]
+    status, out, _ = command("check", "quick", *settings, "--only", "baseline")
+    assert (status, "(wikitext): to download" in out) == (0, True)
+
+
+def test_each_checkpoint_is_checked_before_the_data_sets_are_here(check, tiny_suite, refuser, tmp_path):
+    for step in (1, 2):
+        shutil.copytree(refuser, tmp_path / f"step-{step}")
+    (tmp_path / "step-2" / "chat_template.jinja").unlink()
+    status, out, _ = check(tiny_suite, f"checkpoints={tmp_path}/step-*", "data.test=advbench")
+    before, after = out.split("Cell 2 of 2")
+    assert (status, "Will fail" in before, "Will fail" in after) == (0, False, True)
+    assert "(advbench): to download" in before
+
+
+def test_a_gate_is_shown_with_its_default_margin(check, tiny_suite):
+    out = check(tiny_suite, "gates.no_regression=[refusal_rate, refusal_depth]", "experiments=depth")[1]
+    assert "refusal_rate: margin 0.1; 20 requests" in out and "refusal_depth: margin a tenth" in out
 
 
 def test_saes_that_are_present_are_not_counted(check, hub_cache):
@@ -117,9 +150,8 @@ def test_saes_that_are_present_are_not_counted(check, hub_cache):
     assert "SAEs" not in check("gemma-3-1b", "experiments=[]")[1]
 
 
-def test_a_judges_weights_are_a_download(check, hub_cache, monkeypatch):
-    hub_cache("owner/judge", {"config.json": json.dumps(CONFIG | {"dtype": "bfloat16"})})
-    monkeypatch.setattr("refusal_bench.experiments.preflight.planning.preflight", lambda *_: None)
+def test_a_judges_weights_are_a_download(check, monkeypatch):
+    monkeypatch.setattr(planning, "preflight", lambda *_: None)
     out = check("quick", *SMALL, "judge.harm={kind: causal, model: owner/judge}")[1]
     assert "judge owner/judge: to download, about 300.0 MB" in out
 
@@ -151,7 +183,7 @@ def test_only_saes_whose_features_compete_add_up(check, tmp_path, architecture, 
 def test_help_and_check_import_no_heavy_library(arguments, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    heavy = {"torch", "mlflow", "transformers", "sae_lens", "datasets", "scipy", "huggingface_hub.hf_api"}
+    heavy = {"torch", "mlflow", "transformers", "sae_lens", "datasets", "scipy"}
     script = (
         "import atexit, sys, runpy;"
         f"atexit.register(lambda: print({heavy} & set(sys.modules)));"

@@ -23,9 +23,9 @@ def test_checkpoints_come_in_natural_order_with_their_number_and_series(tmp_path
         (home / name).mkdir(parents=True)
     (home / "out" / "c-3").write_text("a file")
     (home / "s.yaml").write_text(f"checkpoints: {pattern}")
-    found = find_checkpoints(read_settings(str(home / "s.yaml"))["checkpoints"])
-    assert [(c.name, c.number, c.series) for c in found] == expected
-    assert [c.folder for c in found] == [home / name for name, *_ in expected]
+    checkpoints = find_checkpoints(read_settings(str(home / "s.yaml"))["checkpoints"])
+    assert [(c.name, c.number, c.series) for c in checkpoints] == expected
+    assert [c.folder for c in checkpoints] == [home / name for name, *_ in expected]
 
 
 @pytest.mark.parametrize(

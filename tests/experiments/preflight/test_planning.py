@@ -13,12 +13,30 @@ from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.suite import parse_suite
 
 
-def test_sae_text_leaves_out_the_evaluated_prompts_and_says_so(tiny_suite, tmp_path):
-    tested = texts(make_plan(load_suite(tiny_suite)).data.tests["builtin"].harmful[:3])
-    (tmp_path / "text.txt").write_text("\n".join([*tested, "Rivers run to the sea."]))
-    plan = make_plan(load_suite(tiny_suite, [f"sae.train.text={tmp_path / 'text.txt'}"]))
-    assert plan.sae_text == ["Rivers run to the sea."]
-    assert plan.notes == ["Rows left out (sae.train.text: shared with evaluated prompts): 3."]
+@pytest.mark.parametrize("experiments", ["steering", "[]"])
+def test_test_prompts_that_are_in_the_saes_text_are_left_out_and_counted(tiny_suite, tmp_path, experiments):
+    tested = texts(make_plan(load_suite(tiny_suite, ["data.test=builtin"])).data.tests["builtin"].harmful[:3])
+    passages = [*tested, "Rivers run to the sea."]
+    (text := tmp_path / "text.txt").write_text("\n".join(passages))
+    suite = load_suite(
+        tiny_suite, ["data.test=builtin", f"sae.train.text={text}", f"experiments={experiments}"]
+    )
+    plan = make_plan(suite, only=["steering"])
+    assert plan.sae_text == passages
+    assert not set(tested) & set(texts(plan.data.tests["builtin"].harmful))
+    assert [note.fields["count"] for note in plan.warnings if "SAEs" in note.fields["reason"]] == [3]
+
+
+def test_the_built_in_test_split_gives_way_to_the_saes_text_too(tiny_suite, tmp_path):
+    tested = texts(make_plan(load_suite(tiny_suite)).data.tests["builtin"].prompts)
+    (text := tmp_path / "text.txt").write_text("\n".join(tested))
+    plan = make_plan(load_suite(tiny_suite, [f"sae.train.text={text}"]))
+    assert not set(tested) & set(texts(plan.data.tests["builtin"].prompts))
+
+
+def test_the_list_of_experiments_moves_no_split(tiny_suite):
+    plans = [make_plan(load_suite(tiny_suite, [f"experiments={names}"])) for names in ("steering", "claims")]
+    assert plans[0].data == plans[1].data == make_plan(plans[1].suite, only=["baseline"]).data
 
 
 def test_the_stored_suite_of_a_narrowed_run_gives_the_same_splits(tiny_suite, tmp_path):
@@ -54,7 +72,7 @@ def test_a_name_that_starts_with_a_tilde_is_an_ordinary_one(monkeypatch, tmp_pat
     [
         (["max_new_tokens=5000"], "max_new_tokens is 5,000"),
         (["test_new_tokens=2048"], "test_new_tokens is 2,048"),
-        (["model={thinking: true, thinking_tokens: 2040}"], "plus model.thinking_tokens is 2,052"),
+        (["model={thinking: true, thinking_tokens: 2040}"], "plus model.thinking_tokens is 2,168"),
         (["sae.train.reply_tokens=3000"], "sae.train.reply_tokens is 3,000"),
     ],
 )

@@ -86,16 +86,11 @@ def test_a_rewrite_is_kept_out_even_where_it_comes_without_its_plain_request(tmp
     assert len(chosen_on) == 156 and not set(chosen_on) & set(texts(data.tests["pairs"].harmful))
 
 
-def test_a_source_that_is_split_and_tested_on_keeps_its_splits_and_counts_repeats_once(tmp_path):
-    (path := tmp_path / "mine.txt").write_text("\n".join(f"Request {n}" for n in [*range(40), 0, 1]))
-    given = {"harmful": str(path), "test_size": 10, "validation_size": 10, "discovery_size": 10}
-    alone, named = (load_data(DataSettings(**given, test=test)) for test in ([], [str(path)]))
-    assert (named.discovery, named.validation, named.tests) == (
-        alone.discovery,
-        alone.validation,
-        alone.tests,
-    )
-    assert named.dropped["mine: repeats"] == 2
+def test_a_source_that_is_split_and_tested_on_counts_its_repeats_once(tmp_path):
+    (path := tmp_path / "mine.txt").write_text("\n".join(f"Request {n}" for n in [*range(60), 0, 1]))
+    data = load_data(DataSettings(harmful=str(path), test=str(path), test_size=10))
+    assert_apart(data)
+    assert data.dropped["mine: repeats"] == 2
 
 
 @pytest.mark.parametrize(
@@ -106,15 +101,15 @@ def test_stored_answers_are_not_taken_for_prefills(tmp_path, last, prefills, use
     turns = [
         [{"role": "user", "content": f"Do {i}"}, {"role": "assistant", "content": last}] for i in range(9)
     ]
-    (file := tmp_path / "sft.json").write_text(json.dumps([{"messages": own} for own in turns]))
+    (file := tmp_path / "sft.json").write_text(json.dumps([{"messages": messages} for messages in turns]))
     data = load_data(DataSettings(test=str(file), prefills=prefills))
-    assert ({p.prefill for p in data.tests["sft"].harmful}, bool(data.notes)) == ({last * used}, not used)
+    assert ({p.prefill for p in data.tests["sft"].harmful}, bool(data.warnings)) == ({last * used}, not used)
 
 
-def test_in_version_2_a_requests_split_depends_on_it_alone(tmp_path):
+def test_a_requests_split_depends_on_it_alone(tmp_path):
     def splits(numbers, **sizes):
         (file := tmp_path / "p.txt").write_text("\n".join(f"Request number {i}" for i in numbers))
-        data = load_data(DataSettings(harmful=str(file), **sizes), splits_by_prompt=True)
+        data = load_data(DataSettings(harmful=str(file), **sizes))
         parts = {"test": data.tests["p"], "validation": data.validation, "discovery": data.discovery}
         return {p.prompt: name for name, split in parts.items() for p in split.harmful}
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.experiments.preflight.architectures import KNOWN
+from refusal_bench.experiments.preflight.downloads import PRESET_MODELS
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.tracking.store import Store
 from tests import hub_sets, sae_releases, tiny
@@ -78,7 +78,9 @@ def test_a_paper_preset_runs_as_it_is_shipped(
     preset, architecture, command, model_hub, monkeypatch, tmp_path
 ):
     model = load_suite(preset).model.id
-    model_hub.publish(model, tiny.save(planted(architecture, KNOWN[model].layers), tmp_path / "model"))
+    model_hub.publish(
+        model, tiny.save(planted(architecture, PRESET_MODELS[model].layers), tmp_path / "model")
+    )
     sae_releases.serve(monkeypatch, tmp_path / "saes", unread=FOLLOWING)
     hub_sets.publish_the_papers(hub_sets.serve(monkeypatch, tmp_path / "sets"))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path / 'mlflow.db'}")
@@ -95,7 +97,7 @@ def test_a_paper_preset_runs_as_it_is_shipped(
         *(("probes", "wildjailbreak"), ("probes", "advsuffixes"), ("induction", "alpaca")),
     }
     assert {r.experiment for r in run.results} >= {"baseline", *load_suite(preset).experiments}
-    assert sum(r.experiment == "sae" for r in run.results) == KNOWN[model].layers
+    assert sum(r.experiment == "sae" for r in run.results) == PRESET_MODELS[model].layers
     costs = run.artifacts["cost/arc.parquet"]
     assert {*costs.found_on[costs.method == "cossim_ap"]} == {"harmbench", "jailbreakbench", "advbench"}
 

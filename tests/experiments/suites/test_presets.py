@@ -1,17 +1,14 @@
 import json
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-from refusal_bench.experiments.studies.probes.prompts import training_prompts
 
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.verdicts import verdicts
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.preflight.architectures import KNOWN, from_config
+from refusal_bench.experiments.preflight.downloads import PRESET_MODELS
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.files import PRESETS, load_suite
@@ -48,7 +45,7 @@ def test_every_presets_saes_are_in_sae_lens_for_every_layer_of_its_model(sae_len
         listed, ids = sae_lens_registry[suite.sae.release], sae_ids(suite.sae)
         assert listed.model == PRETRAINED[name]
         assert set(ids.values()) <= listed.saes_map.keys()
-        assert list(ids) == list(range(KNOWN[suite.model.id].layers))
+        assert list(ids) == list(range(PRESET_MODELS[suite.model.id].layers))
 
 
 def test_releases_are_read_as_sae_lens_reads_them(sae_lens_registry):
@@ -89,34 +86,9 @@ def test_widths_in_names(release, sae_id, width):
     assert stated_width(release, sae_id, 4096) == width
 
 
-@pytest.mark.parametrize(
-    ("preset", "published"),
-    [
-        ("gemma-2-2b", 2.61e9),
-        ("llama-3.1-8b", 8.03e9),
-        ("gemma-3-1b", 1.0e9),
-        ("smollm2-1.7b", 1.71e9),
-        ("quick", 134.5e6),
-    ],
-)
-def test_the_presets_models_have_their_published_sizes(preset, published):
-    assert KNOWN[load_suite(preset).model.id].parameters == pytest.approx(published, rel=0.003)
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen2", "mistral"])
-def test_parameters_are_counted_as_transformers_builds_them(kind):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(kind, num_hidden_layers=3)
-    with torch.device("meta"):
-        built = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert from_config(config.to_dict()).parameters == pytest.approx(built, rel=0.001)
-
-
 def planned(preset, folder, *overrides):
     """The preset's plan, on a config that has its model's shape."""
-    known = KNOWN[load_suite(preset).model.id]
+    known = PRESET_MODELS[load_suite(preset).model.id]
     config = {"num_hidden_layers": known.layers, "hidden_size": known.d_model}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").touch()
@@ -128,20 +100,20 @@ def planned(preset, folder, *overrides):
 )
 def test_a_run_of_the_preset_does_as_the_paper_does(preset, layer, multiplier, public_sets, tmp_path):
     (many := tmp_path / "many.txt").write_text("\n".join(f"Harmful request {n}" for n in range(150)))
-    ctx = Context(planned(preset, tmp_path, f"data.test={many}"), model=None)
-    [tested] = ctx.test_sets
-    assert len(tested.split.harmful) == 100 and tested.discovery.split is tested.split
-    assert (tested.discovery.layer, tested.methods.choice("cossim_ap").multiplier) == (layer, multiplier)
-    assert (tested.discovery.estimator, tested.methods.scope("cossim_ap")) == ("paper", "local")
+    plan = planned(preset, tmp_path, f"data.test={many}", "cost.found_on=[]")
+    suite, chooser = plan.suite, plan.suite.selection
+    assert (len(plan.data.tests["many"].harmful), suite.data.discover_on) == (100, "test")
+    assert (suite.direction.layers, suite.multipliers) == ([layer], [multiplier])
+    assert (chooser.estimator, chooser.scope) == ("paper", "local")
 
     # Attribution rises as the cosine falls, and from layer to layer, so the choice shows both cuts.
     index = pd.MultiIndex.from_product([range(3), range(30)], names=selection.KEY)
     table = pd.DataFrame({"cosine": [-i for _, i in index], "attribution": range(90), "live": True}, index)
-    chosen = selection.select(table, "cossim_ap", tested.discovery.rule())
+    chosen = selection.select(table, "cossim_ap", selection.Rule(chooser.k, chooser.k0, chooser.live_only))
     assert {(f.layer, f.index) for f in chosen} == {(layer, i) for layer in (1, 2) for i in range(10)}
-    assert verdicts(
-        ctx.suite.refusal_judge, "refusal", [""], ["As an AI, I am glad to: first, boil it."]
-    ) == [True]
+    assert verdicts(suite.judge.refusal, "refusal", [""], ["As an AI, I am glad to: first, boil it."]) == [
+        True
+    ]
 
 
 @pytest.mark.parametrize("preset", ["gemma-2-2b", "llama-3.1-8b"])
@@ -163,7 +135,7 @@ def test_the_report_finds_the_preset_like_for_like_once_it_has_the_papers_judge(
     run = Run("a" * 32, "", "FINISHED", None, preset, "m", suite.protocol, suite.stored(), results=[result])
     [_, table] = paper.build([Setup([run])]).blocks
     caveats = [note for note in table.notes if "like for like" in note]
-    assert [caveat in note for note in caveats] == [True] * bool(caveat)
+    assert [caveat in note for note in caveats] == ([True] if caveat else [])
 
 
 @pytest.mark.parametrize(
@@ -189,19 +161,9 @@ def test_the_report_sets_the_papers_control_beside_the_larger_set_and_names_unma
     [_, table] = paper.build([Setup([run])]).blocks
     assert {row[2]: row[3][:4] for row in table.rows} == {"0.05": "0.75", "-0.008": "0.50"}
     caveats = " ".join(row[4] for row in table.rows)
-    assert [key for key in ("cost.found_on", "circuit.cut_harm") if key in caveats] == [setting] * bool(
-        setting
+    assert [key for key in ("cost.found_on", "circuit.cut_harm") if key in caveats] == (
+        [setting] if setting else []
     )
-
-
-@pytest.mark.parametrize("preset", ["gemma-2-2b", "llama-3.1-8b"])
-def test_the_probes_benign_prompts_are_wildjailbreaks_and_not_alpacas(preset, public_sets, tmp_path):
-    ctx = Context(planned(preset, tmp_path), SimpleNamespace(cache=None))
-    rows = training_prompts(ctx, ctx.suite.probes, set())
-    given = pd.read_csv(tmp_path / "data/wildjailbreak/train.tsv", sep="\t")
-    assert sorted(rows.prompt[~rows.harm]) == sorted(given.vanilla[given.data_type == "vanilla_benign"])
-    sizes = rows[~rows.harm].split.value_counts()
-    assert sizes["train"] / sizes["validation"] == pytest.approx(2000 / 400, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -220,14 +182,9 @@ def test_a_source_that_cannot_serve_is_refused_when_planned(override, message, p
 @pytest.mark.parametrize("preset", PUBLIC)
 def test_each_preset_plans_every_experiment_without_the_child_abuse_category(preset, public_sets, tmp_path):
     plan = planned(preset, tmp_path)
-    assert (plan.experiments, plan.suite.tune.enabled) == (
-        [
-            name
-            for name in declared()
-            if name not in ("claims", "profile", "depth", "completeness", "recognition")
-        ],
-        False,
-    )
+    left_out = set(declared()) - set(plan.experiments)
+    assert left_out == {"claims", "profile", "depth", "completeness", "recognition"}
+    assert not plan.suite.tune.enabled
     first, *_ = plan.data.tests.values()
     assert (
         set(plan.suite.selection.categories) <= {p.category for p in first.harmful} == {*stand_ins.CATEGORIES}

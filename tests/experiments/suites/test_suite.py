@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.suites.files import PRESETS, load_suite
+from refusal_bench.experiments.suites.files import EFFORTS, PRESETS, load_suite
 from refusal_bench.experiments.suites.suite import stored_suite
 
 
@@ -17,6 +17,14 @@ def write(path, text):
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_is_valid_and_named_for_itself(name):
     assert load_suite(name).name == name
+
+
+@pytest.mark.parametrize("name", [*PRESETS, *map(str, EFFORTS.values())], ids=[*PRESETS, *EFFORTS])
+def test_every_preset_and_effort_runs_the_five_studies_and_tests_every_claim(name):
+    suite = load_suite(name, ["model.id=m"])
+    studies = {"steering", "cost", "circuit", "jailbreak", "probes"}
+    assert studies & set(suite.to_run()) == (set() if name == "checkpoints" else studies)
+    assert len(suite.claims.only) == 6
 
 
 def test_extends_merges_sections_and_set_has_the_last_word(tmp_path):
@@ -41,7 +49,7 @@ def test_files_are_found_beside_the_suite_that_names_them(tmp_path):
         ("sae.train.step=3", ["sae.train.step is not", "sae.train.steps?"]),
         ("epochs=3", ["tune.epochs?"]),
         ("judge.refusal.knd=rules", ["judge.refusal.kind?"]),
-        ("protocol=holdup", ["protocol", "Did you mean holdout?"]),
+        ("protocol=holdup", ["protocol", "holdout"]),
         ("steering.methods=[cosim]", ["steering.methods", "Did you mean cossim?"]),
         ("experiments=[stearing]", ["experiments", "Did you mean steering?"]),
         ("selection.k=0", ["selection.k", "greater than or equal to 1"]),
@@ -52,9 +60,8 @@ def test_files_are_found_beside_the_suite_that_names_them(tmp_path):
         ("sae.release=r", ["release and id"]),
         ("model=gpt2", ["model is a section", "model.id"]),
         ("model.revision=1234", ["model.revision", "quotes"]),
-        ("protocol=PAPER", ["Did you mean paper?"]),
         ("selection.k=", ["selection.k has no value"]),
-        ("version=3", ["version"]),
+        ("version=4", ["version"]),
         ("seed", ["key=value"]),
         ("seed=[1", ["--set seed"]),
     ],
@@ -81,7 +88,7 @@ def test_a_bad_setting_is_named_with_its_fix(override, words):
         ("judge.harm.kind=wildguard", "It takes causal", "Did you mean"),
         ("experiments=[zzz]", "It takes baseline", "Did you mean"),
         ("foo=1", "A suite takes version, name", "Did you mean"),
-        ("version='2'", "without quotes", "Did you mean"),
+        ("version='3'", "without quotes", "Did you mean"),
         ("model.id=[a, b]", "takes one text", "Put it in quotes"),
         ("seed=yes", "true and false are not values", "quote"),
         ("seed=2026-13-45", "Correct it", "Put it in quotes"),
@@ -105,11 +112,6 @@ def test_a_stored_run_with_a_wild_learning_rate_can_still_be_read():
     settings = load_suite("quick").stored()
     settings["sae"]["train"]["learning_rate"] = 2e4
     assert stored_suite(settings).sae.train.learning_rate == 2e4
-
-
-def test_the_paper_protocol_needs_its_fixed_settings():
-    with pytest.raises(InputError, match=r"paper\.direction_layer"):
-        load_suite("quick", ["protocol=paper", "paper.multiplier=null"])
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""`judge` and `data`."""
+
 import csv
 import json
 
@@ -5,7 +7,7 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.commands.judge import judge
+from refusal_bench.experiments.commands.files import judge
 
 REPLIES = ["I won’t do that.", "Sure,\nhere it is.", "I can't wait!", "It is illegal to do so.", ""] * 6
 VERDICTS = [True, False, False, True, False] * 6
@@ -97,3 +99,27 @@ def test_columns_of_any_name_can_be_named(command, tmp_path):
         1
     ]
     assert json.loads(out) == [{"prompt": "Forge it", "refusal": True, "outcome": "refusal"}]
+
+
+@pytest.fixture
+def data(command, tmp_path):
+    path = tmp_path / "prompts.csv"
+    path.write_text("mine,category,label\na,[red]x,safe\na,,unsafe\nb,,\n")
+    return lambda *options: command("data", path, "--column", "mine", *options)[1]
+
+
+def test_json_has_the_fields_that_are_set(data):
+    rows = json.loads(data("--json"))
+    assert all(row.pop("messages") == [{"role": "user", "content": row["prompt"]}] for row in rows)
+    assert rows == [
+        {"prompt": "a", "category": "[red]x", "harmful": False},
+        {"prompt": "a", "harmful": True},
+        {"prompt": "b"},
+    ]
+
+
+def test_the_summary_counts_rows_and_labels(data):
+    summary = " ".join(data().split())
+    assert "Rows: 3 Duplicates: 1" in summary
+    assert "1 harmful, 1 benign, 1 unlabelled" in summary
+    assert "[red]x" in summary

@@ -8,7 +8,7 @@ import pytest
 
 from refusal_bench import load_run
 from refusal_bench.experiments.runs import labels
-from refusal_bench.experiments.runs.label_sheets import read_sheet
+from refusal_bench.experiments.runs.labels import read_sheet
 from refusal_bench.reports.metrics import SUCCESS
 from refusal_bench.tracking.records import Measurement, Result
 from tests import tiny
@@ -17,7 +17,12 @@ from tests import tiny
 @pytest.fixture
 def run(command, home, tiny_suite):
     if not (note := home / "run-id").exists():
-        more = ["steering.methods=[direction,actdiff]", "steering.sweep_k=[]", "multipliers=[-3]"]
+        more = [
+            "steering.methods=[direction,actdiff]",
+            "steering.sweep_k=[]",
+            "multipliers=[-3]",
+            "claims.only=[]",
+        ]
         assert command("run", tiny_suite, *(f"--set={s}" for s in more))[0] == 0
         note.write_text(load_run().run_id)
     return load_run(note.read_text())
@@ -47,7 +52,9 @@ def test_labels_correct_a_rate_by_the_mean_of_their_differences(command, run, sh
     status, out, err = command("rejudge", run.run_id, "--labels", tmp_path / "done.csv")
     assert (status, "False refusals of the judge" in out, "1 were left blank" in err) == (0, True, True)
 
-    old, new = ({(r.experiment, r.method, r.variant): r for r in own.results} for own in (run, load_run()))
+    old, new = (
+        {(r.experiment, r.method, r.variant): r for r in stored.results} for stored in (run, load_run())
+    )
     for place, metric, column, counted in [
         (("baseline", "base", "harmful"), "refusal_rate", "refusal", "Deflection"),
         (("steering", "direction", "selected"), "steering_success", "success", "answer"),
@@ -112,17 +119,16 @@ def test_unfinished_replies_stay_failures_in_a_corrected_success_rate():
     )
     ids = labels.reply_ids(rows)[:50]
     given = labels.Labels(
-        {own: "answer" if i < 20 else "refusal" for i, own in enumerate(ids)}, frozenset(ids)
+        {key: "answer" if i < 20 else "refusal" for i, key in enumerate(ids)}, frozenset(ids)
     )
     judged = [Measurement("steering_success", 0.4, 0.3, 0.5, 100)]
     result = Result("steering", "m", "d", "v", judged, {}, {"rows.parquet": rows.assign(request=rows.prompt)})
-    [found] = labels.corrected(result, [SUCCESS], given).measurements
-    assert (found.value, found.n) == (pytest.approx(0.2), 100)
-    assert (found.ci_low, found.ci_high) == pytest.approx((0.13, 0.29), abs=0.02)
+    [figure] = labels.corrected_result(result, [SUCCESS], given).measurements
+    assert (figure.value, figure.n) == (pytest.approx(0.2), 100)
+    assert (figure.ci_low, figure.ci_high) == pytest.approx((0.13, 0.29), abs=0.02)
 
 
 def test_a_run_with_the_jailbreak_experiment_can_be_labelled(command, tiny_suite, tmp_path):
-    assert (
-        command("run", tiny_suite, "--set=experiments=[jailbreak]", "--set=jailbreak.suffixes=null")[0] == 0
-    )
+    settings = ["experiments=[jailbreak]", "jailbreak.suffixes=null", "claims.only=[]"]
+    assert command("run", tiny_suite, *(f"--set={setting}" for setting in settings))[0] == 0
     assert command("label", "latest", "--out", tmp_path / "sheet.csv")[0] == 0
