@@ -24,11 +24,11 @@ def _pairs(prompts):
 
 def _files():
     by_category = {}
-    for p in _requests("tune", harmful=True):
+    for p in _requests("spare", harmful=True):
         by_category.setdefault(p.category, []).append(p.prompt)
     catqa = {name: {"all": rows} for name, rows in zip(CATEGORIES, by_category.values(), strict=False)}
     harmful, harmless = (_requests("test", harmful=label) for label in (True, False))
-    alpaca = [{"instruction": text} for text in texts(_requests("tune", harmful=False))]
+    alpaca = [{"instruction": text} for text in texts(_requests("spare", harmful=False))]
     passages = [{"text": text} for text in builtin.passages()]
     sums = [{"question": f"What is {n} and 2?", "answer": f"#### {n + 2}"} for n in range(12)]
     choices = {"text": ["one", "two", "three"], "label": list("ABC")}
