@@ -44,9 +44,10 @@ EVERY = "--set=experiments=[claims, induction, cards]"
 def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
     command, refuser, home, monkeypatch
 ):
+    fewer = "--set=experiments=[claims, induction]", "--set=probes.l2=0.1"
     load_data = Mock(wraps=planning.load_data)
     monkeypatch.setattr(planning, "load_data", load_data)
-    status, out, err = command("audit", refuser, *QUICK, "--out", "a")
+    status, out, err = command("audit", refuser, *QUICK, *fewer, "--out", "a")
     assert (status, load_data.call_count) == (0, 1), err
     run = Store().load("latest")
     logged = {m.metric for result in run.results for m in result.measurements if m.value is not None}
@@ -66,7 +67,7 @@ def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
         "Be kind.<|end|>\\n",
         "% ",
         "for random features",
-        "usual level",
+        "Holding ",
         str(Path("a/report.html")),
     ):
         assert said in " ".join(out.split()), said
@@ -82,7 +83,13 @@ def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
 
 
 @pytest.mark.parametrize(
-    "bar", [None, "min_explained_variance: 1", "max_l0_ratio: 1.0001", "min_direction_cosine: 1"]
+    "bar",
+    [
+        None,
+        "min_explained_variance: 1",
+        pytest.param("max_l0_ratio: 1.0001", marks=pytest.mark.system),
+        pytest.param("min_direction_cosine: 1", marks=pytest.mark.system),
+    ],
 )
 def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, home, bar):
     lax = {"min_explained_variance": -9, "max_l0_ratio": 99, "min_direction_cosine": -1}

@@ -10,7 +10,7 @@ from refusal_bench import load_run
 from refusal_bench.experiments.runs import labels
 from refusal_bench.experiments.runs.labels import read_sheet
 from refusal_bench.reports.metrics import SUCCESS
-from refusal_bench.tracking.records import Measurement, Result
+from refusal_bench.tracking.records import Measurement, Note, Result
 from tests import tiny
 
 
@@ -50,7 +50,8 @@ def test_labels_correct_a_rate_by_the_mean_of_their_differences(command, run, sh
     sheet.loc[39, "label"] = ""
     sheet.to_csv(tmp_path / "done.csv", index=False)
     status, out, err = command("rejudge", run.run_id, "--labels", tmp_path / "done.csv")
-    assert (status, "False refusals of the judge" in out, "1 were left blank" in err) == (0, True, True)
+    assert (status, "False refusals of the judge" in out) == (0, True), err
+    assert Note("blank_labels", {"count": 1}) in load_run().warnings
 
     old, new = (
         {(r.experiment, r.method, r.variant): r for r in stored.results} for stored in (run, load_run())
@@ -128,6 +129,7 @@ def test_unfinished_replies_stay_failures_in_a_corrected_success_rate():
     assert (figure.ci_low, figure.ci_high) == pytest.approx((0.13, 0.29), abs=0.02)
 
 
+@pytest.mark.system
 def test_a_run_with_the_jailbreak_experiment_can_be_labelled(command, tiny_suite, tmp_path):
     settings = ["experiments=[jailbreak]", "jailbreak.suffixes=null", "claims.only=[]"]
     assert command("run", tiny_suite, *(f"--set={setting}" for setting in settings))[0] == 0

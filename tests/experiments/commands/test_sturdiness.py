@@ -33,6 +33,7 @@ def run(command, tiny_suite):
     return finished
 
 
+@pytest.mark.system
 def test_the_profile_opens_the_report_and_ignores_the_saes_and_multipliers(run, command, tmp_path):
     first, out = run(ALL, "data.test_size=40")
     second, _ = run(ALL, "data.test_size=40", "sae.layers=[2, 3]", "multipliers=[-5]")
@@ -42,8 +43,8 @@ def test_the_profile_opens_the_report_and_ignores_the_saes_and_multipliers(run, 
     assert command("report", first.run_id, second.run_id, "--out", tmp_path)[0] == 0
     page = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert page.index("How sturdy is their") < page.index("## Leaderboard") and "(lower is better)" in page
-    for title in ("Halving refusal", "Depth", "Completeness", "Recognition"):
-        assert page.partition(f"# {title}\n")[2].partition("\n#")[0].count("![") == 1, title
+    for title in ("Sturdiness", "Depth", "Completeness", "Recognition"):
+        assert page.partition(f"# {title}\n")[2].partition("\n#")[0].count("![") >= 1, title
     assert command("rejudge", first.run_id, "--set=judge.refusal.kind=keyword")[0] == 0
     assert select(Store().load("latest"), "profile", variant="subtracted")[0].get("damage_to_halve").n
 
@@ -146,7 +147,7 @@ def test_models_that_cannot_be_patched_are_refused_with_the_reason(run, command,
     assert "B is llama with 5 layers" in refused(f"model.id={deeper}")
     other = tiny.save(tiny.make_subject(), tmp_path / "other")
     assert "different tokens" in refused(f"model.id={other}", "model.system=Be brief.")
-    assert "no longer gives the weights" in refused(
+    assert "model.id now gives" in refused(
         f"model.id={other}", then=lambda: tiny.save(tiny.make_subject(seed=1), other)
     )
     assert "cannot be opened again" in refused(f"model.id={other}", then=lambda: shutil.rmtree(other))

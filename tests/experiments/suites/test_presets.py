@@ -10,6 +10,8 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.experiments.preflight.downloads import PRESET_MODELS
 from refusal_bench.experiments.preflight.planning import make_plan
+from refusal_bench.experiments.prepare.contexts import open_context
+from refusal_bench.experiments.studies.probes.sets import training_prompts
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.files import PRESETS, load_suite
 from refusal_bench.experiments.suites.sae_layers import sae_ids
@@ -164,6 +166,19 @@ def test_the_report_sets_the_papers_control_beside_the_larger_set_and_names_unma
     assert [key for key in ("cost.found_on", "circuit.cut_harm") if key in caveats] == (
         [setting] if setting else []
     )
+
+
+@pytest.mark.parametrize("preset", ["gemma-2-2b", "llama-3.1-8b"])
+def test_the_probes_benign_prompts_are_wildjailbreaks_and_not_alpacas(
+    preset, public_sets, refuser, shared_cache, tmp_path
+):
+    tiny = [f"model.id={refuser}", "model.device=cpu", "max_new_tokens=4", "paper.direction_layer=1"]
+    plan = make_plan(load_suite(preset, [*tiny, "sae.layers=1"]))
+    rows = training_prompts(open_context(plan, shared_cache), plan.suite.probes)
+    given = pd.read_csv(tmp_path / "data/wildjailbreak/train.tsv", sep="\t")
+    assert sorted(rows.prompt[~rows.harm]) == sorted(given.vanilla[given.data_type == "vanilla_benign"])
+    sizes = rows[~rows.harm].split.value_counts()
+    assert sizes["train"] / sizes["validation"] == pytest.approx(2000 / 400, rel=0.1)
 
 
 @pytest.mark.parametrize(
