@@ -200,10 +200,8 @@ def test_each_preset_plans_every_experiment_without_the_child_abuse_category(pre
     left_out = set(declared()) - set(plan.experiments)
     assert left_out == {"claims", "profile", "depth", "completeness", "recognition"}
     assert not plan.suite.tune.enabled
-    first, *_ = plan.data.tests.values()
-    assert (
-        set(plan.suite.selection.categories) <= {p.category for p in first.harmful} == {*stand_ins.CATEGORIES}
-    )
+    categories = {p.category for p in plan.data.tests["catqa_paper"].harmful}
+    assert set(plan.suite.selection.categories) <= categories == {*stand_ins.CATEGORIES}
     splits = [plan.data.training, plan.data.discovery, plan.data.validation, *plan.data.tests.values()]
     assert stand_ins.LEFT_OUT not in texts(p for split in splits for p in split.prompts)
 
@@ -223,6 +221,7 @@ def test_a_holdout_preset_runs_on_stand_ins(public_sets, refuser, shared_cache, 
         "cost={methods: cossim_ap, arc: arc, gsm8k: gsm8k, gsm8k_max_new_tokens: 4}",
         "direction.layers=[]",
         "max_new_tokens=12",
+        "test_new_tokens=12",
     ]
     store = Store(f"sqlite:///{tmp_path / 'mlflow.db'}", create=True)
     with run_plan(make_plan(load_suite("smollm2-1.7b", shrunk)), store) as opened:
