@@ -5,7 +5,7 @@ import pytest
 
 from refusal_bench.experiments.commands.report import report
 from refusal_bench.tracking.store import Store
-from tests.speed.many_runs import multiply
+from tools.speed.many_runs import multiply
 
 
 def fill(path, count, results):

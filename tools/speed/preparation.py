@@ -10,7 +10,7 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
-from tests.speed.workload import Workload
+from tools.speed.workload import Workload
 
 _CALIBRATION_PROMPTS = 16
 

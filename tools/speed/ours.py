@@ -11,7 +11,7 @@ from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Ablate, Scale
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
-from tests.speed.workload import FACTOR
+from tools.speed.workload import FACTOR
 
 
 def _generation(load, batch_size, edits):

@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory, mkdtemp
 import yaml
 from rich.table import Table
 
-from tests.speed.many_runs import multiply
-from tests.speed.measuring import apart, command
-from tests.speed.output import publish
-from tests.speed.workload import Sizes
+from tools.speed.many_runs import multiply
+from tools.speed.measuring import apart, command
+from tools.speed.output import publish
+from tools.speed.workload import Sizes
 
 _FEW_LAYERS = [16, 20, 24]
 _RUNS = {"base": (_FEW_LAYERS, 1), "layers": (list(range(30)), 1), "prompts": (_FEW_LAYERS, 10)}
@@ -47,7 +47,7 @@ def many_runs(folder):
 
 def report():
     with TemporaryDirectory() as name:
-        apart("tests.speed.growth.many_runs", folder := Path(name))
+        apart("tools.speed.growth.many_runs", folder := Path(name))
         timing = command(folder, "report", "--out", folder / "report")
     return {"seconds": timing.seconds, "peak_gb": timing.peak_gb}
 
@@ -55,7 +55,7 @@ def report():
 def main():
     model = apart("tests.known_answers.tunes.tuned")
     with TemporaryDirectory() as folder:
-        apart("tests.speed.preparation.prepare", model, Path(folder), Sizes())
+        apart("tools.speed.preparation.prepare", model, Path(folder), Sizes())
         runs = {name: _run(model, Path(folder), *shape) for name, shape in _RUNS.items()}
     table = Table("SAE layers", "Requests a side", "Seconds", "Ratio", "Peak GB", "Ratio")
     for (layers, times), run in zip(_RUNS.values(), runs.values(), strict=True):

@@ -7,13 +7,13 @@ import torch
 
 from tests import tiny
 from tests.devices import DEVICES
-from tests.speed.__main__ import SIDES, STUDY
-from tests.speed.agreement import agreement
-from tests.speed.limit import products_of
-from tests.speed.measuring import Timing, climb
-from tests.speed.preparation import prepare
-from tests.speed.study import record
-from tests.speed.workload import Sizes
+from tools.speed.__main__ import SIDES, STUDY
+from tools.speed.agreement import agreement
+from tools.speed.limit import products_of
+from tools.speed.measuring import Timing, climb
+from tools.speed.preparation import prepare
+from tools.speed.study import record
+from tools.speed.workload import Sizes
 
 SIZES = Sizes(
     prompts=7, new_tokens=5, attribution_prompts=3, d_sae=64, l0=8, features=4, edited_layers=range(1, 3)
@@ -32,7 +32,7 @@ steering: {{methods: [direction, cossim_ap, random], sweep_k: []}}
 def outputs(tmp_path_factory, refuser, request):
     folder = tmp_path_factory.mktemp("speed")
     load = prepare(tiny.save(tiny.make_subject(), folder / "model"), folder, SIZES, request.param)
-    sides = SIDES | {"unedited": "tests.speed.ours.unedited"}
+    sides = SIDES | {"unedited": "tools.speed.ours.unedited"}
     (folder / "suite.yaml").write_text(SUITE.format(model=refuser, device=request.param))
     study = record(folder / "suite.yaml", folder, 6)
     return {

@@ -10,20 +10,20 @@ from tempfile import TemporaryDirectory
 
 from rich.table import Column, Table
 
-from tests.speed.agreement import agreement
-from tests.speed.measuring import Timing, apart, climb, command, repeated
-from tests.speed.output import publish
-from tests.speed.workload import AUDITED, MODEL, Sizes
+from tools.speed.agreement import agreement
+from tools.speed.measuring import Timing, apart, climb, command, repeated
+from tools.speed.output import publish
+from tools.speed.workload import AUDITED, MODEL, Sizes
 
 SIDES = {
-    "steered": "tests.speed.ours.steered",
-    "generate": "tests.speed.baselines.generate",
-    "sae_lens": "tests.speed.baselines.sae_lens",
-    "recipe": "tests.speed.baselines.recipe",
-    "attributed": "tests.speed.ours.attributed",
-    "attribution_recipe": "tests.speed.baselines.attribution_recipe",
+    "steered": "tools.speed.ours.steered",
+    "generate": "tools.speed.baselines.generate",
+    "sae_lens": "tools.speed.baselines.sae_lens",
+    "recipe": "tools.speed.baselines.recipe",
+    "attributed": "tools.speed.ours.attributed",
+    "attribution_recipe": "tools.speed.baselines.attribution_recipe",
 }
-STUDY = {"study": "tests.speed.study.ours", "study_generate": "tests.speed.study.generate"}
+STUDY = {"study": "tools.speed.study.ours", "study_generate": "tools.speed.study.generate"}
 RATIOS = {
     "vs_recipe": ("steered", "recipe"),
     "vs_sae_lens": ("steered", "sae_lens"),
@@ -37,7 +37,7 @@ _RECIPE_BATCH = 8
 
 
 def _measure(side, load, batch_size, repeats=1):
-    timing = apart("tests.speed.measuring.timed", side, load, batch_size, repeats)
+    timing = apart("tools.speed.measuring.timed", side, load, batch_size, repeats)
     sys.stderr.write(f"{side}, batches of {batch_size}: {timing} s, {timing.peak_gb:.2f} GB\n")
     return timing
 
@@ -89,13 +89,13 @@ def main():
     fetch = partial(apart, "refusal_bench.benchmark.models.checkpoint.model_folder")
     model, audited = fetch(MODEL, None), fetch(AUDITED, None)
     figures = _audit(options.device, options.keep_audit)
-    study = apart("tests.speed.study.record", next(_AUDIT.glob("*.yaml")), _AUDIT, sizes.study_requests)
-    limit = apart("tests.speed.limit.measure", audited, study.hardware, sizes)
+    study = apart("tools.speed.study.record", next(_AUDIT.glob("*.yaml")), _AUDIT, sizes.study_requests)
+    limit = apart("tools.speed.limit.measure", audited, study.hardware, sizes)
     sys.stderr.write(f"{limit}\n")
     with TemporaryDirectory() as folder:
         found = {name: _study(side, replace(study, folder=Path(folder))) for name, side in STUDY.items()}
-        load = apart("tests.speed.preparation.prepare", model, Path(folder), sizes, options.device)
-        unedited = _measure("tests.speed.ours.unedited", load, sizes.prompts)
+        load = apart("tools.speed.preparation.prepare", model, Path(folder), sizes, options.device)
+        unedited = _measure("tools.speed.ours.unedited", load, sizes.prompts)
         found |= {name: _search(name, load) for name in SIDES}
     best = {name: timing for name, (_, timing, _) in found.items()}
     agreed, problems = agreement({name: t.output for name, t in (best | {"unedited": unedited}).items()})

@@ -12,7 +12,7 @@ from sae_lens import SAE
 from refusal_bench.benchmark.discovery.attribution import PAPER_STEPS
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.subject import load_subject
-from tests.speed.workload import FACTOR
+from tools.speed.workload import FACTOR
 
 
 def _saes(load, layers):

@@ -1,0 +1,1 @@
+"""The benchmarks of speed and memory: `make bench` and `make bench-growth`."""
