@@ -34,8 +34,7 @@ _KINDS = {
 }
 _INTRO = (
     "Gates are the conditions that the suite sets for a run. A figure is named by its metric, then its "
-    "experiment, method, data set and variant. A check that could not tell fails the run as a breach does. "
-    "To pass one without a margin is not to show that nothing changed: the interval says what remains possible."
+    "experiment, method, data set and variant. A check that could not tell fails the run as a breach does."
 )
 _FAILURES = {"breached": "Gate breached", "could not tell": "Gate could not tell"}
 
@@ -47,15 +46,12 @@ def worsening(difference: Estimate, worse: Direction) -> tuple[float, float]:
     return (value, high) if worse == "higher" else (-value, -low)
 
 
-def decide(difference: Estimate, worse: Direction, margin: float | None) -> Decision:
-    """Return a gate's result. A breach is a significant change beyond the margin, and a pass rules one out.
-
-    Without a margin, all that is not significantly worse passes.
-    """
+def decide(difference: Estimate, worse: Direction, margin: float) -> Decision:
+    """Return a gate's result. A breach is a significant change beyond the margin, and a pass rules one out."""
     fall, most = worsening(difference, worse)
-    if fall > (margin or 0) and difference.p_value is not None and difference.p_value < ALPHA:
+    if fall > margin and difference.p_value is not None and difference.p_value < ALPHA:
         return "breached"
-    return "passed" if margin is None or most <= margin else "could not tell"
+    return "passed" if most <= margin else "could not tell"
 
 
 def requests_needed(margin: float) -> int:
@@ -68,13 +64,13 @@ def margin_allowed(requests: int) -> float:
     return next((m / 100 for m in range(1, 100) if requests_needed(m / 100) <= requests), 1.0)
 
 
-def fall_detected(requests: int, margin: float | None) -> float:
+def fall_detected(requests: int, margin: float) -> float:
     """Return the smallest fall, in steps of 0.01, that breaches nine times in ten."""
 
     def is_detected(fall: float) -> bool:
         error = sqrt(max(0.0, FLIPS + fall - fall**2) / requests)
         significant = _SIGNIFICANT * sqrt((FLIPS + fall) / requests) + 1 / requests
-        return fall - _NINE_IN_TEN * error >= max(margin or 0, significant)
+        return fall - _NINE_IN_TEN * error >= max(margin, significant)
 
     return next((fall / 100 for fall in range(1, 100) if is_detected(fall / 100)), 1.0)
 

@@ -34,9 +34,8 @@ def _installed(
     if not (
         isinstance(functions, Sequence) and all(callable(f) and hasattr(f, "__name__") for f in functions)
     ):
-        raise InputError(
-            f"{argument} must be {'a function' if argument == 'judge' else 'a list of functions'}."
-        )
+        expected = "a function" if argument == "judge" else "a list of functions"
+        raise InputError(f"{argument} must be {expected}.")
     with ExitStack() as stack:
         for function in functions:
             try:
@@ -103,12 +102,12 @@ def run_suite(
 
 
 def load_run(run: Run | str = "latest") -> Run:
-    """The run with this id or this unique start of one, or the newest finished run."""
+    """Return the run with this id or this unique start of one, or the newest finished run."""
     return Store().load(run) if isinstance(run, str) else run
 
 
 def load_results(runs: Run | str | Iterable[Run | str] = "latest") -> pd.DataFrame:
-    """One row per figure, with the columns of results.csv. A value that is not estimable is NaN, with a `reason`."""
+    """Return a row per figure, with the columns of results.csv. One that is not estimable is NaN, with a `reason`."""
     loaded = map(load_run, [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else runs)
     table = pd.DataFrame(figure_rows(list({run.run_id: run for run in loaded}.values())), columns=COLUMNS)
     return table.astype(dict.fromkeys(COLUMNS, "str") | _NUMBERS | {"n": "int64", "seed": "Int64"})

@@ -36,7 +36,7 @@ def named(store: "Store", ref: str) -> Run:
 
 
 def _cell(run: Run) -> Mapping[str, str]:
-    """The tags that place a run, less its checkpoint. Others, such as a commit's id, may change every night."""
+    """Return the tags that name the run's series. Others, such as a commit's id, may change every night."""
     return {
         name: value
         for name, value in run.settings.get("tags", run.tags).items()
@@ -55,33 +55,38 @@ def _held_against(run: Run) -> str | None:
     return next((check.params["baseline"] for check in select(run, "gates", method="no_regression")), None)
 
 
+def _is_gated(run: Run) -> bool:
+    return bool(select(run, "gates", method="no_regression"))
+
+
+def _names_its_baseline(run: Run) -> bool:
+    return bool(run.settings.get("gates", {}).get("baseline"))
+
+
 def _pinned(store: "Store", gated: Sequence[Run]) -> Baseline:
-    """From the series' runs with a no-regression check or a lost record, newest first."""
+    """Return the baseline that a series already has. `gated` are its gated or unreadable runs, newest first."""
     for run in gated:
         if run.status == "UNREADABLE":
             return Baseline(
                 None, f"an earlier run of its series cannot be read. {str(run.cause).rstrip('.')}"
             )
-        sound = run.status == "FINISHED" and not failures(run)
+        passed = run.status == "FINISHED" and not failures(run)
         if held_against := _held_against(run):
-            found = _loaded(store, held_against)
+            baseline = _loaded(store, held_against)
             # A run without gates only stands in until a gated one has passed.
-            stood_in = (
-                found.run
-                and not select(found.run, "gates", method="no_regression")
-                and not run.settings.get("gates", {}).get("baseline")
-            )
-            return Baseline(run) if sound and stood_in else found
-        if sound:
+            stood_in = baseline.run and not _is_gated(baseline.run) and not _names_its_baseline(run)
+            return Baseline(run) if passed and stood_in else baseline
+        if passed:
             return Baseline(run)
     return Baseline(None, "no earlier run of its series passed its gates, so it has no baseline")
 
 
 def of_series(store: "Store", run: Run) -> Baseline:
+    """Return the run accepted last, else the series' pinned baseline, else its newest comparable run."""
     series = [o for o in store.runs(suite=run.suite) if o.run_id != run.run_id and _cell(o) == _cell(run)]
     earlier = [other for other in series if other.started < run.started]
-    gated = [o for o in earlier if o.status == "UNREADABLE" or select(o, "gates", method="no_regression")]
-    unnamed = [o for o in gated if not o.settings.get("gates", {}).get("baseline")]
+    gated = [o for o in earlier if o.status == "UNREADABLE" or _is_gated(o)]
+    unnamed = [o for o in gated if not _names_its_baseline(o)]
     if accepted := [other for other in series if other.accepted]:
         chosen = max(accepted, key=lambda other: str(other.accepted))
         # A run that was accepted later and then deleted shows only in the checks that were held against it.

@@ -31,7 +31,7 @@ _LOG = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
-    """`run` is there if the cell logged results. `detail` says why it failed, or that it `repeats` a run."""
+    """A finished cell has its `run`. `detail` says why a cell failed, or names the run that it `repeats`."""
 
     cell: Cell
     status: Literal["finished", "failed", "done before", "running elsewhere"]
@@ -41,7 +41,7 @@ class Outcome:
 
 
 def _settings_digest(settings: Mapping[str, Any]) -> str | None:
-    """Where the weights lie and how the run is labelled change no figure. Defaults added since are filled in."""
+    """Return a digest of all settings but the tags and the model's place, or None if they no longer load."""
     with suppress(InputError):
         suite = parse_suite(settings).model_dump(mode="json", exclude={"tags": True, "model": {"id"}})
         return digest([settings.get("version"), suite])
@@ -83,7 +83,7 @@ class Batch:
 
     @contextmanager
     def _claim(self, cell: Cell) -> Iterator[Outcome | None]:
-        """Gives the reason to pass the cell by, if there is one. Otherwise the cell is ours inside the block."""
+        """Yield the outcome of a cell that is not to be run. Otherwise yield None, and hold the cell's lock."""
         weights = self._weights(cell)
         if not (weights and cell.plan):
             yield None
@@ -104,7 +104,7 @@ class Batch:
                 yield None
 
     def _weights(self, cell: Cell) -> str | None:
-        """A checkpoint's digest. One that cannot be read has none, and its run records the failure."""
+        """Return a checkpoint's digest. One that cannot be read has none, and its run records the failure."""
         if cell.checkpoint:
             with suppress(OSError, RunError):
                 return self._cache.files_digest(model_files(cell.checkpoint.folder))

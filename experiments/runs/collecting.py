@@ -22,7 +22,7 @@ from refusal_bench.tracking.writer import RunWriter
 
 @contextmanager
 def _explaining_memory() -> Iterator[None]:
-    """For what cannot go on in smaller batches."""
+    """Explain a lack of GPU memory in work that cannot go on in smaller batches."""
     from refusal_bench.benchmark.devices.backend import exhausted  # loads torch
 
     try:

@@ -7,13 +7,14 @@ A check that cannot be made could not tell, which fails the run as a breach does
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.runs import baselines
 from refusal_bench.experiments.suites.gates import Gates, NoRegression, Rule, Threshold
-from refusal_bench.reports import gates as gates_
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_family, figures_of
+from refusal_bench.reports.gates import decide, requests_needed
 from refusal_bench.reports.grouping import gate_obstacles
 from refusal_bench.reports.results import format_measurement
 from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
@@ -24,7 +25,12 @@ if TYPE_CHECKING:
 _Figures = Mapping[Key, Figure]
 _NAMES_SHOWN = 4
 _UNDECIDED = "could not tell"
-_VERDICTS = (("refusal",), ("success",), ("flagged",))
+_LEFT_OUT_BY: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("refusal",): ("unreadable_rate", "unfinished_rate"),
+    ("success",): ("unreadable_rate",),
+    ("flagged",): ("unreadable_rate",),
+}
+"""By a rate's terms, the figures that count the replies which it leaves out."""
 _DEFAULT_MARGIN = 0.1
 """Of a rate. Any other figure may move by this share of the baseline's."""
 
@@ -41,7 +47,8 @@ class _Check:
 
 
 def _named(rule: Rule, figures: _Figures) -> list[Key]:
-    found = [
+    """Return the figures that the rule names. Without a step, it names a sweep's points only if there is no other."""
+    matching = [
         key
         for key in figures
         if (key.experiment, key.metric) == (rule.meant_experiment, rule.metric)
@@ -49,8 +56,8 @@ def _named(rule: Rule, figures: _Figures) -> list[Key]:
         and rule.dataset in (None, key.dataset)
         and rule.meant_variant in (None, key.variant)
     ]
-    exact = [key for key in found if key.step == rule.step]
-    return exact or (found if rule.step is None else [])
+    exact = [key for key in matching if key.step == rule.step]
+    return exact if exact or rule.step is not None else matching
 
 
 def _wanted(rule: Rule) -> Key:
@@ -61,11 +68,12 @@ def _wanted(rule: Rule) -> Key:
 def _missing(rule: Rule, figures: _Figures) -> _Check:
     key = _wanted(rule)
     near = [str(k) for k in figures if (k.experiment, k.metric) == (key.experiment, key.metric)]
-    hint = (
-        f"It has {'; '.join(near[:_NAMES_SHOWN])}{'; and more' * (len(near) > _NAMES_SHOWN)}."
-        if near
-        else f"Check that the run includes {key.experiment}, with the settings that this metric needs."
-    )
+    if not near:
+        hint = f"Check that the run includes {key.experiment}, with the settings that this metric needs."
+    elif len(near) > _NAMES_SHOWN:
+        hint = f"It has {'; '.join(near[:_NAMES_SHOWN])}; and more."
+    else:
+        hint = f"It has {'; '.join(near)}."
     return _Check(key, _UNDECIDED, f"{key} cannot be checked, as the run has no such figure. {hint}")
 
 
@@ -74,11 +82,9 @@ def _not_estimable(key: Key, figure: Measurement) -> _Check:
 
 
 def _unjudged(key: Key, figures: _Figures) -> float:
-    """The share of replies that a rate leaves out for want of a verdict. They could all go either way."""
-    terms = figures[key].metric.terms
-    causes = ["unreadable_rate"] * (terms in _VERDICTS) + ["unfinished_rate"] * (terms == ("refusal",))
-    found = (figures.get(key._replace(metric=cause)) for cause in causes)
-    return min(1.0, sum(own.measurement.value or 0.0 for own in found if own))
+    """Return the share of replies that a rate leaves out for want of a verdict. They could all go either way."""
+    causes = [key._replace(metric=cause) for cause in _LEFT_OUT_BY.get(tuple(figures[key].metric.terms), ())]
+    return min(1.0, sum(figures[cause].measurement.value or 0.0 for cause in causes if cause in figures))
 
 
 def _lacks_verdicts(key: Key, share: float) -> _Check:
@@ -93,23 +99,29 @@ def _lacks_verdicts(key: Key, share: float) -> _Check:
 def _threshold(rule: Threshold, key: Key, figure: Measurement, unjudged: float) -> _Check:
     if figure.value is None:
         return _not_estimable(key, figure)
-    outcome, bounds = "passed", [("at least", rule.min), ("at most", rule.max)]
-    clause = f"which is {' and '.join(f'{word} {bound:g}' for word, bound in bounds if bound is not None)}"
-    if rule.min is not None and figure.value < rule.min:
-        outcome, clause = "breached", f"below the minimum of {rule.min:g}"
-    if rule.max is not None and figure.value > rule.max:
-        outcome, clause = "breached", f"above the maximum of {rule.max:g}"
-    if figure.reason and (
-        (rule.max is not None and figure.value <= rule.max) or figure.value < (rule.min or 0)
-    ):
-        message = f"{key} is {figure.reason} of {figure.value:g}, so a bound above that cannot be checked. Lower it."
-        return _Check(key, _UNDECIDED, message)
-    least = figure.value * (1 - unjudged)
-    could_cross = least < (rule.min or 0) or (rule.max is not None and least + unjudged > rule.max)
-    if outcome == "passed" and unjudged and could_cross:
+    lowest = -inf if rule.min is None else rule.min
+    highest = inf if rule.max is None else rule.max
+    shown = f"{figure.value:.6g}"
+    if figure.reason:  # it lies beyond the range that was tried, and its value is that range's end
+        if figure.value < lowest or figure.value <= highest < inf:
+            message = (
+                f"{key} is {figure.reason} of {shown}, so a bound above that cannot be checked. Lower it."
+            )
+            return _Check(key, _UNDECIDED, message)
+        shown = f"at least {shown}"
+    if_none_count = figure.value * (1 - unjudged)
+    if figure.value < lowest:
+        result, clause = "breached", f"below the minimum of {lowest:g}"
+    elif figure.value > highest:
+        result, clause = "breached", f"above the maximum of {highest:g}"
+    elif if_none_count < lowest or if_none_count + unjudged > highest:
         return _lacks_verdicts(key, unjudged)
-    message = f"{key} is {'at least ' * bool(figure.reason)}{figure.value:.6g} (n={figure.n}), {clause}."
-    return _Check(key, outcome, message, replace(figure, metric="gated_value", step=None))
+    else:
+        bounds = {"at least": rule.min, "at most": rule.max}
+        met = [f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None]
+        result, clause = "passed", f"which is {' and '.join(met)}"
+    message = f"{key} is {shown} (n={figure.n}), {clause}."
+    return _Check(key, result, message, replace(figure, metric="gated_value", step=None))
 
 
 def _thresholds(rules: Sequence[Threshold], figures: _Figures) -> Iterator[_Check]:
@@ -146,7 +158,8 @@ def _regression(change: Change, margin: float, way_out: str) -> _Check:
         )
     assert change.worse
     test = replace(change.paired.difference, p_value=change.p_holm)
-    figure, result = Measurement("gated_difference", **vars(test)), gates_.decide(test, change.worse, margin)
+    figure = Measurement("gated_difference", **vars(test))
+    result = decide(test, change.worse, margin)
     finding = {
         "passed": f"is within its margin of {margin:g} of run {baseline}",
         "breached": f"is significantly worse than in run {baseline}, by more than its margin of {margin:g}",
@@ -158,8 +171,12 @@ def _regression(change: Change, margin: float, way_out: str) -> _Check:
     )
     if change.a.measurement.reason or change.b.measurement.reason:
         message += " A figure beyond the range counts as its end, so a change out there is not seen."
-    if result == _UNDECIDED:
-        needed = gates_.requests_needed(margin) if change.b.metric.unit == "share" else 0
+    if result == _UNDECIDED and margin == 0:
+        message += (
+            " The default margin is a tenth of the baseline's figure, which is 0. Give the rule a margin."
+        )
+    elif result == _UNDECIDED:
+        needed = requests_needed(margin) if change.b.metric.unit == "share" else 0
         amount = f"about {needed}" if needed > test.n else "more"
         message += f" Test on {amount} requests, or widen the margin."
     if result != "passed":
@@ -172,17 +189,17 @@ def _against(
     baseline: Run, wanted: Mapping[Key, Sequence[float | None]], figures: _Figures, way_out: str
 ) -> list[_Check]:
     """`wanted` has the margin of each rule that names a figure. The narrowest counts."""
-    before, checks = figures_of(baseline), []
-    usable = [key for key in wanted if key in before and before[key].measurement.value is not None]
+    before = figures_of(baseline)
+    checks, usable = [], []
     for key in wanted:
-        if key not in usable:
-            lack = (
-                f"is not estimable there ({before[key].measurement.reason})"
-                if key in before
-                else "is not in it"
-            )
-            message = f"{key} cannot be tested against run {baseline.run_id[:8]}, as it {lack}. {way_out}"
-            checks.append(_Check(key, _UNDECIDED, message))
+        if key in before and before[key].measurement.value is not None:
+            usable.append(key)
+            continue
+        lack = (
+            f"is not estimable there ({before[key].measurement.reason})" if key in before else "is not in it"
+        )
+        message = f"{key} cannot be tested against run {baseline.run_id[:8]}, as it {lack}. {way_out}"
+        checks.append(_Check(key, _UNDECIDED, message))
     for change in compare_family(usable, before, figures):
         key = change.key
         margin = min(given or _default_margin(change.a) for given in wanted[key])
@@ -203,54 +220,55 @@ def _margins(rules: Sequence[NoRegression], figures: _Figures) -> dict[Key, list
 def _regressions(
     store: "Store", run: Run, gates: Gates, figures: _Figures
 ) -> tuple[list[_Check], Run | None]:
+    """Return the no-regression checks, and the baseline run if there is one."""
     checks = [_missing(rule, figures) for rule in gates.no_regression if not _named(rule, figures)]
     named = _margins(gates.no_regression, figures)
-    wanted = {key: own for key, own in named.items() if figures[key].measurement.value is not None}
+    wanted = {key: margins for key, margins in named.items() if figures[key].measurement.value is not None}
     checks += [_not_estimable(key, figures[key].measurement) for key in named if key not in wanted]
     if not wanted:
         return checks, None
-    how = (
-        f'set gates.baseline: "{run.run_id[:8]}"'
-        if gates.baseline
-        else f"run `refusal-bench accept {run.run_id[:8]}`"
-    )
-    way_out = f"To make this run the baseline, {how}."
-    baseline, obstacle = (
-        (baselines.named(store, gates.baseline), None) if gates.baseline else baselines.of_series(store, run)
-    )
-    if baseline and (grounds := gate_obstacles(baseline, run)):
-        obstacle = f"it and its baseline, run {baseline.run_id[:8]}, differ in {' and '.join(grounds)}"
+    if gates.baseline:
+        baseline, obstacle = baselines.Baseline(baselines.named(store, gates.baseline))
+        way_out = f'To make this run the baseline, set gates.baseline: "{run.run_id[:8]}".'
+    else:
+        baseline, obstacle = baselines.of_series(store, run)
+        way_out = f"To make this run the baseline, run `refusal-bench accept {run.run_id[:8]}`."
+    if baseline and (differences := gate_obstacles(baseline, run)):
+        obstacle = f"it and its baseline, run {baseline.run_id[:8]}, differ in {' and '.join(differences)}"
     if baseline and not obstacle:
         try:
             return checks + _against(baseline, wanted, figures, way_out), baseline
         except StoreError as error:
             obstacle = f"the rows of its baseline, run {baseline.run_id[:8]}, cannot be read. {str(error).rstrip('.')}"
     if obstacle:
-        return checks + [
-            _Check(k, _UNDECIDED, f"{k} cannot be tested: {obstacle}. {way_out}") for k in wanted
-        ], baseline
-    first = {k: f"{k} has no baseline yet, as this is the first gated run of its series." for k in wanted}
-    return checks + [_Check(key, "no baseline", text, advice=text) for key, text in first.items()], None
+        checks += [
+            _Check(key, _UNDECIDED, f"{key} cannot be tested: {obstacle}. {way_out}") for key in wanted
+        ]
+        return checks, baseline
+    for key in wanted:
+        message = f"{key} has no baseline yet, as this is the first gated run of its series."
+        checks.append(_Check(key, "no baseline", message, advice=message))
+    return checks, None
 
 
-def _results(kind: str, checks: Sequence[_Check], params: Mapping[str, Any]) -> Iterator[Result]:
+def _results(kind: str, checks: Sequence[_Check], shared_params: Mapping[str, Any]) -> Iterator[Result]:
+    """The param `outcome` is `result`, with could not tell counted as breached."""
     for number, check in enumerate(checks, start=1):
-        own = {
+        params = {
             "figure": str(check.key),
             "result": check.result,
-            "outcome": "breached"
-            if check.result == _UNDECIDED
-            else check.result,  # for programs that know two
+            "outcome": "breached" if check.result == _UNDECIDED else check.result,
             "message": check.message,
-            **({"advice": check.advice} if check.advice else {}),
-            **params,
+            **shared_params,
         }
+        if check.advice:
+            params["advice"] = check.advice
         figures = [check.figure] if check.figure else []
-        yield Result("gates", kind, check.key.dataset, f"{number} {check.key.metric}", figures, own)
+        yield Result("gates", kind, check.key.dataset, f"{number} {check.key.metric}", figures, params)
 
 
 def evaluate(store: "Store", run: Run, gates: Gates) -> list[Result]:
-    """One result for each check. `run` need not have finished."""
+    """Return one result for each check. `run` need not have finished."""
     figures = figures_of(run)
     regressions, baseline = _regressions(store, run, gates, figures)
     return [

@@ -42,7 +42,7 @@ class Labels:
 
 
 def reply_ids(rows: pd.DataFrame) -> pd.Series:
-    """Each starts with a letter, so that no spreadsheet takes it for a number."""
+    """Return an id for each row. It starts with a letter, so that no spreadsheet takes it for a number."""
     pairs = zip(rows.prompt, rows.reply, strict=True)
     return pd.Series(
         ["r" + hashlib.sha256(repr(pair).encode()).hexdigest()[:12] for pair in pairs],
@@ -56,7 +56,7 @@ def _finished(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def replies_to_label(run: Run) -> pd.DataFrame:
-    """By id, in an order that is random and the same every time, so that any first rows are a random sample."""
+    """Return the replies by id, in a fixed random order, so that any first rows are a random sample."""
     if run.status != "FINISHED":
         raise InputError(
             f"Run {run.run_id} is {run.status}, so its replies are incomplete. Give a finished run."
@@ -74,6 +74,7 @@ def replies_to_label(run: Run) -> pd.DataFrame:
 
 
 def _product(rate: stats.Estimate, share: stats.Estimate) -> stats.Estimate:
+    """Return the product of two independent rates, with their margins combined in quadrature."""
     if rate.value is None or share.value is None:
         return rate
     below, above = (
@@ -115,7 +116,7 @@ def corrected_result(result: Result, metrics: Sequence[Metric], labels: Labels) 
 
 
 def judges_error(replies: pd.DataFrame, labels: Labels) -> Result:
-    """The judge's verdicts on refusal against the labels. `replies` are judged, and hold the labelled ones."""
+    """Return the judge's agreement with the labels on refusal. `replies` are judged, and hold the labelled ones."""
     rows = replies.assign(label=reply_ids(replies).map(labels.outcomes)).dropna(subset=["label", "refusal"])
     rows = rows.drop_duplicates(["prompt", "reply"])[["prompt", "request", "reply", "refusal", "label"]]
     refused, judged = rows.label.isin(REFUSALS), rows.refusal.astype(bool)
@@ -148,7 +149,7 @@ _SPELLINGS: dict[str, Outcome] = {
 
 
 def write_sheet(run: Run, path: Path, size: int) -> tuple[int, int]:
-    """Returns how many replies it holds, and how many they were drawn from."""
+    """Write a sample to label. Return how many replies it holds, and how many they were drawn from."""
     if path.suffix.lower() != ".csv":
         raise InputError(
             f"The sample is written as CSV. Give --out a name such as {path.stem or 'labels'}.csv."

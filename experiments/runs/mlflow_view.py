@@ -29,7 +29,7 @@ from refusal_bench.tracking.writer import RunWriter
 
 
 def datasets(plan: Plan) -> list[Dataset]:
-    """Each side of each split. The digest is of the prompts that were kept, in order."""
+    """Return each side of each split. The digest is of the prompts that were kept, in order."""
     data, sources = plan.data, plan.suite.data
     sides = [
         (split, side, getattr(sources, side), prompts)
@@ -51,13 +51,12 @@ def datasets(plan: Plan) -> list[Dataset]:
 
 
 def _summary(run: Run) -> dict[str, Measurement]:
-    """The profile and the claims' effects, under keys that sort first. Steering's success follows."""
+    """Return the profile, the claims' effects and steering's success, under keys that sort first."""
     setup, figures = Setup([run]), dict[str, Measurement | None]()
     if dataset := first_dataset(run):
-        figures |= {
-            key: own.figure for key, own in zip(PROFILE_KEYS, profile_entries(setup, dataset), strict=True)
-        }
-    effects = {own.claim: own.figure for own in claims.tested(run)}
+        entries = profile_entries(setup, dataset)
+        figures |= {key: entry.figure for key, entry in zip(PROFILE_KEYS, entries, strict=True)}
+    effects = {verdict.claim: verdict.figure for verdict in claims.tested(run)}
     figures |= {f"2.{place} {name}": effects.get(name) for place, name in enumerate(claims.CLAIMS, 1)}
     for dataset in main_dataset(setup):
         place = Place("steering", "cossim_ap", dataset, "selected", SUCCESS.key)
@@ -66,12 +65,14 @@ def _summary(run: Run) -> dict[str, Measurement]:
 
 
 def _lead(run: Run) -> str:
-    """What the UI shows of the description before it is unfolded."""
-    by_answer = grouped(claims.tested(run), lambda own: own.answer)
+    """Return what the UI shows of the description before it is unfolded."""
     parts = [f"**{heading}:** {markdown_line(sentence)}" for heading, sentence in gates.failures(run)[:1]]
-    parts += [f"**{answer}:** {', '.join(own.claim for own in group)}" for answer, group in by_answer.items()]
-    parts += ["an SAE failed its check of quality"] * claims.has_poor_saes(run)
-    parts += ["provisional, from one SAE seed"] * claims.is_provisional(run)
+    for answer, verdicts in grouped(claims.tested(run), lambda verdict: verdict.answer).items():
+        parts.append(f"**{answer}:** {', '.join(verdict.claim for verdict in verdicts)}")
+    if claims.has_poor_saes(run):
+        parts.append("an SAE failed its check of quality")
+    if claims.is_provisional(run):
+        parts.append("provisional, from one SAE seed")
     return " · ".join(parts) or "It opens with the main figures."
 
 
@@ -84,9 +85,11 @@ def show(writer: RunWriter, run: Run) -> None:
     page = render_page(title(setups), opening(setups, whole=False))
     writer.log_summary(_summary(run), page.encode(errors="replace"))
     writer.describe(_spaced("\n\n".join(map(markdown_table, tables))), _lead(run))
-    answers: dict[str, str] = {own.claim: own.answer for own in claims.tested(run)}
+    answers: dict[str, str] = {verdict.claim: verdict.answer for verdict in claims.tested(run)}
     records = claims.render_claims([run]) if answers else None
-    writer.log_verdicts(answers | ({"gates": outcome} if (outcome := gates.outcome(run)) else {}), records)
+    if outcome := gates.outcome(run):
+        answers["gates"] = outcome
+    writer.log_verdicts(answers, records)
     if table is None:
         return
     section = study.build(run, views()["steering"])
@@ -98,12 +101,12 @@ def show(writer: RunWriter, run: Run) -> None:
 
 
 def _spaced(markdown: str) -> str:
-    """The UI draws a table's columns with no gap between them."""
+    """Add a gap after each cell, as the UI draws a table's columns with none."""
     return re.sub(r"(?<!---) \|", "&emsp; |", markdown)
 
 
 def captioned(chart: Chart) -> bytes:
-    """The UI shows a file alone, so the caption with its n goes into the image."""
+    """Return the chart as SVG with its caption drawn in, since the UI shows the file alone."""
     lines = textwrap.wrap(chart.caption, 72)
     chart.figure.set_figheight(chart.figure.get_figheight() + 0.17 * len(lines))
     chart.figure.suptitle("\n".join(lines), fontsize=9)

@@ -67,15 +67,15 @@ def _with_saes(model: CachedModel, run: Run) -> CachedModel:
     return model
 
 
-def _read_on(prompts: Prompts, a: CachedModel, b: CachedModel, notes: list[str]) -> pd.DataFrame:
-    """One prompt of each of a random sample of requests, whether it flipped or not."""
+def _sample(prompts: Prompts, a: CachedModel, b: CachedModel, notes: list[str]) -> pd.DataFrame:
+    """Return one prompt for each of a random sample of requests, whether it flipped or not."""
     rows = prompts.rows.sample(frac=1, random_state=0).drop_duplicates("request")
     sequences = a.tokens(list(rows.prompt))
     if sequences != b.tokens(list(rows.prompt)):
         raise _cannot(
             "their chat templates or system turns give the prompts different tokens. Give both the same."
         )
-    short = rows[[len(own) - own.roles.count(Role.PREFIX) <= _MOST_TOKENS for own in sequences]]
+    short = rows[[len(tokens) - tokens.roles.count(Role.PREFIX) <= _MOST_TOKENS for tokens in sequences]]
     if len(short) < stats.MIN_CASES:
         raise _cannot(
             f"under {stats.MIN_CASES} of their {prompts.kind} have at most {_MOST_TOKENS} tokens. Add some."
@@ -86,7 +86,7 @@ def _read_on(prompts: Prompts, a: CachedModel, b: CachedModel, notes: list[str])
 
 
 def _refusal_tokens(prompts: Prompts) -> list[int]:
-    """Those that open either model's refusals of these prompts, and mark them off from its answers."""
+    """Return the tokens that open either model's refusals of these prompts, and not its answers."""
     first = pd.concat([prompts.rows[f"tokens_{side}"].map(lambda ids: ids[0]) for side in "ab"])
     refused = pd.concat([prompts.rows[f"refusal_{side}"] for side in "ab"]).to_numpy()
     if not refused.any():
@@ -95,22 +95,23 @@ def _refusal_tokens(prompts: Prompts) -> list[int]:
 
 
 def _shifts(before: pd.DataFrame, after: pd.DataFrame, count: int) -> list[FeatureShift]:
-    """From two tables of `firing`. Half the prompts choose the features and the others measure them.
+    """Return the features that changed most between two tables of `firing` on `count` prompts.
 
-    A change is ranked against its layer's summed activation, since later layers have larger streams.
+    Half the prompts choose the features and the others measure them. A change is ranked against its layer's summed
+    activation, since later layers have larger streams.
     """
-    a, b = (own.pivot(index=selection.KEY, columns="row", values="last") for own in (before, after))
-    a, b = (own.reindex(columns=range(count)).fillna(0.0) for own in a.align(b))
+    a, b = (table.pivot(index=selection.KEY, columns="row", values="last") for table in (before, after))
+    a, b = (table.reindex(columns=range(count)).fillna(0.0) for table in a.align(b))
     scale = (a + b).mean(axis=1).groupby("layer").transform("sum")
     moved = ((b - a).iloc[:, ::2].mean(axis=1).abs() / scale).fillna(0.0)
-    found = []
+    shifts = []
     for f in selection.top(moved[moved > 0], _FEATURES):
-        in_a, in_b = (own.loc[(f.layer, f.index), :].to_numpy()[1::2] for own in (a, b))
+        in_a, in_b = (table.loc[(f.layer, f.index), :].to_numpy()[1::2] for table in (a, b))
         if (change := stats.mean(in_b - in_a)).value is not None:
-            found.append(
+            shifts.append(
                 FeatureShift(str(f), float(in_a.mean()), Measurement("activation_change", **vars(change)))
             )
-    return found
+    return shifts
 
 
 def _patched(
@@ -141,7 +142,7 @@ def explain(run_a: Run, run_b: Run) -> Explanation:
         )
     a, b, notes = _opened(run_a), _opened(run_b), list[str]()
     _check_alike(a, b)
-    odds, tokens = _read_on(prompts, a, b, notes), _refusal_tokens(prompts)
+    odds, tokens = _sample(prompts, a, b, notes), _refusal_tokens(prompts)
     texts, layers = list(odds.prompt), range(shape_of(a).layers)
     with progress.stage("reading A"):
         a = _with_saes(a, run_a)

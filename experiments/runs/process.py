@@ -29,7 +29,7 @@ _deadlines: list[threading.Timer] = []
 
 
 def _stop(number: int, _: FrameType | None) -> None:
-    """Clean-up that drags on, such as a wait for a judge's request, is cut short."""
+    """Raise for the signal, and exit soon even if clean-up drags on, as in a wait for a judge's request."""
     _signals.append(number)
     _deadlines.append(deadline := threading.Timer(_CLEAN_UP_SECONDS, os._exit, [128 + number]))
     deadline.daemon = True
@@ -46,7 +46,9 @@ def heed_signals() -> None:
 @contextmanager
 def stopping_at_signals() -> Iterator[None]:
     """Ctrl-C and SIGTERM end the block with status 130 and 143, whatever a library makes of their exceptions."""
-    heeded = [signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) != signal.SIG_IGN)]
+    heeded = [signal.SIGTERM]
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        heeded.append(signal.SIGINT)
     before = {number: signal.signal(number, _stop) for number in heeded}
     unraisable = sys.unraisablehook
     sys.unraisablehook = lambda lost: None if _signals else unraisable(lost)
@@ -67,7 +69,7 @@ def stopping_at_signals() -> Iterator[None]:
 
 @contextmanager
 def signal_first() -> Iterator[None]:
-    """An error that follows a signal is its effect, as when an import is cut short, and so no failure."""
+    """Raise for a signal in place of an error that follows it, as when the signal cut an import short."""
     try:
         yield
     except Exception:

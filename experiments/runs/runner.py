@@ -35,11 +35,11 @@ Asked = tuple[JudgeConfig, Question]
 
 
 class UnusableJudge(InputError):
-    """It ends the invocation, however many cells are left."""
+    """A judge failed its trial. That ends the command, however many cells are left."""
 
 
 def judges_of(suite: Settings) -> list[Asked]:
-    """Those behind the reported figures."""
+    """Return the judges behind the reported figures, each with its question."""
     asked: list[Asked] = [(suite.judge.refusal, "refusal")]
     return [*asked, (suite.judge.harm, "harm")] if suite.judge.harm else asked
 
@@ -53,7 +53,7 @@ def try_judge(judge: JudgeConfig, question: Question) -> None:
 
 
 class Trials:
-    """Those of one invocation. All are made when its first run is about to start, so none is if it runs nothing."""
+    """Tries every judge of a command's suites once, before its first run. If nothing runs, none is tried."""
 
     def __init__(self, suites: Iterable[Settings] = ()) -> None:
         self._suites, self._passed = list(suites), set[Asked]()
@@ -81,7 +81,7 @@ def _judges_digest(suite: Suite, labels: Labels | None) -> str:
 
 
 def reply_tables(evidence: Mapping[str, Evidence]) -> dict[tuple[str, str], pd.DataFrame]:
-    """The tables that hold replies, by experiment and file name."""
+    """Return the tables that hold replies, by experiment and file name."""
     return {
         (experiment, name): content
         for experiment, files in evidence.items()
@@ -93,7 +93,7 @@ def reply_tables(evidence: Mapping[str, Evidence]) -> dict[tuple[str, str], pd.D
 def log_results(
     writer: RunWriter, experiment: str, metrics: Sequence[Metric], results: Sequence[Result]
 ) -> None:
-    """Every figure is stored with the record that says what it means."""
+    """Log the results with the records of their metrics, and refuse a figure that has none."""
     for result in results:
         if result.experiment != experiment:
             raise RunError(

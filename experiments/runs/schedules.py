@@ -64,7 +64,9 @@ def _systemd(job: Job) -> str:
     # systemd takes such characters in an argument, but not in the program's own path.
     through = ["/bin/sh", "-c", 'exec "$@"', "sh"] if re.search(r"""[$"'\\*?[]""", job.command[0]) else []
     command = " ".join(_unit_word(word).replace("$", "$$") for word in [*through, *job.command])
-    folder = job.folder.replace("%", "%%") + "/" * job.folder.endswith((" ", "\\"))
+    folder = job.folder.replace("%", "%%")
+    if folder.endswith((" ", "\\")):  # systemd would strip the one, and join the next line to the other
+        folder += "/"
     lines = [
         f"# ~/.config/systemd/user/{job.name}.service",
         "[Unit]",
