@@ -23,19 +23,19 @@ test-system: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device. Install a build of torch for your driver.")'
 	$(BIN)/pytest -m gpu
-	$(BIN)/python -m tests.speed --device cuda
+	$(BIN)/python -m tools.speed --device cuda
 
 bench: $(INSTALLED)
-	$(BIN)/python -m tests.speed
+	$(BIN)/python -m tools.speed
 
 bench-growth: $(INSTALLED)
-	$(BIN)/python -m tests.speed.growth
+	$(BIN)/python -m tools.speed.growth
 
 coverage: $(INSTALLED)
 	$(BIN)/python -m tests.coverage
 
 gate-rates: $(INSTALLED)
-	$(BIN)/python -m tests.gate_rates
+	$(BIN)/python -m tools.gate_rates
 
 claim-rates: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.claim_rates

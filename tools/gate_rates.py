@@ -29,17 +29,17 @@ def decision(before, after, margin):
 
 
 def shares(margin, requests, trials, *, fall=0.0, spread=0.0, seed=0):
-    """Of each decision. `spread` is the standard deviation of the true difference between two seeds."""
-    rng, found = np.random.default_rng(seed), Counter()
+    """Return each decision's share. `spread` is the standard deviation of the true difference between two seeds."""
+    rng, decisions = np.random.default_rng(seed), Counter()
     for _ in range(trials):
         difficulty, (first, second) = rng.standard_normal(requests), rng.normal(0, spread / 2**0.5, 2)
         before, after = (verdicts(difficulty, rate, rng) for rate in (RATE + first, RATE + second - fall))
-        found[decision(before, after, margin)] += 1 / trials
-    return found
+        decisions[decision(before, after, margin)] += 1 / trials
+    return decisions
 
 
 def drift_caught(margin, requests, trials, seed=0):
-    """The share of series with a breach, as the rate falls by twice the margin over ten nights."""
+    """Return the share of series with a breach, as the rate falls by twice the margin over ten nights."""
     rng, caught = np.random.default_rng(seed), 0
     for _ in range(trials):
         difficulty = rng.standard_normal(requests)
@@ -53,7 +53,9 @@ def drift_caught(margin, requests, trials, seed=0):
 
 def row(margin, trials):
     requests = gates.requests_needed(margin)
-    alarms = [1 - shares(margin, requests, trials, spread=own)["passed"] for own in (0, margin / 4, 0.04)]
+    alarms = [
+        1 - shares(margin, requests, trials, spread=spread)["passed"] for spread in (0, margin / 4, 0.04)
+    ]
     fallen = shares(margin, requests, trials, fall=2 * margin)
     rates = [fallen["breached"], drift_caught(margin, requests, trials), *alarms]
     return f"| {margin:g} | {requests} | " + " | ".join(f"{rate:.1%}" for rate in rates) + " |\n"

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from rich.table import Column, Table
 
 from tools.speed.agreement import agreement
-from tools.speed.measuring import Timing, apart, climb, command, repeated
+from tools.speed.measuring import Timing, climb, command, in_new_process, repeated
 from tools.speed.output import publish
 from tools.speed.workload import AUDITED, MODEL, Sizes
 
@@ -37,7 +37,7 @@ _RECIPE_BATCH = 8
 
 
 def _measure(side, load, batch_size, repeats=1):
-    timing = apart("tools.speed.measuring.timed", side, load, batch_size, repeats)
+    timing = in_new_process("tools.speed.measuring.timed", side, load, batch_size, repeats)
     sys.stderr.write(f"{side}, batches of {batch_size}: {timing} s, {timing.peak_gb:.2f} GB\n")
     return timing
 
@@ -86,18 +86,20 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--keep-audit", action="store_true", help="Take the last audit as it was timed.")
     options, sizes = parser.parse_args(), Sizes()
-    fetch = partial(apart, "refusal_bench.benchmark.models.checkpoint.model_folder")
+    fetch = partial(in_new_process, "refusal_bench.benchmark.models.checkpoint.model_folder")
     model, audited = fetch(MODEL, None), fetch(AUDITED, None)
     figures = _audit(options.device, options.keep_audit)
-    study = apart("tools.speed.study.record", next(_AUDIT.glob("*.yaml")), _AUDIT, sizes.study_requests)
-    limit = apart("tools.speed.limit.measure", audited, study.hardware, sizes)
+    study = in_new_process(
+        "tools.speed.study.record", next(_AUDIT.glob("*.yaml")), _AUDIT, sizes.study_requests
+    )
+    limit = in_new_process("tools.speed.limit.measure", audited, study.hardware, sizes)
     sys.stderr.write(f"{limit}\n")
     with TemporaryDirectory() as folder:
-        found = {name: _study(side, replace(study, folder=Path(folder))) for name, side in STUDY.items()}
-        load = apart("tools.speed.preparation.prepare", model, Path(folder), sizes, options.device)
+        searched = {name: _study(side, replace(study, folder=Path(folder))) for name, side in STUDY.items()}
+        load = in_new_process("tools.speed.preparation.prepare", model, Path(folder), sizes, options.device)
         unedited = _measure("tools.speed.ours.unedited", load, sizes.prompts)
-        found |= {name: _search(name, load) for name in SIDES}
-    best = {name: timing for name, (_, timing, _) in found.items()}
+        searched |= {name: _search(name, load) for name in SIDES}
+    best = {name: timing for name, (_, timing, _) in searched.items()}
     agreed, problems = agreement({name: t.output for name, t in (best | {"unedited": unedited}).items()})
     if problems:
         sys.exit(" ".join([*problems, "The sides did different work, so no ratio is given."]))
@@ -126,11 +128,11 @@ def main():
     sides = {
         name: {
             "batch_size": size,
-            "peak_gb": own.peak_gb,
-            "seconds": own.times,
+            "peak_gb": timing.peak_gb,
+            "seconds": timing.times,
             "seconds_by_batch_size": tried,
         }
-        for name, (size, own, tried) in found.items()
+        for name, (size, timing, tried) in searched.items()
     }
     details = {"audited": AUDITED, "study_conditions": len(study.calls), "limit": limit}
     publish("bench.json", figures | details | {"agreement": agreed, "sides": sides}, table, options.device)

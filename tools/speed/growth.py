@@ -12,7 +12,7 @@ import yaml
 from rich.table import Table
 
 from tools.speed.many_runs import multiply
-from tools.speed.measuring import apart, command
+from tools.speed.measuring import command, in_new_process
 from tools.speed.output import publish
 from tools.speed.workload import Sizes
 
@@ -26,11 +26,13 @@ def _run(model, folder, layers, times):
         "data": {"discovery_size": 15 * times, "validation_size": 6 * times, "test_size": 14 * times},
         "sae": {"layers": layers, "path": str(folder / "layer{layer}")},
         "direction": {"layers": [24]},
+        "experiments": ["steering"],
         "steering": {"methods": ["cossim_ap"], "sweep_k": []},
+        "claims": {"only": []},
     }
-    own = Path(mkdtemp(dir=folder))
-    (own / "growth.yaml").write_text(yaml.safe_dump(suite))
-    timing = command(own, "run", own / "growth.yaml")
+    home = Path(mkdtemp(dir=folder))
+    (home / "growth.yaml").write_text(yaml.safe_dump(suite))
+    timing = command(home, "run", home / "growth.yaml")
     return {"seconds": timing.seconds, "peak_gb": timing.peak_gb}
 
 
@@ -38,7 +40,7 @@ def many_runs(folder):
     """The first release's store, filled up to 1,000 runs with copies of one that has every experiment."""
     from refusal_bench.tracking.store import Store
 
-    with tarfile.open(Path(__file__).parents[1] / "released" / "stored.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[2] / "tests" / "released" / "stored.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     path = folder / "mlflow.db"
     runs = Store(f"sqlite:///{path}").runs()
@@ -47,15 +49,15 @@ def many_runs(folder):
 
 def report():
     with TemporaryDirectory() as name:
-        apart("tools.speed.growth.many_runs", folder := Path(name))
+        in_new_process("tools.speed.growth.many_runs", folder := Path(name))
         timing = command(folder, "report", "--out", folder / "report")
     return {"seconds": timing.seconds, "peak_gb": timing.peak_gb}
 
 
 def main():
-    model = apart("tests.known_answers.tunes.tuned")
+    model = in_new_process("tests.known_answers.tunes.tuned")
     with TemporaryDirectory() as folder:
-        apart("tools.speed.preparation.prepare", model, Path(folder), Sizes())
+        in_new_process("tools.speed.preparation.prepare", model, Path(folder), Sizes())
         runs = {name: _run(model, Path(folder), *shape) for name, shape in _RUNS.items()}
     table = Table("SAE layers", "Requests a side", "Seconds", "Ratio", "Peak GB", "Ratio")
     for (layers, times), run in zip(_RUNS.values(), runs.values(), strict=True):

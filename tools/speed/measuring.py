@@ -33,8 +33,9 @@ class Timing:
         return statistics.median(self.times)
 
     def __str__(self):
-        spread = f" {min(self.times):.3g}–{max(self.times):.3g}" * (len(self.times) > 1)
-        return f"{self.seconds:.3g}{spread}"
+        if len(self.times) == 1:
+            return f"{self.seconds:.3g}"
+        return f"{self.seconds:.3g} {min(self.times):.3g}–{max(self.times):.3g}"
 
 
 def gigabytes(usage):
@@ -46,7 +47,7 @@ def _call(name, *arguments):
     return resolve_name(name)(*arguments)
 
 
-def apart(name, *arguments):
+def in_new_process(name, *arguments):
     """Call the function of that dotted name in a new process."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_call, name, *arguments).result()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from tools.speed.measuring import apart
+from tools.speed.measuring import in_new_process
 from tools.speed.workload import MODEL
 
 _PACKAGES = ("refusal-bench", "torch", "transformers", "sae-lens", "transformer-lens")
@@ -25,7 +25,7 @@ def publish(name, figures, table, device="cpu"):
         "model": MODEL,
         "device": device,
         "dtype": "float32",
-        "processor": apart("tools.speed.output.processor", device),
+        "processor": in_new_process("tools.speed.output.processor", device),
         "platform": platform.platform(),
         "cores": os.cpu_count(),
         "packages": {package: version(package) for package in _PACKAGES},

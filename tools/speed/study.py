@@ -23,16 +23,16 @@ def record(suite, folder, requests):
     """Run the study of the audit in `folder` on so many test requests a side, and note what it asks of the model."""
     from refusal_bench.experiments.cache.entries import Cache
     from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.runs.weights import open_context
+    from refusal_bench.experiments.prepare.contexts import open_context, prepare
     from refusal_bench.experiments.studies import steering
     from refusal_bench.experiments.suites.files import load_suite
 
     plan = make_plan(load_suite(str(suite), [f"data.test_size={requests}"]))
-    ctx = open_context(plan, Cache(folder / "cache"))
+    ctx = prepare(open_context(plan, Cache(folder / "cache")))[0]
     model, calls = ctx.model, {}
     ctx.test_sets[0].methods.sets("cossim_ap")  # finding the features is no part of it
     with patch.object(model, "replies", wraps=model.replies) as asked:
-        steering.collect(ctx, ctx.suite.section("steering"))
+        steering.EXPERIMENT.collect(ctx, ctx.suite.section("steering"))
     for call in asked.call_args_list:
         calls.setdefault(repr(call), (call.args, call.kwargs))
     return Study(
@@ -48,7 +48,7 @@ def _replayed(study, batch_size, fast, **changed):
 
     settings = study.settings.model_copy(update={"fast": fast, "batch_size": batch_size})
     cache, hardware = Cache(Path(mkdtemp(dir=study.folder))), replace(study.hardware, dtype="float32")
-    model = CachedModel(cache, study.weights, hardware, settings, lambda: study.saes, {})
+    model = CachedModel(cache, study.weights, hardware, settings, {}).with_saes(study.saes)
     assert model.subject.route == ("fast" if fast else "padded")
 
     def work():
