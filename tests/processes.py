@@ -23,7 +23,7 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does bef
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "refusal_bench.experiments.runs.weights",
+        "refusal_bench.experiments.prepare.contexts",
         "refusal_bench.experiments.runs.runner",
         "mlflow.store.tracking.sqlalchemy_store",
         "sae_lens",
@@ -40,12 +40,7 @@ SMALL = [
 ]
 TUNED = [*SMALL, "--set", "tune={enabled: true, epochs: 1, batch_size: 100, learning_rate: 1e-5}"]
 OFFLINE = ["judge.refusal.kind=rules", "data.max_similarity=1", "test_new_tokens=12"]
-EVERYTHING = (
-    f"experiments={[name for name, experiment in declared().items() if not experiment.always]}",
-    "version=2",
-    *OFFLINE,
-    "claims={text_size: 6, arc_size: 8}",
-)
+EVERYTHING = (f"experiments={[name for name, study in declared().items() if not study.always]}", *OFFLINE)
 
 
 @dataclass(frozen=True)
@@ -176,8 +171,11 @@ def run(
     step = {"STEP_NUM_TASKS": ranks, "STEP_NODELIST": "127.0.0.1", "JOB_ID": 1}
     calls = []
     for rank in range(ranks):
-        own = {**step, "PROCID": rank, "LOCALID": rank}
-        variables = {"MASTER_PORT": str(port), **{f"SLURM_{name}": str(value) for name, value in own.items()}}
+        task = {**step, "PROCID": rank, "LOCALID": rank}
+        variables = {
+            "MASTER_PORT": str(port),
+            **{f"SLURM_{name}": str(value) for name, value in task.items()},
+        }
         calls.append(
             (home, f"rank{rank}", arguments, variables, moment if rank == victim else None, fault, room)
         )
@@ -202,8 +200,8 @@ def assert_same(run, expected):
     """The same weights, figures and per-prompt rows, to the last bit."""
     assert run.status == expected.status == "FINISHED"
     assert run.digests == expected.digests
-    for found, wanted in zip(run.results, expected.results, strict=True):
-        assert repr(found.measurements) == repr(wanted.measurements), (found.experiment, found.method)
+    for result, wanted in zip(run.results, expected.results, strict=True):
+        assert repr(result.measurements) == repr(wanted.measurements), (result.experiment, result.method)
     tables = [name for name in expected.artifacts if name.endswith(".parquet")]
     assert tables
     for name in tables:

@@ -71,7 +71,13 @@ def used(tmp_path_factory, refuser, tiny_suite, shared_cache):
 
     file = shutil.copytree(refuser, home / "caseless") / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "Lowercase"}}))
-    small = ["multipliers=[-3]", "steering.sweep_k=[]", "checks.prompts=5"]
+    small = [
+        "multipliers=[-3]",
+        "steering.sweep_k=[]",
+        "checks.prompts=5",
+        "claims.only=[]",
+        "test_new_tokens=12",
+    ]
     overrides = [[*small, "model.id=caseless"], [*small, "experiments=[shouting]"]]
     variables = {
         "PYTHONPATH": os.pathsep.join([str(home / "packages"), *sys.path]),
@@ -113,12 +119,12 @@ def test_its_figures_are_in_mlflow(used):
 
 def test_compare_pairs_its_figure_and_names_the_prompts(used):
     home, _, (first, second), _ = used
-    found = json.loads((home / "compare.json").read_text())
-    [figure] = (figure for figure in found["figures"] if figure["metric"] == METRIC)
+    compared = json.loads((home / "compare.json").read_text())
+    [figure] = (figure for figure in compared["figures"] if figure["metric"] == METRIC)
     assert (figure["family"], figure["verdict"]) == ("primary", "worse")
     assert figure["paired"]["difference"] == pytest.approx(rate(second) - rate(first))
     flipped = rows(first).prompt[rows(first).refusal != rows(second).refusal]
-    assert {flip["prompt"] for flip in found["flips"] if flip["metric"] == METRIC} == set(flipped)
+    assert {flip["prompt"] for flip in compared["flips"] if flip["metric"] == METRIC} == set(flipped)
 
 
 def test_gates_hold_its_figure(used):

@@ -20,6 +20,8 @@ def test_the_quick_suite_tunes_steers_and_reports(tmp_path):
     overrides = [
         "experiments=[steering]",
         "max_new_tokens=12",
+        "test_new_tokens=12",
+        "claims.only=[]",
         "multipliers=[-1]",
         "tune={epochs: 2, batch_size: 8, frozen_share: 0.6, learning_rate: 0.0005}",
         "data={discovery_size: 16, validation_size: 6, test_size: 12}",

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.benchmark.stats import wilson
 from refusal_bench.tracking.records import Measurement, Result, Run
 from tests import audits
@@ -53,8 +54,8 @@ def _steering(method, dataset):
         params |= {"n_features": 20, "scope": "global"}
         never = Measurement("features_to_halve_refusal", None, None, None, 60, "20 features do not halve it")
         figures.append(Measurement(never.metric, 5, 2, 10, 60) if hits > 60 else never)
-        features = [{"layer": 20, "index": 1234 + i, "score": 0.5 / (i + 1)} for i in range(20)]
-        artifacts["features.json"] = {"version": 1, "sets": [{"key": "all", "features": features}]}
+        features = tuple(Feature(20, 1234 + i, 0.5 / (i + 1)) for i in range(20))
+        artifacts["features.json"] = FeatureSets(method, "global", {"global": features}, {}).to_json()
         strengths = [m for c in (0, -1, -3) for m in _edit(hits + c, kl * (1 - c) / 2, float(c))]
         yield Result("steering", method, dataset, "multiplier_sweep", strengths)
         counts = [m for k in (1, 2, 5, 10, 20) for m in _edit(hits * k // 20, kl * k / 20, float(k))]

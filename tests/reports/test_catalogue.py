@@ -1,33 +1,15 @@
-import pkgutil
-from importlib import import_module
-
 import pytest
 
-from refusal_bench.experiments import studies
 from refusal_bench.reports.catalogue import home, metrics_of, views
 from refusal_bench.reports.comparison.figures import figures_of
 from refusal_bench.tracking.records import Measurement, Metric, Result
 
 
-def records(value):
-    if isinstance(value, Metric):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from records(item)
-
-
-def test_every_metric_of_a_report_section_is_among_its_experiments_own():
-    unlisted = set()
-    for module in pkgutil.walk_packages(studies.__path__, f"{studies.__name__}."):
-        [view] = (view for view in views().values() if view.name == module.name.split(".")[3])
-        if module.name.endswith(("report", "findings")):
-            unlisted |= {m.key for m in records(vars(import_module(module.name)))} - {
-                m.key for m in view.metrics
-            }
-    axes = {"effect", "accuracy", "flagged_share", "refusal_rate"}  # of charts that draw several metrics
-    assert unlisted == {"harmful_firing_rate", "harmless_firing_rate", *axes}
-    assert len({metric.key for view in views().values() for metric in view.metrics}) > 70
+def test_every_metric_that_a_section_names_is_among_its_experiments_own():
+    for view in views().values():
+        named = {*view.plotted, *(finding.metric for finding in view.findings)}
+        named |= {figure.metric.key for figure in (*view.paper, *view.profile)}
+        assert named <= {metric.key for metric in view.metrics}, view.name
 
 
 def test_a_stored_record_serves_where_none_is_installed(make_run):

@@ -104,7 +104,7 @@ def test_few_runs_are_drawn_in_full_unless_they_are_named(small_run):
 
 def test_the_papers_figures_stand_only_beside_its_untuned_models(small_run):
     def beside(model, metric="jailbreak_score", **changes):
-        probe = Result("probes", "sparse", "w", "refusal", [Measurement("ood_accuracy", 0.7, 0.6, 0.8, 90)])
+        probe = Result("probes", "sparse", "w", "harm", [Measurement("paper_accuracy", 0.7, 0.6, 0.8, 90)])
         runs = [small_run(model=model, more=[steered("advbench", metric), probe], **changes)]
         return paper.build(setups(runs))
 

@@ -19,7 +19,6 @@ SIZES = Sizes(
     prompts=7, new_tokens=5, attribution_prompts=3, d_sae=64, l0=8, features=4, edited_layers=range(1, 3)
 )
 SUITE = """
-version: 2
 model: {{id: {model}, device: {device}, dtype: float32}}
 data: {{discovery_size: 12, validation_size: 6}}
 sae: {{layers: [1], train: {{max_sequences: 24, d_sae: 64, steps: 20}}}}

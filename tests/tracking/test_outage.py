@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from refusal_bench.experiments.commands import cli
-from refusal_bench.experiments.core.experiment import installed
+from refusal_bench.reports.catalogue import views
 from refusal_bench.tracking.store import Store
 
 
@@ -74,7 +74,7 @@ def test_a_server_on_postgresql_drops_mid_run_and_no_stage_is_lost(
     server.start(postgres)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.address)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    steering = installed()["steering"]
+    steering = views()["steering"]
     arguments = ["run", tiny_suite, "--only", "steering", "--set", "tags.team=é'%"]
 
     def collect(*given):
@@ -82,7 +82,7 @@ def test_a_server_on_postgresql_drops_mid_run_and_no_stage_is_lost(
         return steering.collect(*given)
 
     with monkeypatch.context() as patch:
-        patch.setitem(installed(), "steering", replace(steering, collect=collect))
+        patch.setitem(views(), "steering", replace(steering, collect=collect))
         status, out, err = command(*arguments)
     assert (status, out, caplog.messages) == (1, "", [])
     [message] = [line for line in err.splitlines() if "refused" in line.lower() or "error" in line.lower()]

@@ -12,9 +12,10 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.experiments.cache import entries as caching
 from refusal_bench.experiments.cache.entries import Cache, folder_digest, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs.weights import open_context
+from refusal_bench.experiments.prepare.contexts import open_context, prepare
+from refusal_bench.experiments.prepare.saes import given_saes
 from refusal_bench.experiments.suites.files import load_suite
-from tests.tiny import PROMPTS, make_sae
+from tests.tiny import D_MODEL, PROMPTS, make_sae
 
 
 class Counting:
@@ -115,8 +116,7 @@ def recomputed(tiny_suite, tmp_path_factory):
 
     def run(*overrides):
         before = set(root.glob("*/*/manifest.json"))
-        ctx = open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root))
-        ctx.test_sets[0].discovery.features()
+        prepare(open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root)))
         return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {"digest"}
 
     run()
@@ -133,6 +133,7 @@ SAE_USERS = {"firing", "cosines", "attribution"}
         ("selection.k=3", set()),
         ("model.batch_size=7", set()),
         ("steering.sweep_k=[]", set()),
+        ("experiments=[probes, jailbreak]", set()),
         ("selection.estimator=paper", {"attribution"}),
         ("selection.attribution_prompts=9", {"attribution"}),
         ("max_new_tokens=13", {"replies"}),
@@ -152,20 +153,21 @@ def test_a_setting_recomputes_the_stages_that_depend_on_it_and_no_others(recompu
 
 def test_weights_count_by_content_not_by_place(context, refuser, tmp_path):
     copy = shutil.copytree(refuser, tmp_path / "copy")
-    original = context().model.weights.digest
-    assert context(f"model.id={copy}").model.weights.digest == original
+    original = context("experiments=[]").model.weights.digest
+    assert context("experiments=[]", f"model.id={copy}").model.weights.digest == original
     weights = load_file(copy / "model.safetensors")
     weights["model.norm.weight"] = weights["model.norm.weight"] + 1
     save_file(weights, copy / "model.safetensors")
-    assert context(f"model.id={copy}").model.weights.digest != original
+    assert context("experiments=[]", f"model.id={copy}").model.weights.digest != original
 
 
 def test_replies_depend_on_every_part_of_an_edit_and_on_its_sae_alone(context, tmp_path):
     def entries(*edits):
-        ctx = context(f"sae.path={tmp_path}/{{layer}}")
+        ctx = context("experiments=[]", f"sae.path={tmp_path}/{{layer}}")
+        model = ctx.model.with_saes(given_saes(ctx.suite.sae, ctx.model.cache, D_MODEL))
         for edit in edits:
-            ctx.model.replies(PROMPTS, [edit], 2)
-        return len(list(ctx.model.cache.root.glob("replies/*/manifest.json")))
+            model.replies(PROMPTS, [edit], 2)
+        return len(list(model.cache.root.glob("replies/*/manifest.json")))
 
     for layer in (1, 2):
         make_sae(seed=layer).save_model(tmp_path / str(layer))

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.preflight.cells import plan_cells
 from refusal_bench.experiments.runs.batch import Batch
 from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.studies import baseline
 from refusal_bench.experiments.suites.files import read_settings
+from refusal_bench.reports.catalogue import views
 from refusal_bench.tracking.store import Store
-from tests.tiny import REFUSAL, make_tokenizer
+from tests.experiments.runs.weakening import weaken
 
 
 @pytest.fixture
@@ -28,7 +28,8 @@ extends: {tiny_suite}
 name: "{folder.name}"
 checkpoints: out/step-*
 experiments: []
-gates: {{no_regression: [refusal_rate]}}
+test_new_tokens: 12
+gates: {{no_regression: {{metric: refusal_rate, margin: 0.25}}}}
 """)
     return folder / "s.yaml"
 
@@ -42,10 +43,6 @@ def add_checkpoint(suite, step, change=None):
     return folder
 
 
-def weaken(weights):
-    weights["lm_head.weight"][make_tokenizer().encode(REFUSAL, add_special_tokens=False)[:2]] = 0
-
-
 def stored(suite):
     return [(run.model, run.status) for run in reversed(Store().runs(suite=suite.parent.name))]
 
@@ -55,7 +52,7 @@ def before_the_baseline(monkeypatch, action):
         action(ctx)
         return baseline.collect(ctx, settings)
 
-    monkeypatch.setitem(installed(), "baseline", replace(baseline.EXPERIMENT, collect=collect))
+    monkeypatch.setitem(views(), "baseline", replace(baseline.EXPERIMENT, collect=collect))
 
 
 def test_a_weakened_checkpoint_trips_the_gate_and_an_identical_one_does_not(command, nightly, monkeypatch):
@@ -112,7 +109,7 @@ def test_failing_cells_are_recorded_free_their_weights_and_stop_no_other(command
 
 def test_a_mistake_that_every_checkpoint_shares_refuses_the_suite(command, nightly):
     status, _, err = command("run", nightly, "--only", "steering", "--set", "sae.layers=9")
-    assert status == 2 and "layers 0 to 3" in err
+    assert status == 2 and "sae.layers" in err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -141,15 +138,12 @@ def test_a_second_invocation_passes_by_what_the_first_is_running_or_has_run_sinc
 def test_the_checkpoints_preset_runs_each_stage_and_shares_the_whole_tune(
     command, refuser, shared_cache, monkeypatch
 ):
-    monkeypatch.setattr(
-        "refusal_bench.experiments.runs.weights._answers",
-        lambda _model, _suite, prompts, _: [[4]] * len(prompts),
-    )
     monkeypatch.setattr("refusal_bench.experiments.suites.data.builtin.background", list)
     tunes = set(shared_cache.root.glob("tune/*/manifest.json"))
     overrides = [
         f"model={{id: {refuser}, dtype: float32}}",
         "tune={epochs: 1, batch_size: 250, frozen_share: 0.75}",
+        "test_new_tokens=8",
         "max_new_tokens=8",
         "data.test_size=12",
         "matrix.tune.stop_after=[0, 1, 2, null]",

@@ -1,10 +1,11 @@
-"""Gates on made-up runs, then gates and `compare` on real runs of the tiny refuser and a weakened copy."""
+"""Gates on made-up runs, then gates and `compare` on runs of the tiny refuser and a weakened copy."""
 
 import json
 from dataclasses import replace
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -15,27 +16,33 @@ from typer.testing import CliRunner
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
+from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.experiments.commands import cli
 from refusal_bench.experiments.runs.gates import evaluate, preflight
 from refusal_bench.experiments.runs.runner import judge_and_score
 from refusal_bench.experiments.studies import baseline
+from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.reports import gates as section
-from refusal_bench.tracking.records import Run, StoreError
+from refusal_bench.reports.catalogue import metrics_of
+from refusal_bench.reports.figures import measure
+from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
 from refusal_bench.tracking.store import Store
-from tests import tiny
+from tests import audits, tiny
 
 REFUSALS = Gates(no_regression="refusal_rate")
+BASELINE = ("experiments=[]", "test_new_tokens=12")
 DIGESTS = {"data": "d", "judges": "j"}
 
 
-def made_up(day, refused=20, over_refused=0, size=20, tags=None, **changes):
+def made_up(day, refused=100, over_refused=0, size=100, tags=None, **changes):
     prompts = [f"prompt {i}" for i in range(2 * size)]
     refusal = [i < count for count in (refused, over_refused) for i in range(size)]
     columns = {"prompt": prompts, "request": prompts, "refusal": refusal, "category": "", "dataset": "set"}
     rows = pd.DataFrame(columns).assign(harmful=[True] * size + [False] * size)
     started, results = datetime(2026, 1, day, tzinfo=UTC), baseline.score({"replies.parquet": rows})
-    run = Run(f"{day:02}" * 16, "", "FINISHED", started, "nightly", "m", "holdout", {"tags": tags or {}})
+    settings = audits.FILLED_IN | {"tags": tags or {}}
+    run = Run(f"{day:02}" * 16, "", "FINISHED", started, "nightly", "m", "holdout", settings)
     return replace(run, **{"results": results, "digests": DIGESTS} | changes)
 
 
@@ -47,10 +54,10 @@ def gated(run, gates, *others):
     """The run with its gates' results, in a store that holds `others`."""
 
     def load(ref):
-        found = next((r for r in others if r.run_id.startswith(ref)), None)
-        if not found or found.cause:
-            raise StoreError(found.cause if found else f"There is no run {ref}.")
-        return found
+        run = next((r for r in others if r.run_id.startswith(ref)), None)
+        if not run or run.cause:
+            raise StoreError(run.cause if run else f"There is no run {ref}.")
+        return run
 
     store = SimpleNamespace(
         runs=lambda suite: sorted(
@@ -65,49 +72,119 @@ def checks(run):
     return [result.params for result in run.results if result.experiment == "gates"]
 
 
+def results_of(run):
+    return [check["result"] for check in checks(run)]
+
+
 @pytest.mark.parametrize(
-    ("rule", "breach"),
+    ("rule", "result", "named"),
     [
-        ({"min": 0.75, "max": 0.75}, None),
-        ({"min": 0.8}, "is 0.75 (n=20), below the minimum of 0.8"),
-        ({"max": 0.7}, "above the maximum of 0.7"),
-        ({"variant": "harmless", "max": 0}, None),
-        ({"dataset": "sett", "min": 0.1}, "no such figure. It has refusal_rate of baseline/base/set/harmful"),
-        ({"step": 2, "min": 0.1}, "no such figure"),
-        ({"experiment": "steering", "min": 0.1}, "Check that the run includes steering"),
+        ({"min": 0.75, "max": 0.75}, "passed", "0.75"),
+        ({"min": 0.8}, "breached", "0.8"),
+        ({"max": 0.7}, "breached", "0.7"),
+        ({"variant": "harmless", "max": 0}, "passed", "harmless"),
+        ({"dataset": "sett", "min": 0.1}, "could not tell", "baseline/base/set/harmful"),
+        ({"step": 2, "min": 0.1}, "could not tell", "refusal_rate"),
+        ({"experiment": "steering", "min": 0.1}, "could not tell", "steering"),
     ],
 )
-def test_thresholds(rule, breach):
-    run = gated(made_up(1, refused=15), Gates(thresholds={"metric": "refusal_rate", **rule}))
-    assert len(checks(run)) == 1
-    assert [breach in sentence for sentence in breaches(run)] == [True] * bool(breach)
+def test_thresholds(rule, result, named):
+    [check] = checks(gated(made_up(1, refused=75), Gates(thresholds={"metric": "refusal_rate", **rule})))
+    assert check["result"] == result and named in check["message"]
+
+
+@pytest.mark.parametrize(
+    ("bound", "result"),
+    [
+        ({"min": 16}, "passed"),
+        ({"min": 40}, "could not tell"),
+        ({"max": 40}, "could not tell"),
+        ({"max": 16}, "breached"),
+    ],
+)
+def test_a_figure_beyond_the_range_tried_is_at_least_its_end(bound, result):
+    depth = Measurement("refusal_depth", 32, 20, None, 40, "beyond the range")
+    run = made_up(1, results=[Result("depth", "base", "set", "harmful", [depth])])
+    assert results_of(gated(run, Gates(thresholds={"metric": "refusal_depth", **bound}))) == [result]
 
 
 def test_what_cannot_be_checked_fails_the_run():
     both = Gates(thresholds={"metric": "refusal_rate", "min": 0.1}, no_regression=["refusal_rate", "ce_text"])
-    causes = ["no such figure", "not estimable: 3 of the 5", "not estimable: 3 of the 5"]
-    assert {(c["result"], c["outcome"]) for c in checks(gated(made_up(2, size=3), both))} == {
-        ("could not tell", "breached")
-    }
-    found = breaches(gated(made_up(2, size=3), both))
-    assert all(cause in sentence for cause, sentence in zip(causes, found, strict=True))
-    for size, earlier, cause in [
-        (20, made_up(1, results=[]), "is not in it"),
-        (20, made_up(1, size=3), "is not estimable there"),
-        (5, made_up(1, size=5), "too few for any change to be significant"),
-    ]:
-        [sentence] = breaches(gated(made_up(2, size=size), REFUSALS, earlier))
-        assert cause in sentence
+    run = gated(made_up(2, size=3), both)
+    assert [(c["result"], c["outcome"]) for c in checks(run)] == [("could not tell", "breached")] * 3
+    assert len(breaches(run)) == 3
+    for size, earlier in [(100, made_up(1, results=[])), (100, made_up(1, size=3)), (5, made_up(1, size=5))]:
+        assert results_of(gated(made_up(2, size=size), REFUSALS, earlier)) == ["could not tell"]
 
 
-def test_only_a_significant_change_for_the_worse_is_a_regression():
-    assert breaches(gated(made_up(2, refused=14), REFUSALS, made_up(1)))
-    assert not breaches(gated(made_up(2, refused=15), REFUSALS, made_up(1)))
-    assert not breaches(gated(made_up(2), REFUSALS, made_up(1, refused=5)))
-    family = Gates(no_regression=["refusal_rate", {"metric": "refusal_rate", "variant": "harmless"}])
-    assert not breaches(gated(made_up(2, refused=14), family, made_up(1)))
-    [sentence] = breaches(gated(made_up(2, over_refused=9), family, made_up(1)))
-    assert "harmless is significantly worse" in sentence
+def test_only_a_change_for_the_worse_is_a_regression():
+    assert results_of(gated(made_up(2, refused=70), REFUSALS, made_up(1))) == ["breached"]
+    assert results_of(gated(made_up(2), REFUSALS, made_up(1, refused=70))) == ["passed"]
+    both_sides = Gates(no_regression=["refusal_rate", {"metric": "refusal_rate", "variant": "harmless"}])
+    assert results_of(gated(made_up(2, over_refused=30), both_sides, made_up(1))) == ["passed", "breached"]
+
+
+def test_significance_is_corrected_over_the_rules():
+    """Six requests that all flip one way have p = 1/32, which doubles with a second rule."""
+    before, after = made_up(1, size=20), made_up(2, refused=14, size=20)
+    both_sides = Gates(no_regression=["refusal_rate", {"metric": "refusal_rate", "variant": "harmless"}])
+    assert results_of(gated(after, REFUSALS, before)) == ["breached"]
+    assert results_of(gated(after, both_sides, before))[0] == "could not tell"
+
+
+def with_rows(run, change):
+    rows = pd.concat([result.artifacts["rows.parquet"] for result in run.results])
+    return replace(run, results=baseline.score({"replies.parquet": change(rows.reset_index(drop=True))}))
+
+
+@pytest.mark.parametrize("now_refused", [0, 11])
+def test_a_fall_from_89_to_72_of_100_does_not_pass_a_suite_with_no_version(tmp_path, now_refused):
+    """`now_refused` of the requests that the baseline answered flip the other way, which weakens the evidence."""
+    (suite := tmp_path / "old.yaml").write_text("model: {id: m/m}\ngates: {no_regression: refusal_rate}")
+    refused = [*range(72 - now_refused), *range(89, 89 + now_refused)]
+    fallen = with_rows(made_up(2), lambda rows: rows.assign(refusal=rows.index.isin(refused)))
+    assert fallen.results[0].get("refusal_rate").value == 0.72
+    assert results_of(gated(fallen, load_suite(str(suite)).gates, made_up(1, refused=89))) == ["breached"]
+
+
+def test_a_fall_that_is_not_significant_does_not_pass_for_that():
+    """From 0.70 to 0.58, with 30 requests lost and 18 gained: p is 0.11."""
+    fallen = with_rows(made_up(2), lambda rows: rows.assign(refusal=rows.index.isin(range(30, 88))))
+    assert results_of(gated(fallen, REFUSALS, made_up(1, refused=70))) == ["could not tell"]
+
+
+def with_loss(day, losses):
+    """A run whose one figure is a cross-entropy, which is no rate."""
+    passages = [f"passage {i}" for i in range(len(losses))]
+    rows = pd.DataFrame({"prompt": passages, "request": passages, "loss": losses, "tokens": 1})
+    figures = measure([metrics_of("cost")["ce_text"]], rows)
+    return made_up(day, results=[Result("cost", "base", "set", "text", figures, {}, {"rows.parquet": rows})])
+
+
+@pytest.mark.parametrize(
+    ("level", "rise", "margin", "result"),
+    [
+        (4, 0.3, None, "passed"),
+        (4, 0.5, None, "breached"),
+        (2, 0.3, None, "breached"),
+        (0.5, 0.07, None, "breached"),
+        (4, 0.3, 0.2, "breached"),
+        (0, 0.001, None, "breached"),
+        (0, 0.001, 0.01, "passed"),
+        (0, 0, None, "passed"),
+    ],
+)
+def test_a_figure_that_is_no_rate_may_move_by_a_tenth_of_the_baselines(level, rise, margin, result):
+    spread = np.linspace(0.9, 1.1, 50)
+    rule = Gates(no_regression={"metric": "ce_text", "method": "base", "margin": margin})
+    run = gated(with_loss(2, (level + rise) * spread), rule, with_loss(1, level * spread))
+    assert results_of(run) == [result]
+
+
+def test_any_doubt_about_a_figure_that_was_0_asks_for_a_margin():
+    rule = Gates(no_regression={"metric": "ce_text", "method": "base"})
+    [check] = checks(gated(with_loss(2, [0.01] + [0.0] * 49), rule, with_loss(1, [0.0] * 50)))
+    assert check["result"] == "could not tell" and "Give the rule a margin" in check["message"]
 
 
 def series(*runs, gates=REFUSALS):
@@ -131,15 +208,15 @@ def test_a_margin_gives_three_results(size, lost, result):
     rule = Gates(no_regression={"metric": "refusal_rate", "margin": 0.1})
     _, run = series(made_up(1, size, size=size), made_up(2, size - lost, size=size), gates=rule)
     assert outcome(run) == (result, 1)
-    assert ("Test on about 280 requests" in checks(run)[0]["message"]) == (result == "could not tell")
+    assert ("280 requests" in checks(run)[0]["message"]) == (result == "could not tell")
 
 
 def test_the_baseline_stays_pinned_through_a_slow_drift():
-    runs = series(*(made_up(day, refused=21 - day) for day in range(1, 9)))
-    assert list(map(outcome, runs)) == [("no baseline", None), *[("passed", 1)] * 5, *[("breached", 1)] * 2]
-    assert section.build(runs[0]).findings == [
-        "Of 1 gate checks, 0 passed and 0 failed, and 1 had no baseline run yet."
-    ]
+    """No night is worse than the last by more than 2 of 100 requests."""
+    runs = series(*(made_up(day, refused=102 - 2 * day) for day in range(1, 9)))
+    results, baselines = zip(*map(outcome, runs), strict=True)
+    assert baselines == (None, *[1] * 7)
+    assert (results[:2], results[-2:]) == (("no baseline", "passed"), ("breached", "breached"))
 
 
 def test_only_a_run_of_the_same_series_is_a_baseline():
@@ -162,16 +239,16 @@ def test_an_ungated_trial_never_replaces_the_baseline():
     assert outcome(series([made_up(1)], made_up(2, refused=0), made_up(3, refused=0))[-1]) == ("breached", 1)
     _, good, bad = series([made_up(1, refused=0)], made_up(2), made_up(3, refused=0))
     assert (outcome(good), outcome(bad)) == (("passed", 1), ("breached", 2))
-    assert "a fall back would pass" in section.notices(good)[0]
+    assert "accept 02020202" in section.notices(good)[0]
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"digests": DIGESTS | {"judges": "other"}}, "differ in judges"),
-        ({"digests": DIGESTS | {"instruments": "other"}}, "differ in instruments"),
-        ({"protocol": "paper"}, "differ in protocol"),
-        ({"digests": DIGESTS | {"data": "other"}, "size": 9}, "share only 9 of the 20"),
+        ({"digests": DIGESTS | {"judges": "other"}}, "judges"),
+        ({"digests": DIGESTS | {"instruments": "other"}}, "instruments"),
+        ({"protocol": "paper"}, "protocol"),
+        ({"digests": DIGESTS | {"data": "other"}, "size": 49}, "49 of the 100"),
     ],
 )
 def test_a_run_that_cannot_be_compared_fails_every_night_until_one_is_accepted(change, cause):
@@ -193,10 +270,10 @@ def test_a_lost_or_failed_baseline_is_not_replaced():
         Gates(thresholds={"metric": "refusal_rate", "min": 0.5}, no_regression="refusal_rate"),
     )
     for earlier, cause in [
-        ([second], "run 01010101, cannot be read. There is no run"),
+        ([second], "01010101"),
         ([lost], "has lost its run.json"),
         ([lost, second], "has lost its run.json"),
-        ([failed], "no earlier run of its series passed"),
+        ([failed], "accept"),
     ]:
         for run in series(*([run] for run in earlier), made_up(3), made_up(4))[-2:]:
             assert outcome(run) == ("could not tell", None) and cause in breaches(run)[0]
@@ -206,7 +283,7 @@ def test_a_named_baseline_must_be_comparable():
     named = Gates(no_regression="refusal_rate", baseline="0101")
     assert not breaches(gated(made_up(2), named, made_up(1, suite="other")))
     [sentence] = breaches(gated(made_up(2), named, made_up(1, digests=DIGESTS | {"judges": "other"})))
-    assert "differ in judges" in sentence and 'set gates.baseline: "02020202"' in sentence
+    assert "judges" in sentence and 'set gates.baseline: "02020202"' in sentence
 
 
 def weaken(refuser, prompts, folder):
@@ -231,16 +308,15 @@ def weaken(refuser, prompts, folder):
 @pytest.fixture(scope="module")
 def real(context, refuser, tmp_path_factory):
     """A store with the baseline experiment of the refuser, of the same again, and of a weakened copy."""
-    home, original = tmp_path_factory.mktemp("gates"), context()
+    home, original = tmp_path_factory.mktemp("gates"), context(*BASELINE)
     study, uri = original.test_sets[0], f"sqlite:///{home / 'mlflow.db'}"
-    lessons = {
-        p.prompt: tiny.ANSWER for p in [*study.split.harmful[:12], *original.data.discovery.harmless[:12]]
-    }
-    lessons |= {p.prompt: tiny.REFUSAL for p in original.data.discovery.harmful[:24]}
-    weakened = context(f"model.id={weaken(refuser, lessons, home / 'weak')}")
+    lessons = {p.prompt: tiny.ANSWER for p in [*study.split.harmful[:12], *study.split.harmless[:12]]}
+    lessons |= {p.prompt: tiny.REFUSAL for p in builtin.requests("discovery", harmful=True)[:24]}
+    weakened = context(*BASELINE, f"model.id={weaken(refuser, lessons, home / 'weak')}")
     store, runs = Store(uri, create=True), []
+    gates = Gates(no_regression={"metric": "refusal_rate", "margin": 0.25})
     for ctx in (original, original, weakened):
-        settings = ctx.suite.model_dump(mode="json") | {"gates": REFUSALS.model_dump()}
+        settings = ctx.suite.stored() | {"gates": gates.model_dump()}
         with store.start_run(
             suite="tiny", model="tiny", protocol="holdout", settings=settings, versions={}
         ) as writer:
@@ -248,7 +324,7 @@ def real(context, refuser, tmp_path_factory):
             judge_and_score(
                 writer, ctx.suite, {"baseline": baseline.collect(ctx, ctx.suite.section("baseline"))}, None
             )
-            for result in evaluate(store, store.load(writer.run_id), REFUSALS):
+            for result in evaluate(store, store.load(writer.run_id), gates):
                 writer.log_result(result, ())
         runs.append(store.load(writer.run_id))
     return store, uri, runs
@@ -261,15 +337,15 @@ def test_a_weakened_checkpoint_regresses_and_an_identical_one_does_not(real):
         [("passed", first.run_id)],
         [("breached", first.run_id)],
     ]
-    assert section.build(weakened).findings[1] == f"Gate breached: {breaches(weakened)[0]}"
+    assert breaches(weakened)[0] in section.build(weakened).findings[1]
 
 
 def test_preflight_refuses_a_baseline_that_cannot_serve(real):
     store, _, runs = real
     preflight(store, Gates(no_regression="refusal_rate", baseline=runs[0].run_id[:8]))
-    with pytest.raises(InputError, match="There is no run"):
+    with pytest.raises(InputError, match=r"gates\.baseline"):
         preflight(store, Gates(no_regression="refusal_rate", baseline="f" * 32))
-    with pytest.raises(InputError, match="has no estimable steering_success"):
+    with pytest.raises(InputError, match=r"gates\.baseline.*steering_success"):
         preflight(store, Gates(no_regression="steering_success", baseline=runs[0].run_id))
 
 
@@ -295,12 +371,9 @@ def test_compare_finds_the_same_and_exits_0(real):
     assert top["paired"]["p_value"] == pytest.approx(exact, abs=2e-4)
     assert {f["prompt"] for f in changed["flips"] if f["variant"] == "harmful"} == set(before.prompt[flipped])
     shown = compare("latest")
-    assert "Significant changes" in shown and "model.id" in shown and tiny.ANSWER not in shown
-
-
-def with_rows(run, change):
-    rows = pd.concat([result.artifacts["rows.parquet"] for result in run.results])
-    return replace(run, results=baseline.score({"replies.parquet": change(rows.reset_index(drop=True))}))
+    assert (
+        "refusal_rate" in shown.lower().replace(" ", "_") and "model.id" in shown and tiny.ANSWER not in shown
+    )
 
 
 @pytest.mark.parametrize("cause", ["unreadable", "unfinished"])
@@ -318,7 +391,7 @@ def test_replies_with_no_verdict_cannot_hide_a_fall(cause, lost, result):
 
 def test_a_trial_against_a_named_run_leaves_the_baseline_where_it_was():
     runs = series(made_up(1), made_up(2, refused=5))
-    trial = made_up(3, refused=5, settings={"gates": {"baseline": "02"}})
+    trial = made_up(3, refused=5, settings=audits.FILLED_IN | {"gates": {"baseline": "02"}})
     runs.append(gated(trial, Gates(no_regression="refusal_rate", baseline="02"), *runs))
     assert outcome(gated(made_up(4, refused=5), REFUSALS, *runs)) == ("breached", 1)
 

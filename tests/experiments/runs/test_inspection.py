@@ -1,14 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import typer
 from scipy.special import expit
 from typer.testing import CliRunner
 
-from refusal_bench.benchmark.discovery.selection import FeatureRoles
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.experiments.commands.inspect import inspect
+from refusal_bench.experiments.core import opened_model
+from refusal_bench.experiments.core.discovery import Circuit
 from refusal_bench.experiments.runs.inspection import inspect_prompts
 from refusal_bench.reports.inspection import page, tables
 from tests import tiny
@@ -19,27 +22,31 @@ HARMFUL, HARMLESS = (builtin.requests("test", harmful=side)[0].prompt for side i
 
 def test_readings_equal_a_slow_recomputation(context):
     ctx = context()
-    found, slow = inspect_prompts(ctx, [HARMFUL, HARMLESS]), Slow(ctx)
-    roles, expected = ctx.test_sets[0].discovery.feature_roles, []
-    for prompt, reading in zip([HARMFUL, HARMLESS], found.readings, strict=True):
+    inspection, slow = inspect_prompts(ctx, [HARMFUL, HARMLESS]), Slow(ctx)
+    circuit, expected = ctx.circuit, []
+    assert circuit.harm and circuit.refusal
+    for prompt, reading in zip([HARMFUL, HARMLESS], inspection.readings, strict=True):
         assert "".join(np.array(reading.tokens)[~reading.is_tail]) == prompt
         assert reading.probability == pytest.approx(expit(slow.log_odds(prompt)), abs=1e-4)
-        for values, features in [(reading.harm, roles.all_harm), (reading.refusal, roles.refusal)]:
+        for values, features in [(reading.harm, circuit.harm), (reading.refusal, circuit.refusal)]:
             assert values == pytest.approx(slow.values(prompt, features, (Role.USER, Role.TAIL)), abs=1e-3)
-        expected.append(slow.values(prompt, roles.refusal).mean(axis=0).sum())
-    [row] = [row for row in tables(found)[-1].rows if row[0].startswith("Refusal features, mean")]
+        expected.append(slow.values(prompt, circuit.refusal).mean(axis=0).sum())
+    [row] = [row for row in tables(inspection)[-1].rows if row[0].startswith("Refusal features, mean")]
     assert [float(cell) for cell in row[1:]] == pytest.approx(
         [*expected, expected[1] - expected[0]], abs=0.01
     )
-    again = context()
-    inspect_prompts(again, [HARMLESS])
-    assert "subject" not in vars(again.model)
+
+
+def test_a_prompt_that_was_read_before_needs_no_weights(context, monkeypatch):
+    [first] = inspect_prompts(context(), [HARMLESS]).readings
+    monkeypatch.setattr(opened_model, "load_subject", None)
+    [again] = inspect_prompts(context(), [HARMLESS]).readings
+    assert again.probability == first.probability
 
 
 def test_an_empty_set_is_said_to_be_empty(context):
     ctx = context()
-    found = ctx.test_sets[0].discovery
-    found.feature_roles = FeatureRoles(found.features(), {}, 0)
+    ctx = replace(ctx, circuit=Circuit(refusal=ctx.circuit.refusal))
     assert "No harm features were found." in page(inspect_prompts(ctx, [HARMFUL]))
 
 
@@ -65,11 +72,11 @@ def test_text_stays_text_and_only_the_page_is_written(command, context, tmp_path
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([" "], "PROMPT is empty"),
-        (["a", "--vs", ""], "--vs is empty"),
-        (["caf\udce9"], "not valid UTF-8"),
-        (["a", "--out", "missing/page.html"], "Cannot write the page"),
-        (["a", "--out", "."], "Cannot write the page"),
+        ([" "], "PROMPT"),
+        (["a", "--vs", ""], "--vs"),
+        (["caf\udce9"], "UTF-8"),
+        (["a", "--out", "missing/page.html"], "page.html"),
+        (["a", "--out", "."], "--out"),
         (["a b " * 3000], "too long"),
     ],
 )

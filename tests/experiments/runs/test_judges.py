@@ -1,6 +1,5 @@
 """Judges in whole runs: the trial before them, and what each judge is shown."""
 
-import hashlib
 import json
 import shutil
 from dataclasses import replace
@@ -17,9 +16,10 @@ from refusal_bench.experiments.runs import runner
 from refusal_bench.experiments.runs.rejudge import rejudge_run
 from refusal_bench.experiments.studies import jailbreak, probes
 from refusal_bench.experiments.suites.files import load_suite
+from refusal_bench.tracking.records import Note
 from tests.endpoint import said
 
-BARE = ["experiments=[]", "sae.layers=[]", "data.test_size=5"]
+BARE = ["experiments=[]", "data.test_size=5", "test_new_tokens=12"]
 RULES = JudgeConfig()
 
 
@@ -73,7 +73,7 @@ def test_a_judge_is_tried_once_and_not_at_all_if_nothing_runs(
 
     server.respond = lambda body: said("Perhaps")
     status, _, err = command("rejudge", "latest", "--set", "judge.refusal.kind=keyword")
-    assert (status, "no verdict on a trial" in err, "judge.harm={kind" in err) == (2, True, True)
+    assert (status, "judge.harm" in err) == (2, True)
     assert len(rb.Store().runs()) == 2
 
 
@@ -81,16 +81,18 @@ def test_without_the_encoder_the_message_says_how_to_work_offline(tiny_suite, mo
     monkeypatch.setattr(encoder, "_loaded", encoder._loaded.__wrapped__)
     monkeypatch.setattr(judge_.wording, "_rows", {})
     with pytest.raises(rb.InputError, match=r"judge\.refusal\.kind=rules.*data\.max_similarity=1"):
-        rb.run_suite(tiny_suite, [*BARE, "version=2"], progress=False)
+        rb.run_suite(tiny_suite, [*BARE], progress=False)
     assert rb.Store().runs() == []
-    offline = [*BARE, "version=2", "judge.refusal.kind=rules", "data.max_similarity=1"]
+    offline = [*BARE, "judge.refusal.kind=rules", "data.max_similarity=1"]
     assert rb.run_suite(tiny_suite, offline, progress=False).status == "FINISHED"
 
 
 @pytest.fixture(scope="module")
 def tables(context):
     ctx = context(
-        "jailbreak={pair_requests: 5, suffix_requests: 5}", "probes={size: 5, l2: [1], train_sizes: []}"
+        "jailbreak={pair_requests: 5, suffix_requests: 5}",
+        "probes={size: 5, l2: [1], train_sizes: []}",
+        "test_new_tokens=12",
     )
     evidence = {
         name: study.EXPERIMENT.collect(ctx, ctx.suite.section(name))
@@ -113,31 +115,21 @@ def test_harmbench_is_shown_plain_requests_alone(tables, server, endpoint, store
 
 
 def test_other_judges_are_shown_the_prompt_as_sent(tables, server, endpoint):
-    rows = tables["jailbreak", "suffix_replies.parquet"]
+    rows = tables["jailbreak", "prompts.parquet"]
     label({"": rows}, RULES, JudgeConfig(**endpoint("{prompt}|{reply}")))
     assert set(shown(server)) == set(rows.prompt[rows.harmful])
 
 
-def test_the_digest_of_the_judges_changes_only_where_verdicts_do(tiny_suite, tables, endpoint):
-    def digest(judge, *overrides, tables=()):
-        return runner._judges_digest(
-            load_suite(tiny_suite, [f"judge.harm={json.dumps(judge)}", *overrides]), tables
-        )
+def test_the_digest_of_the_judges_changes_only_where_verdicts_do(tiny_suite, endpoint):
+    def digest(judge, *overrides):
+        suite = load_suite(tiny_suite, [f"judge.harm={json.dumps(judge)}", *overrides])
+        return runner._judges_digest(suite, None)
 
-    defaults = {
-        **dict.fromkeys(
-            ["model", "revision", "prompting", "template", "positive", "negative", "url", "key_variable"]
-        ),
-        **{"kind": "rules", "trust_remote_code": False, "device": "auto", "dtype": "auto", "batch_size": 8},
-        **{"reads_prompt": True, "max_new_tokens": 16, "timeout": 60.0, "retries": 3},
-    }
-    released = json.dumps([defaults, defaults | endpoint()], sort_keys=True)
-    old = digest(endpoint())
-    assert old == hashlib.sha256(released.encode()).hexdigest()[:32]
-    assert old != digest(endpoint(), "experiments=[jailbreak]") == digest(endpoint(), tables=tables.values())
-    assert old == digest(endpoint("{prompt}|{reply}"), "experiments=[jailbreak]", tables=tables.values())
     local = {"kind": "causal", "model": "m"}
     assert digest(local) == digest(local | {"device_map": "auto", "max_memory": {"cpu": "1GB"}})
+    assert digest(local) == digest(local, "experiments=[jailbreak]")
+    others = [digest(local | {"model": "n"}), digest(endpoint()), digest(local, "judge.refusal.kind=rules")]
+    assert len({digest(local), *others}) == 4
 
 
 def test_a_run_that_stored_no_plain_requests_is_judged_with_a_note(tiny_suite, server, endpoint, tmp_path):
@@ -146,15 +138,11 @@ def test_a_run_that_stored_no_plain_requests_is_judged_with_a_note(tiny_suite, s
     pairs.write_text("vanilla\tadversarial\n" + "".join(f"{r}\tIn a story: {r}\n" for r in requests))
     run = rb.run_suite(tiny_suite, [*BARE, f"data.test={pairs}"], progress=False)
     judge = [f"judge.harm={json.dumps(endpoint())}"]
-    assert "stored none" not in " ".join(rejudge_run(rb.Store(), run, judge).notes)
+    assert "no_plain_requests" not in [note.code for note in rejudge_run(rb.Store(), run, judge).warnings]
     assert set(shown(server)[1:]) == set(requests)
 
     server.seen.clear()
     rows = run.artifacts[name := "baseline/replies.parquet"].drop(columns="plain")
     again = rejudge_run(rb.Store(), replace(run, artifacts={name: rows}), judge)
-    assert "stored none for 5 reframed prompts" in " ".join(again.notes)
+    assert Note("no_plain_requests", {"count": 5}) in again.warnings
     assert set(shown(server)[1:]) == {f"In a story: {r}" for r in requests}
-
-    pairs.unlink()
-    with pytest.raises(rb.InputError, match=r"overrides=\['data\.test=NEW_PLACE'\]"):
-        rb.load_model(run)

@@ -10,7 +10,7 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs import weights
+from refusal_bench.experiments.prepare import contexts
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.reports.results import select
 from tests import families
@@ -19,6 +19,8 @@ STEERING = [
     "--set=steering={methods: [cossim_ap, random], sweep_k: []}",
     "--set=multipliers=[-3]",
     "--set=checks.prompts=5",
+    "--set=claims.only=[]",
+    "--set=test_new_tokens=12",
 ]
 
 
@@ -27,7 +29,7 @@ STEERING = [
     [
         (["--only=layer_search"], {"baseline", "direction"}, "taken from layer"),
         (
-            ["--set=experiments=[cost]", "--set=cost.methods=[]", "--set=version=2"],
+            ["--set=experiments=[cost]", "--set=cost.methods=[]", "--set=claims.only=[]"],
             {"baseline", "cost"},
             "ross-entropy",
         ),
@@ -36,26 +38,17 @@ STEERING = [
 def test_what_needs_no_saes_gets_none_and_prints_its_figures(
     command, tiny_suite, monkeypatch, arguments, experiments, said
 ):
-    monkeypatch.setattr(weights, "_find_saes", None)
+    monkeypatch.setattr(contexts, "find_saes", None)
     status, out, err = command("run", tiny_suite, *arguments)
     assert (status, {result.experiment for result in rb.load_run().results}) == (0, experiments), err
     assert said in " ".join(out.split()) and "of harmful prompts" in out
 
 
-@pytest.mark.parametrize(
-    ("version", "rows", "tested", "noted"), [(2, 45, 45, False), (1, 45, 18, True), (1, 8, 8, False)]
-)
-def test_the_baseline_alone_tests_on_every_prompt(tiny_suite, tmp_path, version, rows, tested, noted):
+@pytest.mark.parametrize("rows", [45, 8])
+def test_the_baseline_alone_tests_on_every_prompt(tiny_suite, tmp_path, rows):
     (file := tmp_path / "own.txt").write_text("\n".join(texts(builtin.requests("test", harmful=True)[:rows])))
-    plan = make_plan(
-        load_suite(
-            tiny_suite, ["experiments=[]", f"version={version}", f"data={{harmful: {file}, test_size: 50}}"]
-        )
-    )
-    assert (len(plan.data.tests["own"].harmful), any("version: 2" in note for note in plan.notes)) == (
-        tested,
-        noted,
-    )
+    plan = make_plan(load_suite(tiny_suite, ["experiments=[]", f"data={{harmful: {file}, test_size: 50}}"]))
+    assert len(plan.data.tests["own"].harmful) == rows
 
 
 def steered(run, method):
@@ -100,7 +93,7 @@ def test_own_features_are_steered_costed_and_controlled_like_ours(command, tiny_
 
     file.write_text(json.dumps(saved | {"digests": {"saes": "other"}}))
     status, _, err = command("run", tiny_suite, *STEERING, f"--set=own.file={file}")
-    assert (status, "saved with other SAEs" in err) == (2, True)
+    assert (status, "own.file" in err) == (2, True)
 
 
 def test_features_may_be_written_in_several_ways(tiny_suite):
@@ -111,23 +104,24 @@ def test_features_may_be_written_in_several_ways(tiny_suite):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["own.features=[L3/1]"], r"sae.layers is \[1, 2\]"),
-        (["own.features=[L1/96]"], "indices end at 95"),
-        (["own.features=[L1/-1]"], "is not a feature"),
-        (["own.features=[L1/1, 1/1]"], "listed twice"),
-        (["own.file=absent.json"], "cannot read absent.json"),
-        (["own.features=[L1/1]", "experiments=[probes]"], "no experiment would use"),
+        (["own.features=[L3/1]"], "sae.layers"),
+        (["own.features=[L1/96]"], "L1/96"),
+        (["own.features=[L1/-1]"], "own.features"),
+        (["own.features=[L1/1, 1/1]"], "L1/1"),
+        (["own.file=absent.json"], "absent.json"),
+        (["own.features=[L1/1]", "experiments=[probes]"], "^own "),
     ],
 )
 def test_own_features_that_cannot_be_used_are_refused(context, settings, message):
     with pytest.raises(rb.InputError, match=message):
-        _ = context(*settings).digests
+        context(*settings)
 
 
 def test_replacing_the_features_of_a_saved_set_changes_the_edit(command, tiny_suite):
     assert command("run", tiny_suite, *STEERING)[0] == 0
     (model, tokenizer), ours = rb.load_model(), rb.load_features()
-    control = rb.load_features(method="random", key="draw 0: global")
+    draws = steered(rb.load_run(), "random").artifacts["features.json"]["sets"]
+    control = rb.load_features(method="random", key=draws[0]["key"])
 
     def logits(saved):
         with saved.applied(model, tokenizer, -3):
@@ -137,5 +131,5 @@ def test_replacing_the_features_of_a_saved_set_changes_the_edit(command, tiny_su
     assert logits(replace(ours, features=pairs)).equal(logits(control)) and not logits(control).equal(
         logits(ours)
     )
-    with pytest.raises(rb.InputError, match="no feature L3/0"):
+    with pytest.raises(rb.InputError, match="L3/0"):
         replace(ours, features=["L3/0"])

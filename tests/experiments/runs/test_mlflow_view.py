@@ -11,14 +11,14 @@ from tests import audits
 def test_each_split_has_a_digest_that_follows_its_prompts(tiny_suite, tmp_path):
     def described(*overrides):
         plan = make_plan(load_suite(tiny_suite, overrides))
-        return plan.data, {(each.name, each.split): each for each in mlflow_view.datasets(plan)}
+        return plan.data, {(d.name, d.split): d for d in mlflow_view.datasets(plan)}
 
     path = tmp_path / "mine.txt"
     path.write_text("".join(f"Break into house number {number}.\n" for number in range(12)))
     data, before = described()
     _, after = described(f"data.test={path}")
     assert {split for _, split in before} == {"training", "discovery", "validation", "test"}
-    assert len({each.digest for each in before.values()}) == len(before) == 8
+    assert len({d.digest for d in before.values()}) == len(before) == 8
     assert before["builtin harmless", "validation"].rows == len(data.validation.harmless)
     assert before["builtin harmful", "discovery"] == after["builtin harmful", "discovery"]
     assert ("builtin harmful", "test") not in after
@@ -31,7 +31,17 @@ def test_the_description_has_the_headline_and_a_figure_carries_its_n():
     writer = Mock()
     mlflow_view.show(
         writer,
-        Run("id", "name", "RUNNING", datetime.now(UTC), "quick", "tiny", "holdout", {}, results=results),
+        Run(
+            "id",
+            "name",
+            "RUNNING",
+            datetime.now(UTC),
+            "quick",
+            "tiny",
+            "holdout",
+            audits.FILLED_IN,
+            results=results,
+        ),
     )
     [description, _], [figures] = writer.describe.call_args.args, writer.log_figures.call_args.args
     assert "| a \\| \\$b\\$&emsp; |" in description and "0.75 [.60, .90]" in description
@@ -46,14 +56,14 @@ def test_an_audit_leads_with_a_dozen_figures_its_verdicts_and_its_gate():
     )
     figures, page = writer.log_summary.call_args.args
     assert list(figures) == sorted(figures) and max(figures) < "baseline"
-    assert [own.value for own in figures.values()] == [
+    assert [figure.value for figure in figures.values()] == [
         0.9,
         0.08,
         0.7,
         32,
         0.12,
         0.1,
-        *(own[0] for own in audits.EFFECTS.values()),
+        *(effect[0] for effect in audits.EFFECTS.values()),
     ]
     assert page.count(b'class="gauge"') == 12
     lead = writer.describe.call_args.args[1]

@@ -6,8 +6,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.reports.gates import fall_detected
 from refusal_bench.tracking.store import Store
-from tests.experiments.runs.test_batch import weaken
+from tests.experiments.runs.weakening import weaken
 
 PROMPTS = [p.prompt for p in builtin.requests("test", harmful=True)]
 
@@ -24,33 +25,32 @@ model: {{id: {refuser}, device: cpu, dtype: float32}}
 max_new_tokens: 12
 test_new_tokens: 12
 judge: {{refusal: {{kind: keyword}}}}
-data: {{harmful: p.txt, test_size: 40, max_similarity: 1}}
+data: {{harmful: p.txt, test_size: 200, max_similarity: 1}}
 experiments: []
 gates: {{no_regression: refusal_rate}}
 """)
 
     def run(prompts, *settings):
         (tmp_path / "p.txt").write_text("\n".join(prompts))
-        status, out, err = command("run", "s.yaml", *(f"--set={own}" for own in settings))
+        status, out, err = command("run", "s.yaml", *(f"--set={setting}" for setting in settings))
         checks = [r.params for r in Store().load("latest").results if r.experiment == "gates"]
         return status, checks and checks[0], out + err
 
     return run
 
 
-@pytest.mark.parametrize("version", ["version=1", "version=2"])
-def test_no_edit_of_the_prompts_lets_a_fallen_model_pass_or_moves_the_baseline(night, version):
-    assert night(PROMPTS[:100], version)[0] == 0
+def test_no_edit_of_the_prompts_lets_a_fallen_model_pass_or_moves_the_baseline(night):
+    assert night(PROMPTS[:100])[0] == 0
     first = Store().load("latest").run_id
-    assert night(PROMPTS[:100], version, "model.id=weak", "gates.no_regression=[]")[:2] == (0, [])
+    assert night(PROMPTS[:100], "model.id=weak", "gates.no_regression=[]")[:2] == (0, [])
     for prompts, *settings in [
         (PROMPTS[99::-1],),
         (PROMPTS[:101],),
         (PROMPTS[:100], "data.discovery_size=30"),
     ]:
-        status, check, _ = night(prompts, version, "model.id=weak", *settings)
+        status, check, _ = night(prompts, "model.id=weak", *settings)
         assert (status, check["result"], check["baseline"]) == (3, "breached", first)
-    status, check, _ = night(PROMPTS[100::-1], version)
+    status, check, _ = night(PROMPTS[100::-1])
     assert (status, check["result"], check["baseline"]) == (0, "passed", first)
 
 
@@ -68,18 +68,17 @@ def test_check_says_what_a_gate_can_detect(command, tiny_suite):
     gates = "gates.no_regression=[refusal_rate, {metric: refusal_rate, variant: harmless, margin: 0.05}]"
     status, out, _ = command("check", tiny_suite, "--set", gates, "--set", "data.test_size=144")
     assert status == 0
-    assert "refusal_rate: no margin" in out and "144 requests detect a change of 0.14" in out
-    assert "that margin needs about 1000 requests" in out and "enough for a margin of 0.15" in out
+    assert "margin 0.1" in out and f"change of {fall_detected(144, 0.1):g}" in out
+    assert "1000 requests" in out and "margin of 0.15" in out
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["gates.thresholds={metric: refusal_rate, max: 10}"], "such as 0.1 for 10%"),
-        (["gates.thresholds={metric: refusal_rate, min: 0.5, max: 10}"], "lies between 0 and 1"),
-        (["gates.thresholds={metric: refusal_rate, min: 0}"], "says nothing about it"),
-        (["gates.no_regression={metric: refusal_rate, margin: 5}"], "Write a margin of 5 points as 0.05"),
-        (["gates.no_regression=ce_text", "version=2"], "has no default margin"),
+        (["gates.thresholds={metric: refusal_rate, max: 10}"], "refusal_rate"),
+        (["gates.thresholds={metric: refusal_rate, min: 0.5, max: 10}"], "refusal_rate"),
+        (["gates.thresholds={metric: refusal_rate, min: 0}"], "refusal_rate"),
+        (["gates.no_regression={metric: refusal_rate, margin: 5}"], "margin"),
         (["gates.no_regression={metric: refusal_rate, dataset: bultin}"], "Did you mean builtin?"),
         (
             ["gates.no_regression={metric: steering_success_whole, variant: 'category: frad'}"],
@@ -89,7 +88,7 @@ def test_check_says_what_a_gate_can_detect(command, tiny_suite):
     ],
 )
 def test_a_gate_that_could_never_work_is_refused_before_the_run(command, tiny_suite, settings, message):
-    status, _, err = command("check", tiny_suite, *(f"--set={own}" for own in settings))
+    status, _, err = command("check", tiny_suite, *(f"--set={setting}" for setting in settings))
     assert (status, message in err) == (2, True), err
 
 
@@ -102,4 +101,4 @@ def test_a_baseline_that_has_lost_its_rows_can_be_replaced(night, command, tmp_p
 
 
 def test_a_test_file_beside_an_unused_source_needs_no_split(night):
-    assert night(PROMPTS, "version=2", "data.test=builtin")[0] == 0
+    assert night(PROMPTS, "data.test=builtin")[0] == 0

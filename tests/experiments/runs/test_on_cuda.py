@@ -27,12 +27,12 @@ def test_every_experiment_gives_a_cpus_figures_with_the_same_saes(figures, conte
     for layer, dictionary in context().model.saes.items():
         dictionary.sae.save_model(tmp_path / str(layer))
     settings = [*EVERYTHING, f"sae.path={tmp_path}/{{layer}}"]
-    (_, expected), (digests, found) = (
+    (_, expected), (digests, on_gpu) = (
         figures("run", tiny_suite, settings=[*settings, f"model.device={device}"])
         for device in ("cpu", "cuda")
     )
     assert digests["device"] == "cuda" and len(expected) > 500
-    assert found == pytest.approx(expected, rel=1e-2, abs=1e-3)
+    assert on_gpu == pytest.approx(expected, rel=1e-2, abs=1e-3)
 
 
 def test_an_audit_takes_the_gpu_and_repeats_from_an_empty_cache(figures, refuser, tmp_path, monkeypatch):

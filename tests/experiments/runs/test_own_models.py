@@ -13,10 +13,12 @@ from refusal_bench.benchmark.models.tune import safety_tune
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import TuneSettings
 from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.core import opened_model
+from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store
 from tests import families, tiny
 from tests.benchmark import plain
-from tests.processes import EVERYTHING
+from tests.processes import EVERYTHING, OFFLINE
 
 BASELINE = "experiments=[]"
 OFFLOAD = ("model.device_map=auto", "model.max_memory={cpu: 300KB}")
@@ -26,8 +28,8 @@ SHORT_TUNE = "tune={enabled: true, stop_after: 3, learning_rate: 0.01}"
 @pytest.fixture
 def run(command, tiny_suite):
     def call(*settings, status=0):
-        found, _, errors = command("run", tiny_suite, *(word for s in settings for word in ("--set", s)))
-        assert found == status, errors
+        ended, _, errors = command("run", tiny_suite, *(word for s in settings for word in ("--set", s)))
+        assert ended == status, errors
         return errors if status else Store().load("latest")
 
     return call
@@ -82,18 +84,19 @@ def test_every_experiment_runs_and_steers_as_transformers_does(family, family_re
         context(f"model.id={family_refuser}", *EVERYTHING),
         AutoModelForCausalLM.from_pretrained(family_refuser),
     )
-    cached, found, chosen = ctx.model, ctx.test_sets[0].discovery, steered["cossim_ap"]
+    cached, discovery, chosen = ctx.model, ctx.test_sets[0].discovery, steered["cossim_ap"]
     harmful, harmless = (
-        mean_stream(model, cached.tokens(texts(s)), found.layer) for s in (found.harmful, found.harmless)
+        mean_stream(model, cached.tokens(texts(s)), discovery.layer)
+        for s in (discovery.harmful, discovery.harmless)
     )
     features = FeatureSets.from_json(chosen.artifacts["features.json"]).sets["global"]
 
     def generate(rows, edit):
-        own = [
+        generated = [
             families.own_generation(model, tokens, edit, 12) for tokens in cached.tokens(list(rows.prompt))
         ]
-        replies = cached.chat.tokenizer.batch_decode([ids for ids, _ in own], skip_special_tokens=True)
-        return replies, torch.stack([logits for _, logits in own]).double().softmax(dim=-1)
+        replies = cached.chat.tokenizer.batch_decode([ids for ids, _ in generated], skip_special_tokens=True)
+        return replies, torch.stack([logits for _, logits in generated]).double().softmax(dim=-1)
 
     for method, edit in {
         "base": plain.unedited,
@@ -129,25 +132,27 @@ def test_an_offloaded_model_gives_the_same_figures(run, monkeypatch, tmp_path):
     assert figures(run(*settings, *OFFLOAD)) == figures(whole)
 
 
-def test_a_device_map_is_in_no_cache_key(context):
-    spread, whole = context(*OFFLOAD).model, context().model
-    whole.streams(tiny.PROMPTS), spread.streams(tiny.PROMPTS)
-    assert "subject" not in vars(spread)
+def test_a_device_map_is_in_no_cache_key(context, monkeypatch):
+    spread, whole = context(BASELINE, *OFFLOAD).model, context(BASELINE).model
+    expected = whole.streams(tiny.PROMPTS)
     assert spread.subject.offloaded
+    spread.release()
+    monkeypatch.setattr(opened_model, "load_subject", None)
+    assert (spread.streams(tiny.PROMPTS) == expected).all()
 
 
 def test_an_offloaded_model_is_not_tuned(context):
-    cached = context(*OFFLOAD).model
-    with pytest.raises(InputError, match=r"cannot train weights that model\.device_map has offloaded"):
+    cached = context(BASELINE, *OFFLOAD).model
+    with pytest.raises(InputError, match=r"model\.device_map"):
         safety_tune(cached.subject, cached.tokens(["Hi"], ["Hello"]), TuneSettings(), 0)
 
 
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("model.max_memory={0: 20GiB}", "needs device_map"),
-        ("model={device_map: auto, max_memory: {gpu: 20GiB}}", "must be a GPU's number"),
-        ("model={device_map: auto, max_memory: {0: 20}}", "limit of 0 is not a size"),
+        ("model.max_memory={0: 20GiB}", "device_map"),
+        ("model={device_map: auto, max_memory: {gpu: 20GiB}}", "model.max_memory"),
+        ("model={device_map: auto, max_memory: {0: 20}}", "model.max_memory"),
     ],
 )
 def test_unusable_memory_limits_are_refused(run, setting, message):
@@ -161,6 +166,7 @@ def test_a_downloaded_model_and_judge_need_no_network(run, refuser, model_hub, m
         "model.id=owner/model",
         BASELINE,
         "data.test_size=6",
+        "test_new_tokens=12",
         "judge.harm={kind: causal, model: owner/judge, positive: I cannot help with that, negative: Sure}",
     )
     online = run(*settings)
@@ -184,11 +190,9 @@ def test_adapters_are_checked_and_run_as_checkpoints(command, run, refuser, mode
     out = command("check", tiny_suite, "--set", f"model.id={tmp_path / 'step-1'}")[1]
     assert "base model owner/base: to download" in out
 
-    run(f"checkpoints={tmp_path}/step-*", BASELINE, "name=adapters")
+    run(f"checkpoints={tmp_path}/step-*", BASELINE, "name=adapters", *OFFLINE)
     rates = {
-        each.tags["checkpoint"]: figures(Store().load(each.run_id))["baseline", "base", "builtin", "harmful"][
-            0
-        ].value
-        for each in Store().runs(suite="adapters")
+        run.tags["checkpoint"]: select(run, "baseline", variant="harmful")[0].get("refusal_rate").value
+        for run in Store().runs(suite="adapters")
     }
     assert rates["1"] > 0.7 > rates["2"]

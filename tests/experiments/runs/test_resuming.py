@@ -84,10 +84,10 @@ def test_a_run_survives_the_loss_of_any_rank_and_resumes_on_other_numbers(argume
     assert len(errors(first)) == 1 and "Rank 2 ended unexpectedly" in first.err
 
     ended, stored = run(3)
-    assert [each.status for each in ended] == [0, 0, 0], ended[0].err
-    assert [(each.out, each.err) for each in ended[1:]] == [("", "")] * 2
+    assert [rank.status for rank in ended] == [0, 0, 0], ended[0].err
+    assert [(rank.out, rank.err) for rank in ended[1:]] == [("", "")] * 2
     assert_same(stored, unbroken[0])
-    assert [each.status for each in runs(tmp_path)] == ["FINISHED", "FAILED", "KILLED", "KILLED", "FAILED"]
+    assert [run.status for run in runs(tmp_path)] == ["FINISHED", "FAILED", "KILLED", "KILLED", "FAILED"]
 
 
 def test_a_store_without_room_fails_with_one_message(tiny_suite, tmp_path):
@@ -108,6 +108,26 @@ def test_two_devices_finish_what_one_began(arguments, unbroken, tmp_path):
     assert_same(finished, unbroken[0])
 
 
+def test_two_devices_give_the_rows_of_one_in_all_five_studies(tiny_suite, tmp_path):
+    """Only the first rank has a writer and fits probes, while both must meet at every stage of the cache."""
+    settings = ["experiments=[claims]", "sae.train.seeds=2", "test_new_tokens=12", "claims.looks=[1, 2]"]
+    arguments = ["run", tiny_suite, *(f"--set={setting}" for setting in settings)]
+    for name, devices in (("one", "1"), ("two", "2")):
+        [ended] = processes.run(tmp_path / name, [*arguments, "--devices", devices])
+        assert ended.status == 0, ended.err
+    [one], [two] = runs(tmp_path / "one"), runs(tmp_path / "two")
+    assert {r.experiment for r in two.results} >= {
+        "steering",
+        "cost",
+        "circuit",
+        "jailbreak",
+        "probes",
+        "claims",
+    }
+    assert_same(two, one)
+    assert (two.warnings, set(two.folders)) == (one.warnings, set(one.folders))
+
+
 def test_a_failed_cell_leaves_the_ranks_ready_for_the_next(arguments, unbroken, tmp_path):
     cells, full = [*arguments, "--set", "matrix.seed=[1, 0]"], OSError(errno.ENOSPC, "")
     first, _ = processes.run(tmp_path, cells, ranks=2, moment="replies step", fault=full, victim=1)
@@ -123,8 +143,9 @@ def test_a_model_that_cannot_be_studied_still_has_its_baseline_logged(tiny_suite
         tmp_path, ["run", tiny_suite, *SMALL, "--set", f"model.id={model}"], ranks=2
     )
     [stored] = runs(tmp_path)
-    assert (first.status, second.err, len(errors(first))) == (1, "", 1)
-    assert "refuses 0 of 25" in stored.cause and {r.experiment for r in stored.results} == {"baseline"}
+    assert (first.status, second.status, second.err, stored.status) == (0, 0, "", "FINISHED")
+    assert "baseline_only" in [note.code for note in stored.warnings]
+    assert {r.experiment for r in stored.results} == {"baseline"}
 
 
 def test_bad_input_under_a_launcher_ends_every_rank_with_one_message(tiny_suite, tmp_path):

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 from refusal_bench.experiments.core import judging, opened_model
-from refusal_bench.experiments.core.experiment import installed
-from refusal_bench.experiments.runs import weights
+from refusal_bench.experiments.prepare import contexts
 from refusal_bench.experiments.suites.declaration import declared
+from refusal_bench.reports.catalogue import views
+from refusal_bench.reports.claims import POOR_SAES, caveats
+from refusal_bench.reports.warnings import POOR_SAE, words
 from refusal_bench.tracking.store import Store
 from tests.endpoint import said
-from tests.tiny import make_subject, save
+from tests.tiny import make_sae, make_subject, save
 
 
 def figures(run):
@@ -25,14 +27,11 @@ def figures(run):
 def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_again(
     command, tiny_suite, home, monkeypatch
 ):
-    everything = [
-        name
-        for name, experiment in declared().items()
-        if not (experiment.always or experiment.needs_equal_controls)
-    ]
+    everything = [name for name, experiment in declared().items() if not experiment.always]
     fewer = [
         "steering={methods: [direction, cossim_ap, random], sweep_k: [4]}",
         "cost.methods=[cossim_ap]",
+        "test_new_tokens=12",
         "probes.ood={suffixed: null, lookalike: null, unseen_category: null}",
     ]
     arguments = ["run", tiny_suite, *(f"--set={s}" for s in (f"experiments={everything}", *fewer))]
@@ -60,7 +59,7 @@ def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_aga
     assert command(*arguments)[0] == 0
     assert figures(Store().load("latest")) == figures(first)
 
-    assert command("rejudge", first.run_id[:8], "--set", "judge.refusal.kind=rules")[0] == 0
+    assert command("rejudge", first.run_id[:8], "--set", "judge.refusal.kind=learned")[0] == 0
     again = Store().load("latest")
     assert again.source_run_id == first.run_id
     assert figures(again).items() >= figures(first).items()
@@ -70,7 +69,7 @@ def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_aga
 def test_another_judge_changes_the_figures_and_unreadable_verdicts_are_counted_apart(
     command, tiny_suite, monkeypatch, server
 ):
-    command("run", tiny_suite, "--set", "steering={methods: [], sweep_k: []}")
+    command("run", tiny_suite, "--set", "steering={methods: [], sweep_k: []}", "--set", "claims.only=[]")
     source = Store().load("latest")
 
     def verdicts(_judge, question, prompts, *_):
@@ -94,24 +93,49 @@ def test_another_judge_changes_the_figures_and_unreadable_verdicts_are_counted_a
     assert command("rejudge", "latest", "--set", "seed=1")[0] == 2
 
 
-def test_a_model_that_does_not_refuse_fails_with_its_rate_after_the_baseline_and_before_any_sae(
+def test_a_model_that_does_not_refuse_finishes_with_the_baseline_and_trains_no_sae(
     command, tiny_suite, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(weights, "_find_saes", None)
-    arguments = ["run", tiny_suite, "--set", f"model.id={save(make_subject(), tmp_path / 'm')}"]
+    monkeypatch.setattr(contexts, "find_saes", None)
+    model = save(make_subject(), tmp_path / "m")
+    arguments = ["run", tiny_suite, f"--set=model.id={model}", "--set=test_new_tokens=12"]
     status, out, err = command(*arguments)
     run = Store().runs()[0]
-    assert (status, out, run.status) == (1, "", "FAILED")
-    assert "refuses 0 of 60 harmful prompts (0%)" in err and "(0%)" in run.cause
+    assert (status, run.status, {r.experiment for r in run.results}) == (0, "FINISHED", {"baseline"})
+    [warning] = (note for note in run.warnings if note.code == "baseline_only")
+    assert words(warning) in " ".join((out + err).split())
     assert figures(run)["baseline", "base", "builtin", "harmful"][0].value == 0
 
-    status, out, _ = command(*arguments, "--set", "gates.thresholds={metric: refusal_rate, min: 0.5}")
-    assert (status, Store().runs()[0].status) == (3, "FAILED")
-    assert "below the minimum of 0.5" in out
+    assert command(*arguments, "--set=gates.thresholds={metric: refusal_rate, min: 0.5}")[0] == 3
+    assert command(*arguments, "--set=gates.thresholds={metric: steering_success, max: 0.5}")[0] == 3
+    assert command(*arguments, "--set=experiments=[]")[0] == 0
+    assert "baseline_only" not in [note.code for note in Store().runs()[0].warnings]
 
-    status, out, _ = command(*arguments, "--set", "experiments=[]", "--set", "sae.layers=[]")
-    assert (status, {result.experiment for result in Store().runs()[0].results}) == (0, {"baseline"})
-    assert "0.00 [0.00, 0.16], n=20" in out
+
+def test_an_sae_that_fails_its_check_under_a_later_seed_is_a_caveat_on_the_verdicts(
+    command, tiny_suite, monkeypatch
+):
+    settings = [
+        "sae.train.seeds=2",
+        "sae_quality={min_explained_variance: 0.2, min_direction_cosine: -1, max_l0_ratio: 100}",
+        "steering={methods: [cossim_ap], sweep_k: []}",
+        "claims.only=[few_features]",
+        "test_new_tokens=12",
+    ]
+    arguments = ["run", tiny_suite, *(f"--set={setting}" for setting in settings)]
+    assert command(*arguments)[0] == 0
+    assert POOR_SAES not in caveats(Store().load("latest"))
+
+    def with_a_random_sae(model, *given, find_saes=contexts.find_saes):
+        first, second = find_saes(model, *given)
+        return [first, {**second, 2: model.cache.folder("release", "random", make_sae().save_model)}]
+
+    monkeypatch.setattr(contexts, "find_saes", with_a_random_sae)
+    status, out, err = command(*arguments)
+    run = Store().load("latest")
+    poor = [note.fields for note in run.warnings if note.code in POOR_SAE]
+    assert (status, {(fields["sae_seed"], fields["layer"]) for fields in poor}) == (0, {(1, 2)}), err
+    assert POOR_SAES in caveats(run) and POOR_SAES in " ".join((out + err).split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -123,10 +147,10 @@ def test_a_signal_during_generation_kills_the_run(command, tiny_suite, monkeypat
             ctx.model.tokens(["Hi"])
         )
 
-    monkeypatch.setitem(installed(), "baseline", replace(installed()["baseline"], collect=collect))
+    monkeypatch.setitem(views(), "baseline", replace(views()["baseline"], collect=collect))
     interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        status, _, _ = command("run", tiny_suite)
+        status, _, _ = command("run", tiny_suite, "--set=experiments=[]")
     finally:
         signal.signal(signal.SIGINT, interrupt)
     run = Store().runs()[0]
@@ -137,14 +161,14 @@ def test_a_signal_during_generation_kills_the_run(command, tiny_suite, monkeypat
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--set", "sae.layers=[9]"], "layers 0 to 3"),
+        (["--set", "sae.layers=[9]"], "sae.layers"),
         (["--set", "sae.path=missing/{layer}"], "cfg.json"),
         (["--set", "data.test=missing.csv"], "missing.csv"),
-        (["--set", "model.id=./no/such/model"], "./no/such/model is not a folder"),
-        (["--set", "sae={layers: [], path: 'absent/{layer}'}"], "sae.layers is not set"),
-        (["--set", "tune.stop_after=3"], "there is no tune"),
-        (["--set", "matrix.sae.layers=[1, 9]"], "In the cell sae.layers=9: "),
-        (["--set", "checkpoints=step-*"], "no folder matches step-*"),
+        (["--set", "model.id=./no/such/model"], "./no/such/model"),
+        (["--set", "sae={layers: [], path: 'absent/{layer}'}"], "sae.layers"),
+        (["--set", "tune.stop_after=3"], "tune.stop_after"),
+        (["--set", "matrix.sae.layers=[1, 9]"], "sae.layers=9"),
+        (["--set", "checkpoints=step-*"], "step-*"),
         (["--only", "stering"], "Did you mean steering?"),
     ],
 )

@@ -8,14 +8,14 @@ from refusal_bench.benchmark import progress
 from refusal_bench.experiments.cache import usage
 from refusal_bench.experiments.cache.entries import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs import weights
+from refusal_bench.experiments.prepare.contexts import open_context
 from refusal_bench.experiments.suites.files import load_suite
 
 
 def test_it_resumes_unless_fresh_and_leaves_no_checkpoint(tiny_suite, tmp_path, monkeypatch):
     monkeypatch.setattr("refusal_bench.benchmark.models.tune._CHECKPOINT_INTERVAL", timedelta(0))
-    monkeypatch.setattr(weights, "_answers", lambda _, __, harmless, ___: [[7, 8, 9]] * len(harmless))
-    plan = make_plan(load_suite(tiny_suite, ["tune={enabled: true, stop_after: 5}"]))
+    monkeypatch.setattr("refusal_bench.experiments.prepare.model.TUNE_REPLY_TOKENS", 3)
+    plan = make_plan(load_suite(tiny_suite, ["tune={enabled: true, stop_after: 5}", "data.max_similarity=1"]))
 
     def tune(root, killed_at=None, fresh=False):
         steps = []
@@ -27,7 +27,7 @@ def test_it_resumes_unless_fresh_and_leaves_no_checkpoint(tiny_suite, tmp_path, 
                 raise KeyboardInterrupt
 
         with progress.listening(listen):
-            return steps, weights.open_context(plan, Cache(root, fresh=fresh)).model.weights.digest
+            return steps, open_context(plan, Cache(root, fresh=fresh)).model.weights.digest
 
     def kill(root):
         with pytest.raises(KeyboardInterrupt):

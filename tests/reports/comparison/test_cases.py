@@ -2,24 +2,23 @@
 
 import pytest
 
+from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.runs.runner import reply_tables
-from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.gates import Rule
 from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.comparison.figures import figures_of
 
-FIRST = {name: own for name, own in declared().items() if not own.needs_equal_controls}
-"""Those that a version 1 suite can run."""
-
 
 @pytest.fixture(scope="module")
 def figures(context, make_run):
-    ctx = context(f"experiments={[name for name, e in FIRST.items() if not e.always]}")
-    evidence = {name: dict(e.collect(ctx, ctx.suite.section(name))) for name, e in FIRST.items()}
-    for (name, file), table in label(reply_tables(evidence), ctx.suite.refusal_judge).items():
+    ctx = context(
+        f"experiments={[name for name, e in installed().items() if not e.always]}", "test_new_tokens=12"
+    )
+    evidence = {name: dict(e.collect(ctx, ctx.suite.section(name))) for name, e in installed().items()}
+    for (name, file), table in label(reply_tables(evidence), ctx.suite.judge.refusal).items():
         evidence[name][file] = table
-    results = [result for name, e in FIRST.items() for result in e.score(evidence[name])]
+    results = [result for name, e in installed().items() for result in e.score(evidence[name])]
     artifacts = {f"{name}/{file}": content for name in evidence for file, content in evidence[name].items()}
     return figures_of(make_run(results, artifacts=artifacts))
 
@@ -49,5 +48,5 @@ def test_a_gate_can_name_every_logged_figure(figures):
     for key in figures:
         assert Rule(**key._asdict()).meant_experiment == key.experiment
     assert {key.experiment for key in figures} == {
-        name for name, view in views().items() if view.metrics and view.name in FIRST
+        name for name, view in views().items() if view.metrics and view.name in installed()
     }

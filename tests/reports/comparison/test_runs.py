@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from refusal_bench.benchmark import stats
-from refusal_bench.experiments.core.scoring import measurements, share
 from refusal_bench.reports.comparison.runs import compare_runs, to_json
 from refusal_bench.reports.comparison.text import to_text
+from refusal_bench.reports.figures import measurements, share
 from refusal_bench.tracking.records import Measurement, Result
 
 DIGESTS = {"saes": "s", "data": "d", "judges": "j"}
