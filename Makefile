@@ -32,22 +32,22 @@ bench-growth: $(INSTALLED)
 	$(BIN)/python -m tools.speed.growth
 
 coverage: $(INSTALLED)
-	$(BIN)/python -m tests.coverage
+	$(BIN)/python -m tools.coverage
 
 gate-rates: $(INSTALLED)
 	$(BIN)/python -m tools.gate_rates
 
 claim-rates: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.claim_rates
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.claim_rates
 
 known-answers: $(INSTALLED)
-	$(BIN)/python -m tests.known_answers
+	$(BIN)/python -m tools.known_answers
 
 study: $(INSTALLED)
-	$(BIN)/python -m tests.study
+	$(BIN)/python -m tools.study
 
 judge: $(INSTALLED)
-	$(BIN)/python -m refusal_bench.benchmark.judges.learned.fit
+	$(BIN)/python -m tools.judge
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
