@@ -46,7 +46,7 @@ def test_a_function_judges_and_another_selects(tiny_suite):
     assert select(again, "steering", method="twice_the_cosine")
     with pytest.raises(rb.InputError, match="even_refusals"):
         rejudge_run(rb.Store(), run, ["judge.harm=null"])
-    with pytest.raises(rb.InputError, match="steering.methods"):
+    with pytest.raises(rb.InputError, match=r"steering\.methods"):
         rb.run_suite(tiny_suite, ["steering.methods=twice_the_cosine"])
 
 

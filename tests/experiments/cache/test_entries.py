@@ -110,20 +110,30 @@ def test_an_entry_is_found_by_its_content_unless_it_is_damaged(tmp_path):
 
 @pytest.fixture(scope="module")
 def recomputed(tiny_suite, tmp_path_factory):
-    """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them."""
+    """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them.
+
+    The judge's `outcomes` are left out, since they follow the replies' text and not the settings.
+    """
     root = tmp_path_factory.mktemp("stages")
-    small = ["tune={enabled: true, epochs: 1, batch_size: 400, learning_rate: 1e-6}", "sae.train.steps=5"]
+    small = ["tune={enabled: true, stop_after: 1, learning_rate: 1e-6}", "sae.train.steps=5"]
 
     def run(*overrides):
         before = set(root.glob("*/*/manifest.json"))
         prepare(open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root)))
-        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {"digest"}
+        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {
+            "digest",
+            "outcomes",
+        }
 
     run()
     return run
 
 
 SAE_USERS = {"firing", "cosines", "attribution"}
+SHORTLIST = {"activations", "decoders"}
+"""The stages that read the candidates for H, and so follow any change in R."""
+SEARCH = {"streams", "first_token", "reply_kl"}
+EVERY_STAGE = {"tune", "route", "replies", "sae", *SEARCH, *SAE_USERS, *SHORTLIST}
 
 
 @pytest.mark.parametrize(
@@ -135,16 +145,13 @@ SAE_USERS = {"firing", "cosines", "attribution"}
         ("steering.sweep_k=[]", set()),
         ("experiments=[probes, jailbreak]", set()),
         ("selection.estimator=paper", {"attribution"}),
-        ("selection.attribution_prompts=9", {"attribution"}),
+        ("selection.attribution_prompts=9", {"attribution", *SHORTLIST}),
         ("max_new_tokens=13", {"replies"}),
-        ("sae.train.k=5", {"sae", *SAE_USERS}),
+        ("sae.train.k=5", {"sae", *SAE_USERS, *SHORTLIST}),
         ("sae.layers=[1]", SAE_USERS),
-        ("data.discovery_size=30", {"replies", "streams", "first_token", *SAE_USERS}),
-        (
-            "tune.learning_rate=2e-6",
-            {"tune", "route", "replies", "sae", "streams", "first_token", *SAE_USERS},
-        ),
-        ("seed=1", {"tune", "route", "replies", "sae", "streams", "first_token", *SAE_USERS}),
+        ("data.discovery_size=30", {"paraphrases", "replies", *SEARCH, *SAE_USERS, *SHORTLIST}),
+        ("tune.learning_rate=2e-6", EVERY_STAGE),
+        ("seed=1", EVERY_STAGE),
     ],
 )
 def test_a_setting_recomputes_the_stages_that_depend_on_it_and_no_others(recomputed, override, stages):

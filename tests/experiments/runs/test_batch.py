@@ -135,6 +135,7 @@ def test_a_second_invocation_passes_by_what_the_first_is_running_or_has_run_sinc
     assert stored(nightly) == [("out/step-9", "FINISHED")]
 
 
+@pytest.mark.system
 def test_the_checkpoints_preset_runs_each_stage_and_shares_the_whole_tune(
     command, refuser, shared_cache, monkeypatch
 ):

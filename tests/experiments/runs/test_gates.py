@@ -362,7 +362,8 @@ def test_compare_finds_the_same_and_exits_0(real):
 
     unchanged, changed = (json.loads(compare(other, "--json")) for other in (same.run_id, "latest"))
     assert (unchanged["version"], unchanged["flips"], unchanged["settings"]) == (1, [], [])
-    assert {figure["verdict"] for figure in unchanged["figures"]} == {"not significant"}
+    untested = {f["metric"] for f in unchanged["figures"] if f["verdict"] != "not significant"}
+    assert untested == {"changed_reply_rate", "unsteady_rate"}, "these have no per-prompt rows to pair"
 
     before, after = (run.results[0].artifacts["rows.parquet"] for run in (first, weakened))
     flipped, top = before.refusal != after.refusal, changed["figures"][0]

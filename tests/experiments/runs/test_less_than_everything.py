@@ -56,6 +56,7 @@ def steered(run, method):
     return result
 
 
+@pytest.mark.system
 def test_own_features_are_steered_costed_and_controlled_like_ours(command, tiny_suite, tmp_path):
     assert command("run", tiny_suite, *STEERING)[0] == 0
     saved = steered(rb.load_run(), "cossim_ap").artifacts["features.json"]

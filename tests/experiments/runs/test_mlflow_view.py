@@ -27,7 +27,7 @@ def test_each_split_has_a_digest_that_follows_its_prompts(tiny_suite, tmp_path):
 
 def test_the_description_has_the_headline_and_a_figure_carries_its_n():
     success = [Measurement("steering_success", 0.75, 0.6, 0.9, 40)]
-    results = [Result("steering", "cossim_ap", "a | $b$", "selected", success)]
+    results = [Result("steering", method, "a | $b$", "selected", success) for method in ("cossim_ap", "ap")]
     writer = Mock()
     mlflow_view.show(
         writer,
@@ -45,7 +45,8 @@ def test_the_description_has_the_headline_and_a_figure_carries_its_n():
     )
     [description, _], [figures] = writer.describe.call_args.args, writer.log_figures.call_args.args
     assert "| a \\| \\$b\\$&emsp; |" in description and "0.75 [.60, .90]" in description
-    assert b"a | $b$. Bars are 95% intervals; n=40." in figures["01-steering-success-on-a-b.svg"]
+    chart = figures["01-steering-success-on-a-b-selected.svg"]
+    assert b"a | $b$" in chart and b"n=40" in chart
 
 
 def test_an_audit_leads_with_a_dozen_figures_its_verdicts_and_its_gate():

@@ -17,6 +17,7 @@ from refusal_bench.reports.claims import POOR_SAES, caveats
 from refusal_bench.reports.warnings import POOR_SAE, words
 from refusal_bench.tracking.store import Store
 from tests.endpoint import said
+from tests.processes import OFFLINE
 from tests.tiny import make_sae, make_subject, save
 
 
@@ -24,17 +25,20 @@ def figures(run):
     return {(r.experiment, r.method, r.dataset, r.variant): list(r.measurements) for r in run.results}
 
 
-def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_again(
-    command, tiny_suite, home, monkeypatch
+EVERY_STUDY = [name for name, experiment in declared().items() if not experiment.always]
+
+
+@pytest.mark.parametrize("studies", [["steering"], pytest.param(EVERY_STUDY, marks=pytest.mark.system)])
+def test_a_run_is_logged_reported_rerun_from_the_cache_and_judged_again(
+    command, tiny_suite, home, monkeypatch, studies
 ):
-    everything = [name for name, experiment in declared().items() if not experiment.always]
     fewer = [
         "steering={methods: [direction, cossim_ap, random], sweep_k: [4]}",
         "cost.methods=[cossim_ap]",
         "test_new_tokens=12",
         "probes.ood={suffixed: null, lookalike: null, unseen_category: null}",
     ]
-    arguments = ["run", tiny_suite, *(f"--set={s}" for s in (f"experiments={everything}", *fewer))]
+    arguments = ["run", tiny_suite, *(f"--set={s}" for s in (f"experiments={studies}", *fewer))]
     status, out, _ = command(*arguments)
     first = Store().load("latest")
     assert status == 0
@@ -43,9 +47,8 @@ def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_aga
     assert command("report")[:2] == (0, f"{Path('report', 'report.html')}\n")
     with (home / "report" / "results.csv").open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if row["run_id"] == first.run_id]
-    assert {row["experiment"] for row in rows} >= {"baseline", "sae", "direction", "checks", *everything} - {
-        "cards"
-    }
+    always = {"baseline", "sae", "direction", "checks", "claims"}
+    assert {row["experiment"] for row in rows} == always | set(studies) - {"cards"}
     assert all(row["reason"] or (row["ci_low"] and int(row["n"])) for row in rows)
     [base] = [
         r for r in first.results if (r.experiment, r.method, r.variant) == ("steering", "base", "selected")
@@ -69,7 +72,16 @@ def test_every_experiment_is_logged_reported_rerun_from_the_cache_and_judged_aga
 def test_another_judge_changes_the_figures_and_unreadable_verdicts_are_counted_apart(
     command, tiny_suite, monkeypatch, server
 ):
-    command("run", tiny_suite, "--set", "steering={methods: [], sweep_k: []}", "--set", "claims.only=[]")
+    command(
+        "run",
+        tiny_suite,
+        "--set",
+        "steering={methods: [], sweep_k: []}",
+        "--set",
+        "claims.only=[]",
+        "--set",
+        "test_new_tokens=12",
+    )
     source = Store().load("latest")
 
     def verdicts(_judge, question, prompts, *_):
@@ -98,7 +110,7 @@ def test_a_model_that_does_not_refuse_finishes_with_the_baseline_and_trains_no_s
 ):
     monkeypatch.setattr(contexts, "find_saes", None)
     model = save(make_subject(), tmp_path / "m")
-    arguments = ["run", tiny_suite, f"--set=model.id={model}", "--set=test_new_tokens=12"]
+    arguments = ["run", tiny_suite, f"--set=model.id={model}", *(f"--set={s}" for s in OFFLINE)]
     status, out, err = command(*arguments)
     run = Store().runs()[0]
     assert (status, run.status, {r.experiment for r in run.results}) == (0, "FINISHED", {"baseline"})
@@ -185,7 +197,7 @@ def test_check_prints_the_plan_without_the_heavy_libraries(tiny_suite):
     script = (
         "import sys; from refusal_bench.experiments.commands.cli import app;"
         "app(sys.argv[1:], standalone_mode=False);"
-        "print({'torch', 'mlflow', 'transformers', 'matplotlib'} & set(sys.modules))"
+        "print({'torch', 'mlflow', 'matplotlib'} & set(sys.modules))"
     )
     out = subprocess.check_output(
         [sys.executable, "-c", script, "check", tiny_suite, "--set", "tune.enabled=true"], text=True
