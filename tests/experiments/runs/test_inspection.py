@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.experiments.commands.inspect import inspect
+from refusal_bench.experiments.commands.run import inspect
 from refusal_bench.experiments.core import opened_model
 from refusal_bench.experiments.core.discovery import Circuit
 from refusal_bench.experiments.runs.inspection import inspect_prompts
