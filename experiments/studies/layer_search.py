@@ -1,7 +1,5 @@
 """Which layer's refusal direction works best? `prepare` makes the search, and this logs it."""
 
-from collections.abc import Iterator
-
 import pandas as pd
 
 from refusal_bench.benchmark.settings import Section
@@ -9,10 +7,9 @@ from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.experiment import Evidence, Experiment
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Need
-from refusal_bench.reports.document import Paragraph
 from refusal_bench.reports.figures import measure
 from refusal_bench.reports.metrics import KL, KL_REPLY
-from refusal_bench.reports.results import select
+from refusal_bench.reports.view import Finding
 from refusal_bench.tracking.records import Metric, Result, Run
 
 ABLATION = Metric(
@@ -59,11 +56,6 @@ def _rows_by_step(run: Run, result: Result, metric: Metric) -> pd.DataFrame | No
     return None if table is None else table.assign(step=table.layer)
 
 
-def _choice(run: Run) -> Iterator[Paragraph]:
-    for result in select(run, "direction"):
-        yield Paragraph(f"The refusal direction is taken from layer {result.params['layer']}.")
-
-
 EXPERIMENT = Experiment(
     name="layer_search",
     alias="direction",
@@ -76,7 +68,11 @@ EXPERIMENT = Experiment(
     "refusal by at least half as much as the best layer's. The chosen one lowers refusal most on validation prompts.",
     plotted=[ABLATION.key, ADDITION.key, KL_REPLY.key],
     step_label="Layer",
-    blocks=_choice,
+    findings=[
+        Finding(
+            ABLATION.key, "direction", "layer_search", "The refusal direction is taken from layer {layer}."
+        )
+    ],
     rows=_rows_by_step,
     names=Names(("direction",), ("direction",), ("layer_search",)),
     needs=lambda _: Need.DIRECTION,
