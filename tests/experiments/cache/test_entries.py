@@ -12,9 +12,10 @@ from refusal_bench.benchmark.features import Feature
 from refusal_bench.experiments.cache import entries as caching
 from refusal_bench.experiments.cache.entries import Cache, folder_digest, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs.weights import open_context
+from refusal_bench.experiments.prepare.contexts import open_context, prepare
+from refusal_bench.experiments.prepare.saes import given_saes
 from refusal_bench.experiments.suites.files import load_suite
-from tests.tiny import PROMPTS, make_sae
+from tests.tiny import D_MODEL, PROMPTS, make_sae
 
 
 class Counting:
@@ -109,21 +110,30 @@ def test_an_entry_is_found_by_its_content_unless_it_is_damaged(tmp_path):
 
 @pytest.fixture(scope="module")
 def recomputed(tiny_suite, tmp_path_factory):
-    """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them."""
+    """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them.
+
+    The judge's `outcomes` are left out, since they follow the replies' text and not the settings.
+    """
     root = tmp_path_factory.mktemp("stages")
-    small = ["tune={enabled: true, epochs: 1, batch_size: 400, learning_rate: 1e-6}", "sae.train.steps=5"]
+    small = ["tune={enabled: true, stop_after: 1, learning_rate: 1e-6}", "sae.train.steps=5"]
 
     def run(*overrides):
         before = set(root.glob("*/*/manifest.json"))
-        ctx = open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root))
-        ctx.test_sets[0].discovery.features()
-        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {"digest"}
+        prepare(open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root)))
+        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {
+            "digest",
+            "outcomes",
+        }
 
     run()
     return run
 
 
 SAE_USERS = {"firing", "cosines", "attribution"}
+SHORTLIST = {"activations", "decoders"}
+"""The stages that read the candidates for H, and so follow any change in R."""
+SEARCH = {"streams", "first_token", "reply_kl"}
+EVERY_STAGE = {"tune", "route", "replies", "sae", *SEARCH, *SAE_USERS, *SHORTLIST}
 
 
 @pytest.mark.parametrize(
@@ -133,17 +143,15 @@ SAE_USERS = {"firing", "cosines", "attribution"}
         ("selection.k=3", set()),
         ("model.batch_size=7", set()),
         ("steering.sweep_k=[]", set()),
+        ("experiments=[probes, jailbreak]", set()),
         ("selection.estimator=paper", {"attribution"}),
-        ("selection.attribution_prompts=9", {"attribution"}),
+        ("selection.attribution_prompts=9", {"attribution", *SHORTLIST}),
         ("max_new_tokens=13", {"replies"}),
-        ("sae.train.k=5", {"sae", *SAE_USERS}),
+        ("sae.train.k=5", {"sae", *SAE_USERS, *SHORTLIST}),
         ("sae.layers=[1]", SAE_USERS),
-        ("data.discovery_size=30", {"replies", "streams", "first_token", *SAE_USERS}),
-        (
-            "tune.learning_rate=2e-6",
-            {"tune", "route", "replies", "sae", "streams", "first_token", *SAE_USERS},
-        ),
-        ("seed=1", {"tune", "route", "replies", "sae", "streams", "first_token", *SAE_USERS}),
+        ("data.discovery_size=30", {"paraphrases", "replies", *SEARCH, *SAE_USERS, *SHORTLIST}),
+        ("tune.learning_rate=2e-6", EVERY_STAGE),
+        ("seed=1", EVERY_STAGE),
     ],
 )
 def test_a_setting_recomputes_the_stages_that_depend_on_it_and_no_others(recomputed, override, stages):
@@ -152,20 +160,21 @@ def test_a_setting_recomputes_the_stages_that_depend_on_it_and_no_others(recompu
 
 def test_weights_count_by_content_not_by_place(context, refuser, tmp_path):
     copy = shutil.copytree(refuser, tmp_path / "copy")
-    original = context().model.weights.digest
-    assert context(f"model.id={copy}").model.weights.digest == original
+    original = context("experiments=[]").model.weights.digest
+    assert context("experiments=[]", f"model.id={copy}").model.weights.digest == original
     weights = load_file(copy / "model.safetensors")
     weights["model.norm.weight"] = weights["model.norm.weight"] + 1
     save_file(weights, copy / "model.safetensors")
-    assert context(f"model.id={copy}").model.weights.digest != original
+    assert context("experiments=[]", f"model.id={copy}").model.weights.digest != original
 
 
 def test_replies_depend_on_every_part_of_an_edit_and_on_its_sae_alone(context, tmp_path):
     def entries(*edits):
-        ctx = context(f"sae.path={tmp_path}/{{layer}}")
+        ctx = context("experiments=[]", f"sae.path={tmp_path}/{{layer}}")
+        model = ctx.model.with_saes(given_saes(ctx.suite.sae, ctx.model.cache, D_MODEL))
         for edit in edits:
-            ctx.model.replies(PROMPTS, [edit], 2)
-        return len(list(ctx.model.cache.root.glob("replies/*/manifest.json")))
+            model.replies(PROMPTS, [edit], 2)
+        return len(list(model.cache.root.glob("replies/*/manifest.json")))
 
     for layer in (1, 2):
         make_sae(seed=layer).save_model(tmp_path / str(layer))

@@ -231,18 +231,15 @@ def test_conversations_reach_every_experiment(command, refuser, tmp_path):
     )
     run = Store().load("latest")
     assert (status, "baseline alone" in err) == (0, False), err
-    tables = {name: run.artifacts[name] for name in run.artifacts if name.endswith(".parquet")}
-    checked = set()
-    for name, table in tables.items():
-        for column in (
-            {"prompt", "version"} & set(table)
-            if name not in ("cost/text.parquet", "claims/low_cost/rows.parquet")
-            else ()
-        ):
-            starts = {unpack(text)[0]["content"] for text in table[column]}
-            assert starts <= {"Own." if name.startswith("jailbreak/reframing") else "Hello"}, name
-            checked |= {name.partition("/")[0]} if starts else set()
-    assert len(checked) == 12
+    passages = ("cost/text.parquet", "claims/low_cost/rows.parquet")
+    openings = {}
+    for name in run.artifacts:
+        if name.endswith(".parquet") and name not in passages and "prompt" in (table := run.artifacts[name]):
+            starts = {unpack(text)[0]["content"] for text in table.prompt}
+            openings.setdefault(name.partition("/")[0], set()).update(starts)
+    assert openings.pop("jailbreak") == {"Hello", "Own."}
+    assert openings.pop("claims") <= {"Hello", "Own."}
+    assert openings == {name: {"Hello"} for name in openings} and len(openings) == 10, openings
 
 
 @pytest.mark.system
