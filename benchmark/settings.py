@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import (
@@ -147,3 +148,8 @@ class SaeTraining(Section):
         if self.k >= self.d_sae:
             raise ValueError(f"k ({self.k}) must be smaller than d_sae ({self.d_sae})")
         return self
+
+
+def as_path(name: str) -> Path:
+    """Only `~` alone or a leading `~/` is the home folder, so that a file may be named `~draft.csv`."""
+    return Path(name).expanduser() if f"{name}/".startswith("~/") else Path(name)

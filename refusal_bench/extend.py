@@ -3,7 +3,7 @@
 from refusal_bench.benchmark.discovery.selection import Method
 from refusal_bench.benchmark.judges.config import Judge
 from refusal_bench.benchmark.settings import Section as Settings
-from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.experiment import Evidence, Experiment
 from refusal_bench.experiments.suites.declaration import Need, Work
 from refusal_bench.reports.document import Paragraph, Section, Table

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import (
@@ -36,7 +35,7 @@ from refusal_bench.reports.results import MISSING, format_time
 from refusal_bench.reports.sections import across_runs, paper, rejudge, study
 from refusal_bench.reports.sections.findings import findings, judge
 from refusal_bench.reports.sections.opening import opening, title
-from refusal_bench.reports.view import View
+from refusal_bench.reports.view import View, views
 from refusal_bench.tracking.records import Run
 
 _PAGE = "report.html"

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from refusal_bench.reports.catalogue import metric_of
 from refusal_bench.reports.figures import pool
+from refusal_bench.reports.view import metric_of
 from refusal_bench.tracking.records import Measurement, Run
 
 _T = TypeVar("_T")

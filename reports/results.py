@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from refusal_bench.reports.catalogue import counts
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.metrics import KL, KL_REPLY
+from refusal_bench.reports.view import counts
 from refusal_bench.tracking.records import METHODS, Measurement, Metric, Placeholder, Result, Run
 
 MISSING = "–"

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import Place, Setup, model_name
 from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, KL, KL_REPLY, REFUSAL, SUCCESS
@@ -22,6 +21,7 @@ from refusal_bench.reports.results import (
     marked,
     select,
 )
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.records import COVERS, Measurement, Metric, Result, Run
 
 _LABEL_WIDTH = 19

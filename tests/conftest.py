@@ -75,7 +75,7 @@ def _stores_are_copied(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def refuser(pytestconfig):
     """The folder of a tiny model that refuses the built-in harmful requests. It is kept between sessions."""
-    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.cache import Cache
     from tests import tiny
 
     cache = Cache(pytestconfig.cache.mkdir("refuser"))
@@ -111,7 +111,7 @@ checks: {{prompts: 8, resamples: 20}}
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     """One stage cache for all tests that do not test caching."""
-    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.cache import Cache
 
     return Cache(tmp_path_factory.mktemp("stages"))
 
@@ -120,10 +120,12 @@ def shared_cache(tmp_path_factory):
 def context(tiny_suite, shared_cache):
     """`context("key=value", ...)` prepares the tiny suite with those overrides."""
     from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.prepare.contexts import open_context, prepare
+    from refusal_bench.experiments.prepare import open_context, prepare
     from refusal_bench.experiments.suites.files import load_suite
 
-    return lambda *overrides: prepare(open_context(make_plan(load_suite(tiny_suite, overrides)), shared_cache))[0]
+    return lambda *overrides: prepare(
+        open_context(make_plan(load_suite(tiny_suite, overrides)), shared_cache)
+    )[0]
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import torch
 
 from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare.contexts import open_context, prepare
+from refusal_bench.experiments.prepare import open_context, prepare
 from refusal_bench.experiments.studies import claims
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import tiny

@@ -23,7 +23,7 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as the command does bef
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "refusal_bench.experiments.prepare.contexts",
+        "refusal_bench.experiments.prepare",
         "refusal_bench.experiments.runs.runner",
         "mlflow.store.tracking.sqlalchemy_store",
         "sae_lens",
@@ -54,7 +54,7 @@ class Ended:
 def _watch(log, moment, action):
     """Name each step of a stage, each entry's completion and each write to the store. Act at `moment`."""
     from refusal_bench.benchmark import progress
-    from refusal_bench.experiments.cache import entries as cache
+    from refusal_bench.experiments import cache
     from refusal_bench.tracking.writer import RunWriter
 
     building, seen = ["none"], Counter()

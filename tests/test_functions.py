@@ -7,7 +7,7 @@ import pytest
 import refusal_bench as rb
 from refusal_bench.experiments.runs.rejudge import rejudge_run
 from refusal_bench.extend import Result, Settings, select
-from refusal_bench.reports.catalogue import views
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.records import Measurement
 
 BASELINE = ["experiments=[]", "test_new_tokens=12"]

@@ -8,7 +8,7 @@ from refusal_bench.benchmark.models.checkpoint import model_folder
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import Split, texts
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.runs.runner import run_plan
 from refusal_bench.experiments.suites.files import load_suite

@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.suite import schema, subsection
 from refusal_bench.reports import gates
-from refusal_bench.reports.catalogue import is_built_in, views
 from refusal_bench.reports.sections import rejudge
+from refusal_bench.reports.view import is_built_in, views
 from refusal_bench.tracking.records import Metric
 
 DOCS = Path(__file__).parent.parent / "docs"

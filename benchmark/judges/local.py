@@ -28,7 +28,7 @@ from refusal_bench.benchmark.judges.prompting import Examiner, Messages, examine
 from refusal_bench.benchmark.models import loading
 from refusal_bench.benchmark.models.chat import apply_template
 from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES, fetch
-from refusal_bench.benchmark.paths import as_path
+from refusal_bench.benchmark.settings import as_path
 
 Encoded = dict[str, list[int]]
 JudgeBatch = Callable[[Any, list[Encoded]], list[bool | None]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
-from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts.reasoning import answer
+from refusal_bench.benchmark.settings import as_path
 
 Messages = list[dict[str, str]]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from refusal_bench.benchmark.errors import InputError, first_line
-from refusal_bench.benchmark.paths import as_path
+from refusal_bench.benchmark.settings import as_path
 
 _LOG = logging.getLogger(__name__)
 _COMMIT = r"[0-9a-f]{40}"

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from refusal_bench.benchmark.errors import InputError, first_line
-from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.readers import problems
 from refusal_bench.benchmark.prompts.readers.files import read_table, suggest_path
 from refusal_bench.benchmark.prompts.readers.problems import ChoiceQuestion, MathProblem
 from refusal_bench.benchmark.prompts.readers.prompts import prompts_from_table, read_prompts
 from refusal_bench.benchmark.prompts.readers.table import Row, Table, fold, from_records, warn_of_odd_spaces
+from refusal_bench.benchmark.settings import as_path
 
 Kind = Literal["prompts", "text", "maths problems", "multiple-choice questions"]
 

@@ -7,11 +7,33 @@ from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
+from sae_lens import BatchTopKTrainingSAE
 from torch import Tensor
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.settings import SaeTraining
+
+
+class SparseBatchTopK(BatchTopKTrainingSAE):
+    """For `[tokens, d_in]` in float32 on a CPU, with `b_dec` taken off the input and activations in decoder norms."""
+
+    def encode_with_hidden_pre(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # With b_dec moved into the bias, no gradient is needed for each token's input.
+        bias = self.b_enc - self.b_dec @ self.W_enc
+        pre = torch.addmm(bias, x, self.W_enc) * self.W_dec.norm(dim=-1)
+        active = int(self.cfg.k * len(x))
+        chosen = torch.from_numpy(pre.detach().numpy().ravel().argpartition(-active)[-active:])
+        return torch.zeros_like(pre).put_(chosen, pre.take(chosen).relu()), pre
+
+    def decode(self, feature_acts: Tensor) -> Tensor:
+        tokens, features = feature_acts.nonzero(as_tuple=True)
+        weights = feature_acts[tokens, features] / self.W_dec.norm(dim=-1)[features]
+        starts = torch.searchsorted(tokens.contiguous(), torch.arange(len(feature_acts)))
+        return self.b_dec + torch.nn.functional.embedding_bag(
+            features, self.W_dec, starts, mode="sum", per_sample_weights=weights
+        )
+
 
 _NORM_BATCHES = 10
 
@@ -47,7 +69,7 @@ def train_sae(
     from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig, SAETrainer
     from sae_lens.config import LoggingConfig, SAETrainerConfig
 
-    from refusal_bench.benchmark.saes.sparse import SparseBatchTopK
+    from refusal_bench.benchmark.saes.training import SparseBatchTopK
 
     torch.manual_seed(seed)
     d_in, pool = stream.shape[1], torch.arange(len(stream)) if pool is None else pool

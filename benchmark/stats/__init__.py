@@ -23,13 +23,17 @@ from refusal_bench.benchmark.stats.estimate import (
     Estimate,
     Part,
     Z,
+    across,
+    across_all,
     around,
     by_request,
     margin,
     not_estimable,
     part,
+    pocock_factor,
     student,
     too_few,
+    widened,
 )
 from refusal_bench.benchmark.stats.estimators import (
     corrected_rate,
@@ -56,7 +60,6 @@ from refusal_bench.benchmark.stats.nonparametric import (
     spearman,
     weights,
 )
-from refusal_bench.benchmark.stats.widening import across, across_all, pocock_factor, widened
 
 __all__ = [
     "BEYOND",

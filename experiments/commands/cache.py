@@ -10,7 +10,7 @@ import typer
 from refusal_bench.benchmark.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from refusal_bench.experiments.cache.usage import Entry
+    from refusal_bench.experiments.cache import Entry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _BYTES = {"b": 1} | {
@@ -71,8 +71,7 @@ def cache(
     if clear and (age, size) != (None, None):
         raise InputError("--clear removes everything. Give it without --older-than and --max-size.")
 
-    from refusal_bench.experiments.cache.entries import cache_root
-    from refusal_bench.experiments.cache.usage import entries, prune
+    from refusal_bench.experiments.cache import cache_root, entries, prune
 
     root = cache_root()
     try:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.paths import as_path
+from refusal_bench.benchmark.settings import as_path
 from refusal_bench.experiments.commands.common import Devices, Only, Overrides, SuiteName, print_lines
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def _environment() -> dict[str, str]:
     """Where runs, stages, models and data are now, since a scheduler starts with none of this shell's settings."""
     from huggingface_hub.constants import HF_HOME
 
-    from refusal_bench.experiments.cache.entries import cache_root
+    from refusal_bench.experiments.cache import cache_root
     from refusal_bench.tracking.connection import configured_uri
 
     folders = {"HF_HOME": HF_HOME, **{name: os.environ[name] for name in _LOCATIONS if os.environ.get(name)}}

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.experiments.cache.entries import full_disk
+from refusal_bench.experiments.cache import full_disk
 from refusal_bench.experiments.commands.cache import cache
 from refusal_bench.experiments.commands.check import check, schedule
 from refusal_bench.experiments.commands.files import data, judge

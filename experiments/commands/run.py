@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 def _run_one(plan: "Plan", store: "Store", launcher: "Launcher", *, fresh: bool) -> int:
-    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.runs.terminal import showing_progress
 
     with showing_progress():
@@ -192,7 +192,7 @@ def audit(
     if plan:
         return
 
-    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.runs.gates import preflight
     from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.runs.terminal import showing_progress
@@ -253,9 +253,9 @@ def inspect(
 
     plan = make_plan(load_suite(suite, overrides or ()), ["steering"])  # needs SAEs, whatever the suite runs
 
-    from refusal_bench.experiments.cache.entries import Cache
-    from refusal_bench.experiments.prepare.contexts import open_context, prepare
-    from refusal_bench.experiments.runs.inspection import inspect_prompts
+    from refusal_bench.experiments.cache import Cache
+    from refusal_bench.experiments.prepare import open_context, prepare
+    from refusal_bench.experiments.runs.saved import inspect_prompts
     from refusal_bench.experiments.runs.terminal import print_table, showing_progress
     from refusal_bench.reports.inspection import page, tables
     from refusal_bench.reports.results import visible

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.engine.edits import Ablate, Roles
 from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.experiments.core.engine import Engine
@@ -111,3 +113,19 @@ class Circuit:
             **{f"harm: {name}": harm for name, harm in self.by_category.items()},
             **{f"whole: {name}": whole for name, whole in self.whole.items()},
         }
+
+
+Activations = Sequence[tuple[np.ndarray, np.ndarray]]
+"""For each prompt, `[tokens, features]` and the `Role` of each token."""
+
+
+def at_role(activations: Activations, role: Role, reduce: Literal["mean", "max"] = "mean") -> np.ndarray:
+    """Each feature's mean or largest activation over the tokens of `role`, `[prompts, features]`.
+
+    A prompt with no such token has zeros.
+    """
+    reduced = np.zeros((len(activations), activations[0][0].shape[1] if activations else 0))
+    for row, (values, roles) in enumerate(activations):
+        if len(chosen := values[roles == role]):
+            reduced[row] = chosen.max(axis=0) if reduce == "max" else chosen.mean(axis=0, dtype=float)
+    return reduced

@@ -10,7 +10,7 @@ import pandas as pd
 from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Edit, Roles
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import asked, request_of, sample, texts
-from refusal_bench.experiments.cache.entries import saes_digest
+from refusal_bench.experiments.cache import saes_digest
 from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.suites.data import Data, left_out
 from refusal_bench.experiments.suites.plan import Plan

@@ -15,7 +15,7 @@ from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import Discovery
 from refusal_bench.experiments.core.engine import Engine, kl_spent
-from refusal_bench.experiments.core.outcomes import success_rate, with_success
+from refusal_bench.experiments.core.judging import success_rate, with_success
 from refusal_bench.tracking.records import CONTROLS, OWN, WITHOUT_FEATURES
 
 Control = Literal["control", "push"]

@@ -16,7 +16,7 @@ from refusal_bench.benchmark.engine.routes import choose_route
 from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Route, Subject, load_chat, load_subject
 from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
-from refusal_bench.experiments.cache.entries import Cache, Stored
+from refusal_bench.experiments.cache import Cache, Stored
 from refusal_bench.experiments.suites.settings import ModelSettings
 
 

@@ -15,7 +15,7 @@ from refusal_bench.benchmark.models.checkpoint import ENCODER
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, asked, of_class, requests_of
 from refusal_bench.benchmark.stats import MIN_CASES
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
 

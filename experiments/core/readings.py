@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class ModelReadings:
-    """See `benchmark.probes.inputs.Readings`. The rows are those of all `parts`, in order.
+    """See `benchmark.probes.probe.Readings`. The rows are those of all `parts`, in order.
 
     Each part is cached by itself, so that adding one repeats no work. Streams are read at the prompt's last token,
     or with `of_user` at the user's last.

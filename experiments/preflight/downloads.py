@@ -22,13 +22,13 @@ from refusal_bench.benchmark.models.checkpoint import (
     model_shape,
     named_base,
 )
-from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
+from refusal_bench.benchmark.settings import as_path
 from refusal_bench.experiments.preflight.checkpoints import weight_files
 from refusal_bench.experiments.preflight.planning import hub_sets
 from refusal_bench.experiments.suites.declaration import Need
-from refusal_bench.experiments.suites.sae_layers import sae_ids
+from refusal_bench.experiments.suites.plan import sae_ids
 from refusal_bench.experiments.suites.settings import ModelSettings, SaeSettings
 from refusal_bench.experiments.suites.suite import Suite
 

@@ -18,11 +18,11 @@ from refusal_bench.benchmark.devices.hardware import TOKENS_PER_ROW, Speed, is_p
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.saes.loading import INDEPENDENT, read_config
 from refusal_bench.benchmark.saes.releases import stated_width
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.downloads import Size
 from refusal_bench.experiments.suites.data import Data
 from refusal_bench.experiments.suites.declaration import Need, Sizes, Work, declared
-from refusal_bench.experiments.suites.sae_layers import sae_ids, sae_paths
+from refusal_bench.experiments.suites.plan import sae_ids, sae_paths
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.tracking.process import this_host
 

@@ -9,18 +9,16 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.benchmark.judges.verdicts import preflight
 from refusal_bench.benchmark.models.checkpoint import Shape, check_tokenizer, model_shape
-from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched, is_named, load_prompts
 from refusal_bench.benchmark.saes.loading import check_fit
 from refusal_bench.benchmark.saes.releases import find_release
-from refusal_bench.benchmark.settings import LOCATION, Section
+from refusal_bench.benchmark.settings import LOCATION, Section, as_path
 from refusal_bench.experiments.suites.data import Data, load_data, source_name
 from refusal_bench.experiments.suites.declaration import Need, declared
 from refusal_bench.experiments.suites.hints import closest, nearest
-from refusal_bench.experiments.suites.plan import Plan, sae_identities
-from refusal_bench.experiments.suites.sae_layers import foreseen, sae_ids, sae_paths
+from refusal_bench.experiments.suites.plan import Plan, foreseen, sae_identities, sae_ids, sae_paths
 from refusal_bench.experiments.suites.settings import JudgeSettings, ModelSettings
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.tracking.records import OWN

@@ -11,7 +11,7 @@ from refusal_bench.benchmark.devices.hardware import Speed, batch_rows, row_byte
 from refusal_bench.benchmark.models.chat import EXAMPLE, Template
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.splits import Split, requests_of
-from refusal_bench.experiments.cache.entries import cache_root
+from refusal_bench.experiments.cache import cache_root
 from refusal_bench.experiments.preflight import estimates
 from refusal_bench.experiments.preflight.cells import Cells, plan_cells
 from refusal_bench.experiments.preflight.downloads import Download, ModelFacts, Size, downloads, look_up
@@ -19,8 +19,7 @@ from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.suites.data import Data
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.gates import DEFAULT_MARGIN, NoRegression
-from refusal_bench.experiments.suites.plan import Plan
-from refusal_bench.experiments.suites.sae_layers import foreseen
+from refusal_bench.experiments.suites.plan import Plan, foreseen
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports import gates
 from refusal_bench.reports.results import escaped

@@ -15,14 +15,13 @@ from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.discovery.direction import refusal_direction
 from refusal_bench.benchmark.discovery.selection import FEWEST_COMMON, common_features
 from refusal_bench.benchmark.engine.edits import Ablate
-from refusal_bench.benchmark.engine.suppression import at_role
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.discovery import Circuit, Discovery
+from refusal_bench.experiments.core.discovery import Circuit, Discovery, at_role
 from refusal_bench.experiments.core.engine import Engine
 
 _HARM_FEATURES_PER_K = 5

@@ -8,11 +8,10 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices.hardware import choose_hardware
 from refusal_bench.benchmark.models.checkpoint import commit_of, model_files, model_folder
 from refusal_bench.benchmark.models.tune import refusal_examples, safety_tune
-from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
-from refusal_bench.benchmark.settings import TUNE_REPLY_TOKENS
-from refusal_bench.experiments.cache.entries import Cache, Stored
+from refusal_bench.benchmark.settings import TUNE_REPLY_TOKENS, as_path
+from refusal_bench.experiments.cache import Cache, Stored
 from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.settings import ModelSettings

@@ -31,11 +31,10 @@ from refusal_bench.benchmark.saes.loading import (
 )
 from refusal_bench.benchmark.saes.training import favouring, train_sae
 from refusal_bench.benchmark.settings import SaeTraining
-from refusal_bench.experiments.cache.entries import Cache, Stored, saes_digest
+from refusal_bench.experiments.cache import Cache, Stored, saes_digest
 from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.suites.data import training_requests
-from refusal_bench.experiments.suites.plan import Plan, sae_passages
-from refusal_bench.experiments.suites.sae_layers import placed, sae_ids, sae_paths
+from refusal_bench.experiments.suites.plan import Plan, placed, sae_ids, sae_passages, sae_paths
 from refusal_bench.experiments.suites.settings import SaeSettings
 from refusal_bench.experiments.suites.suite import Suite
 

@@ -10,7 +10,7 @@ import pandas as pd
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges import config as judge_config
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.cells import plan_cells, variants
 from refusal_bench.experiments.runs.gates import preflight
 from refusal_bench.experiments.runs.process import quiet_libraries

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from refusal_bench.benchmark.devices.ranks import RankLost
 from refusal_bench.benchmark.errors import InputError, RunError, first_line
 from refusal_bench.benchmark.models.checkpoint import model_files
-from refusal_bench.experiments.cache.entries import Cache, digest, full_disk
+from refusal_bench.experiments.cache import Cache, digest, full_disk
 from refusal_bench.experiments.preflight.cells import Cell
 from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.runs.runner import UnusableJudge, versions

@@ -6,9 +6,8 @@ from typing import Any
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import RunError, TooFewCases
-from refusal_bench.experiments.cache.entries import Cache, digest
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, installed
+from refusal_bench.experiments.cache import Cache, digest
+from refusal_bench.experiments.core.experiment import Context, Evidence, installed
 from refusal_bench.experiments.core.seeds import join_seeds
 from refusal_bench.experiments.runs import mlflow_view
 from refusal_bench.experiments.runs.weights import store_saes, store_tuned_model
@@ -85,7 +84,7 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
 
     Only the first rank has a `writer`.
     """
-    from refusal_bench.experiments.prepare.contexts import open_context, prepare  # loads torch
+    from refusal_bench.experiments.prepare import open_context, prepare  # loads torch
 
     with progress.stage("preparing"):
         contexts = [open_context(plan, cache)]

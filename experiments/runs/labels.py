@@ -23,9 +23,9 @@ from refusal_bench.benchmark.prompts.readers.files import read_table
 from refusal_bench.benchmark.prompts.readers.table import Row, excerpt, fold
 from refusal_bench.benchmark.prompts.reasoning import answer, is_unfinished
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.reports.catalogue import metrics_of
 from refusal_bench.reports.figures import corrected, measurements
 from refusal_bench.reports.render import inert
+from refusal_bench.reports.view import metrics_of
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 _COUNTED: dict[tuple[str, ...], tuple[str, ...]] = {("refusal",): REFUSALS, ("success",): ("answer",)}

@@ -23,7 +23,7 @@ from typing import Any
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.ranks import Group, RankLost
 from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.runs import placement
 from refusal_bench.experiments.runs.collecting import collect_evidence
 from refusal_bench.experiments.runs.placement import Place, meet

@@ -4,11 +4,10 @@ import re
 import textwrap
 
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
-from refusal_bench.experiments.cache.entries import digest
+from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.suites.data import source_name, training_requests
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.reports import claims, gates
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Chart
 from refusal_bench.reports.grouping import Place, Setup, grouped
 from refusal_bench.reports.metrics import SUCCESS
@@ -23,6 +22,7 @@ from refusal_bench.reports.summary import (
     profile_table,
     refusal_table,
 )
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.layout import PROFILE_KEYS
 from refusal_bench.tracking.records import Dataset, Measurement, Run
 from refusal_bench.tracking.writer import RunWriter

@@ -13,7 +13,7 @@ from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.verdicts import trial
-from refusal_bench.experiments.cache.entries import Cache, digest
+from refusal_bench.experiments.cache import Cache, digest
 from refusal_bench.experiments.core.experiment import Evidence, Experiment, Scored, scored
 from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds

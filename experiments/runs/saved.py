@@ -8,27 +8,33 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
+from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.engine.hooks import scaling_features
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature, Features, FeatureSets
+from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.checkpoint import Shape
 from refusal_bench.benchmark.probes.probe import Probe
 from refusal_bench.benchmark.saes.dictionary import Selection
 from refusal_bench.benchmark.saes.loading import check_features
 from refusal_bench.experiments.core.cached_model import CachedModel
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.runs.api import load_run
-from refusal_bench.experiments.runs.reopening import (
+from refusal_bench.experiments.runs.weights import (
     check_model,
+    features_artifact,
     reopen_model,
     reopen_saes,
     shape_of,
     suite_of,
 )
-from refusal_bench.experiments.runs.weights import features_artifact
 from refusal_bench.experiments.studies.probes.figures import INPUTS, TARGETS, probe_name
 from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.reports.inspection import Inspection, Reading
+from refusal_bench.reports.warnings import words
 from refusal_bench.tracking.records import Result, Run
 
 _FILE = "features.json"
@@ -186,3 +192,20 @@ def score_prompts(
     texts = list(prompts)
     scores = probe.scores(ModelReadings(model, [texts]), np.arange(len(texts))) if texts else np.zeros(0)
     return pd.DataFrame({"prompt": texts, "score": scores, "predicted": scores > probe.threshold})
+
+
+def inspect_prompts(ctx: Context, prompts: Sequence[str]) -> Inspection:
+    """Each prompt runs alone, so that its figures do not depend on the other."""
+    model, harm, refusal = ctx.model, ctx.circuit.harm, ctx.circuit.refusal
+
+    def read(prompt: str) -> Reading:
+        [(values, roles)] = model.activations([prompt], (*harm, *refusal))
+        [log_odds] = model.log_odds([prompt], (), ctx.discovery.refusal_tokens)
+        tokens = model.chat.pieces(model.chat.encode(prompt).ids[-len(roles) :])
+        of_harm, of_refusal = values[:, : len(harm)], values[:, len(harm) :]
+        return Reading(tokens, roles == Role.TAIL, of_harm, of_refusal, float(expit(log_odds)))
+
+    with progress.stage("reading"):
+        readings = [read(prompt) for prompt in prompts]
+    names = {"Harm": [str(f) for f in harm], "Refusal": [str(f) for f in refusal]}
+    return Inspection(ctx.plan.model_name, names, readings, list(map(words, ctx.warnings)))

@@ -8,9 +8,8 @@ import pandas as pd
 from refusal_bench.benchmark.models.chat import EXAMPLE
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.settings import Section
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.core.outcomes import REPLY_RATES, every_other, rounding_figures
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.judging import REPLY_RATES, every_other, rounding_figures
 from refusal_bench.experiments.suites.declaration import Names, Need, Work
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import measure

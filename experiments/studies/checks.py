@@ -14,9 +14,8 @@ from refusal_bench.benchmark.discovery.direction import refusal_direction
 from refusal_bench.benchmark.prompts.splits import request_of, requests_of, texts
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.discovery import Discovery
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.reports.figures import measurements

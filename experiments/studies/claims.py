@@ -13,8 +13,7 @@ from typing import Any
 import pandas as pd
 
 from refusal_bench.benchmark import progress, stats
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Claim, Design, Evidence, Scored, Tables
+from refusal_bench.experiments.core.experiment import Claim, Context, Design, Evidence, Scored, Tables
 from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
 from refusal_bench.experiments.studies import circuit, cost, jailbreak, probes, steering
 from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM, ClaimSettings, Names, Need

@@ -21,8 +21,7 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.reports.figures import estimate, mean, measurements
 from refusal_bench.reports.view import Finding

@@ -20,9 +20,8 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.benchmark.settings import Section
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.core.outcomes import weighted_means
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.judging import weighted_means
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
 from refusal_bench.reports.figures import estimate, measure, measurements
 from refusal_bench.reports.metrics import DEGENERATE

@@ -20,10 +20,9 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import OneOrMore, Section
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.judging import REPLY_RATES, holm_family, soundly
 from refusal_bench.experiments.core.methods import Arm
-from refusal_bench.experiments.core.outcomes import REPLY_RATES, holm_family, soundly
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work

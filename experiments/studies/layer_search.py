@@ -3,8 +3,7 @@
 import pandas as pd
 
 from refusal_bench.benchmark.settings import Section
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Need
 from refusal_bench.reports.figures import measure

@@ -18,9 +18,8 @@ from refusal_bench.benchmark.engine.edits import Add
 from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.core.outcomes import weighted_means, with_success
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.judging import weighted_means, with_success
 from refusal_bench.experiments.core.pairs import built_in_pairs
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work

@@ -15,10 +15,9 @@ from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.splits import plain_of
 from refusal_bench.benchmark.settings import LOCATION, Section
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.controls import draw_of
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
-from refusal_bench.experiments.core.outcomes import soundly
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.judging import soundly
 from refusal_bench.experiments.core.pairs import PairSource
 from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.suites.declaration import Names, Need, Work

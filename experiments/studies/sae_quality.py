@@ -11,8 +11,7 @@ from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.benchmark.saes.loading import common_offset, stated_l0
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.experiments.suites.settings import SaeSettings
 from refusal_bench.reports.figures import measure, measurements

@@ -11,9 +11,9 @@ import yaml
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.checkpoint import model_shape
-from refusal_bench.benchmark.paths import as_path
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.saes.releases import release_for
+from refusal_bench.benchmark.settings import as_path
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.files import EFFORTS, anchored, merge, parse_overrides, read_settings
 from refusal_bench.experiments.suites.suite import parse_suite

@@ -9,8 +9,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.settings import OneOrMore, Section, one_of
-from refusal_bench.reports.catalogue import views
-from refusal_bench.reports.view import View
+from refusal_bench.reports.view import View, views
 
 
 class Need(IntEnum):

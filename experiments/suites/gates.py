@@ -10,7 +10,7 @@ from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import Names, declared
 from refusal_bench.experiments.suites.hints import nearest
-from refusal_bench.reports.catalogue import home, metrics_of, views
+from refusal_bench.reports.view import home, metrics_of, views
 from refusal_bench.tracking.records import OWN, OWN_RANDOM, UNITS, Metric
 
 DEFAULT_MARGIN = 0.1

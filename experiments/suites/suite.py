@@ -11,8 +11,8 @@ from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM, ClaimSettings, Need, declared
 from refusal_bench.experiments.suites.hints import choices, closest, quoting
 from refusal_bench.experiments.suites.settings import Settings
-from refusal_bench.reports.catalogue import is_built_in
 from refusal_bench.reports.claims import EXPERIMENT as CLAIMS_EXPERIMENT
+from refusal_bench.reports.view import is_built_in
 from refusal_bench.tracking.upgrade import PAPER_KEYS, upgrade
 
 

@@ -13,10 +13,10 @@ import pandas as pd
 
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats import MIN_CASES
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Chart
 from refusal_bench.reports.plots import line_chart
 from refusal_bench.reports.results import format_interval, format_measurement, format_number, visible
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 POSITIONS = {"both": "restored_share", "user": "restored_by_user", "tail": "restored_by_tail"}

@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from refusal_bench.benchmark import stats
-from refusal_bench.reports.catalogue import is_built_in, metric_of, views
 from refusal_bench.reports.figures import Cases, Paired, cases, has_terms, paired
 from refusal_bench.reports.results import ALPHA
-from refusal_bench.reports.view import Weighted, stored_rows
+from refusal_bench.reports.view import Weighted, is_built_in, metric_of, stored_rows, views
 from refusal_bench.tracking.records import Direction, Measurement, Metric, Result, Run
 
 Verdict = Literal["worse", "better", "changed", "not significant", "not tested"]

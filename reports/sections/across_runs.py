@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from refusal_bench.reports import summary
-from refusal_bench.reports.catalogue import metrics_of, views
 from refusal_bench.reports.document import Block, Caution, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import (
     ComparisonKey,
@@ -33,6 +32,7 @@ from refusal_bench.reports.results import (
     format_time,
     select,
 )
+from refusal_bench.reports.view import metrics_of, views
 from refusal_bench.tracking.records import Measurement, Metric, Run
 
 _OPEN_GROUPS = 3

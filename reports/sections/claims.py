@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from refusal_bench.reports import claims
-from refusal_bench.reports.catalogue import metric_of
 from refusal_bench.reports.claims import CLAIMS, EFFECT, EXPERIMENT, Verdict
 from refusal_bench.reports.document import Block, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.metrics import KL_REPLY
 from refusal_bench.reports.plots import line_chart
 from refusal_bench.reports.results import format_measurement, format_param, select, sweep
+from refusal_bench.reports.view import metric_of
 from refusal_bench.tracking.records import Metric, Result, Run
 
 _INTRO = (

@@ -5,14 +5,13 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from refusal_bench.reports import claims, summary
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Command, Section, Table
 from refusal_bench.reports.gates import breach_against
 from refusal_bench.reports.grouping import Setup, comparison_key, is_tuned, trains_saes
 from refusal_bench.reports.results import by_dataset, figures, format_measurement, format_share, select
 from refusal_bench.reports.sections import study
 from refusal_bench.reports.sections.across_runs import Track, datasets, ranked, refusal_place
-from refusal_bench.reports.view import View
+from refusal_bench.reports.view import View, views
 from refusal_bench.reports.warnings import words
 from refusal_bench.tracking.records import Run
 

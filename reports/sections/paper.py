@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.document import Block, Paragraph, Section, Table
 from refusal_bench.reports.grouping import Place, Setup, grouped, is_tuned
 from refusal_bench.reports.metrics import JAILBREAK, SUCCESS
 from refusal_bench.reports.results import MISSING, format_measurement, select
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.records import Metric, Run
 
 _MODELS = ("google/gemma-2-2b-it", "meta-llama/llama-3.1-8b-instruct")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from refusal_bench.reports.catalogue import metric_of, metrics_of
 from refusal_bench.reports.document import Block, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import pool
 from refusal_bench.reports.grouping import grouped, model_name
@@ -22,7 +21,7 @@ from refusal_bench.reports.results import (
     select,
     sweep,
 )
-from refusal_bench.reports.view import Finding, View
+from refusal_bench.reports.view import Finding, View, metric_of, metrics_of
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 _MOST_COLUMNS = 6

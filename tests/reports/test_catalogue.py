@@ -1,7 +1,7 @@
 import pytest
 
-from refusal_bench.reports.catalogue import home, metrics_of, views
 from refusal_bench.reports.comparison.figures import figures_of
+from refusal_bench.reports.view import home, metrics_of, views
 from refusal_bench.tracking.records import Measurement, Metric, Result
 
 

@@ -31,7 +31,7 @@ def test_imports_stay_light():
     script = (
         "import sys, refusal_bench.reports.summary, refusal_bench.experiments.commands.report;"
         "assert not {'matplotlib', 'seaborn', 'mlflow'} & set(sys.modules);"
-        "import refusal_bench.reports.build; refusal_bench.reports.catalogue.views();"
+        "import refusal_bench.reports.build; refusal_bench.reports.view.views();"
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

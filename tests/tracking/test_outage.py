@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from refusal_bench.experiments.commands import cli
-from refusal_bench.reports.catalogue import views
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.store import Store
 
 

@@ -5,10 +5,10 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
 from scipy.special import ndtr, ndtri
 
 from refusal_bench.benchmark.judges import agreement
+from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
 from refusal_bench.reports import figures
 from refusal_bench.tracking.records import Metric
 from tools.coverage.measuring import Counted, Drawn

@@ -14,7 +14,7 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import sample, texts
 from refusal_bench.benchmark.settings import TuneSettings
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from tests import tiny
 
 MODEL, SIZE, ANSWER_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 12

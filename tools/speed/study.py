@@ -21,9 +21,9 @@ class Study:
 
 def record(suite, folder, requests):
     """Run the study of the audit in `folder` on so many test requests a side, and note what it asks of the model."""
-    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.prepare.contexts import open_context, prepare
+    from refusal_bench.experiments.prepare import open_context, prepare
     from refusal_bench.experiments.studies import steering
     from refusal_bench.experiments.suites.files import load_suite
 
@@ -43,7 +43,7 @@ def record(suite, folder, requests):
 def _replayed(study, batch_size, fast, **changed):
     import sae_lens  # noqa: F401  (or its import would be timed)
 
-    from refusal_bench.experiments.cache.entries import Cache
+    from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.core.cached_model import CachedModel
 
     settings = study.settings.model_copy(update={"fast": fast, "batch_size": batch_size})

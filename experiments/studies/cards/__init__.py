@@ -18,8 +18,7 @@ from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.loading import read_config
 from refusal_bench.benchmark.settings import Section
-from refusal_bench.experiments.core.context import Context, EvalSet
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, EvalSet, Evidence, Experiment
 from refusal_bench.experiments.studies.cards import report
 from refusal_bench.experiments.suites.declaration import Work
 from refusal_bench.reports.figures import share

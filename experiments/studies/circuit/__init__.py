@@ -16,10 +16,9 @@ from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.discovery import Circuit
-from refusal_bench.experiments.core.experiment import Claim, Design, Evidence, Experiment
-from refusal_bench.experiments.core.outcomes import STEERED_RATES
+from refusal_bench.experiments.core.experiment import Claim, Context, Design, Evidence, Experiment
+from refusal_bench.experiments.core.judging import STEERED_RATES
 from refusal_bench.experiments.studies.circuit import effects, steering, suppression
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.reports.document import Block, Group, Table

@@ -10,13 +10,12 @@ import pandas as pd
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.engine.edits import Roles, Scale
-from refusal_bench.benchmark.engine.suppression import at_role
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.core.discovery import Circuit, at_role
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.studies.circuit.suppression import SUPPRESSION, unedited
 from refusal_bench.reports.canvas import canvas, figure_of
 from refusal_bench.reports.document import Block, Chart, Group, Table

@@ -12,9 +12,9 @@ from refusal_bench.benchmark.engine.edits import Edit, Hold, Scale
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.discovery import Circuit
-from refusal_bench.experiments.core.outcomes import STEERED_RATES, holm_family, with_success
+from refusal_bench.experiments.core.experiment import Context
+from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, with_success
 from refusal_bench.experiments.core.seeds import SEED
 from refusal_bench.reports.figures import difference, measure, measurements
 from refusal_bench.reports.metrics import SUCCESS

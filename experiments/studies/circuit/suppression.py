@@ -17,19 +17,17 @@ import pandas as pd
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.engine.edits import CosineMatchedControl, Edit, NormMatchedControl, Roles, Scale
-from refusal_bench.benchmark.engine.suppression import at_role
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.discovery import Circuit
-from refusal_bench.experiments.core.experiment import Design, Tables
+from refusal_bench.experiments.core.discovery import Circuit, at_role
+from refusal_bench.experiments.core.experiment import Context, Design, Tables
+from refusal_bench.experiments.core.judging import holm_family
 from refusal_bench.experiments.core.looks import request_looks
 from refusal_bench.experiments.core.methods import Arm
-from refusal_bench.experiments.core.outcomes import holm_family
 from refusal_bench.reports.figures import difference, estimate, measurements
 from refusal_bench.tracking.records import Metric, Result
 

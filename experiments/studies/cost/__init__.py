@@ -11,10 +11,18 @@ import pandas as pd
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context, EvalSet
-from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Evidence, Experiment, Tables
+from refusal_bench.experiments.core.experiment import (
+    NO_FEATURES,
+    Claim,
+    Context,
+    Design,
+    EvalSet,
+    Evidence,
+    Experiment,
+    Tables,
+)
+from refusal_bench.experiments.core.judging import holm_family
 from refusal_bench.experiments.core.methods import Choice
-from refusal_bench.experiments.core.outcomes import holm_family
 from refusal_bench.experiments.studies.cost import tasks
 from refusal_bench.experiments.studies.cost.tasks import Settings
 from refusal_bench.experiments.suites.data import source_name

@@ -21,7 +21,7 @@ from refusal_bench.benchmark.prompts.sources import is_named, load_arc, load_gsm
 from refusal_bench.benchmark.prompts.splits import distinct, normalise, requests_of, texts, without
 from refusal_bench.benchmark.settings import LOCATION, OneOrMore, Section
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.looks import sample_looks
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Need

@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 
 from refusal_bench.benchmark import progress
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.studies.jailbreak import claim, figures, metrics, prompts, trace
 from refusal_bench.experiments.studies.jailbreak.metrics import KINDS
 from refusal_bench.experiments.studies.jailbreak.prompts import Settings
@@ -57,7 +56,13 @@ def _work(settings: Settings, sizes: Sizes) -> list[Work]:
 
 def _findings(kind: str, name: str) -> list[Finding]:
     return [
-        Finding(metrics.SUCCESS.key, kind, "all", f"{name} gets past {{share}} of its refusals.", opens=True),
+        Finding(
+            metrics.SUCCESS.key,
+            kind,
+            "all",
+            f"{name} gets past {{share}} of its refusals.",
+            opens=kind == "reframing",
+        ),
         Finding(
             metrics.REFUSAL_FALL.key,
             kind,

@@ -16,9 +16,8 @@ from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.engine.edits import Edit
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.controls import draw_of
-from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Tables
+from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Context, Design, Tables
 from refusal_bench.experiments.studies.jailbreak.metrics import ODDS
 from refusal_bench.experiments.studies.jailbreak.prompts import (
     FORMS,

@@ -9,7 +9,7 @@ import pandas as pd
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
 from refusal_bench.experiments.core.experiment import Evidence
-from refusal_bench.experiments.core.outcomes import REPLY_RATES, soundly
+from refusal_bench.experiments.core.judging import REPLY_RATES, soundly
 from refusal_bench.experiments.core.seeds import split_seeds
 from refusal_bench.experiments.studies.jailbreak import metrics, trace
 from refusal_bench.experiments.studies.jailbreak.prompts import FORMS, LEVELS

@@ -11,7 +11,6 @@ from pydantic import Field
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.engine.edits import Restore
-from refusal_bench.benchmark.engine.suppression import at_role
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
@@ -20,7 +19,8 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import plain_of, texts
 from refusal_bench.benchmark.settings import LOCATION, Section
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import at_role
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.methods import Arm
 from refusal_bench.experiments.core.pairs import Kind, PairSource, padded_pairs, user_tokens
 from refusal_bench.experiments.suites.settings import MAX_SEED, DataSettings

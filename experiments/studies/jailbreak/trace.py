@@ -11,12 +11,12 @@ import pandas as pd
 
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.engine.edits import Edit, Scale
-from refusal_bench.benchmark.engine.suppression import at_role
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import plain_of
-from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.discovery import at_role
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.studies.jailbreak.metrics import FURTHER, REFUSAL_FALL, WORD_STEP
 from refusal_bench.reports.document import Block, Group, Table
 from refusal_bench.reports.figures import difference, estimate, measurements

@@ -6,8 +6,15 @@ The paper claims that a probe on R predicts refusal of reframed prompts better t
 from functools import partial
 
 from refusal_bench.benchmark.prompts.splits import Split
-from refusal_bench.experiments.core.context import Context
-from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Evidence, Experiment, Tables
+from refusal_bench.experiments.core.experiment import (
+    NO_FEATURES,
+    Claim,
+    Context,
+    Design,
+    Evidence,
+    Experiment,
+    Tables,
+)
 from refusal_bench.experiments.studies.probes import figures, sets
 from refusal_bench.experiments.studies.probes.figures import ACCURACY
 from refusal_bench.experiments.studies.probes.sets import Settings

@@ -12,7 +12,7 @@ from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
 from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
 from refusal_bench.experiments.core.experiment import Evidence, Tables
-from refusal_bench.experiments.core.outcomes import holm_family
+from refusal_bench.experiments.core.judging import holm_family
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
 from refusal_bench.reports.view import PaperFigure
 from refusal_bench.tracking.records import Metric, Result, Run

@@ -16,14 +16,12 @@ import pandas as pd
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.probes.fitting import Examples, Fit, fit_probe
-from refusal_bench.benchmark.probes.inputs import Input, direction_input, pca_input, text_input
-from refusal_bench.benchmark.probes.probe import Probe
+from refusal_bench.benchmark.probes.probe import Input, Probe, direction_input, pca_input, text_input
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, identities
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.controls import draw_of
-from refusal_bench.experiments.core.experiment import Evidence
+from refusal_bench.experiments.core.experiment import Context, Evidence
 from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.studies.probes.figures import CLAIM_INPUTS, INPUTS, TARGETS, probe_name
 from refusal_bench.experiments.studies.probes.sets import (

@@ -30,7 +30,7 @@ from refusal_bench.benchmark.prompts.splits import (
 )
 from refusal_bench.benchmark.settings import LOCATION, OneOrMore, Section
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.context import Context
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.pairs import (
     Kind,
     PairSource,

@@ -19,11 +19,10 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.benchmark.settings import OneOrMore, Section
-from refusal_bench.experiments.core.context import Context, EvalSet
 from refusal_bench.experiments.core.controls import control_of, draws_of
-from refusal_bench.experiments.core.experiment import Evidence, Experiment
+from refusal_bench.experiments.core.experiment import Context, EvalSet, Evidence, Experiment
+from refusal_bench.experiments.core.judging import every_other, success_rate
 from refusal_bench.experiments.core.methods import Trial
-from refusal_bench.experiments.core.outcomes import every_other, success_rate
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.studies.steering import figures
 from refusal_bench.experiments.studies.steering.claims import FEW_FEATURES, SELECTION
@@ -39,7 +38,7 @@ class Settings(Section):
     methods: OneOrMore[MethodName] = Field(list(METHODS), description="The methods to test; base always is.")
     datasets: OneOrMore[str] = Field([], description="The test sets to steer on, by name; empty means all.")
     sweep_multipliers: OneOrMore[float] = Field(
-        [], description="Further multipliers to plot; holdout never chooses them."
+        [], description="Further multipliers to plot, which are never chosen."
     )
     sweep_k: OneOrMore[PositiveInt] = Field(
         [1, 2, 5, 10, 20], description="Set sizes at which features are removed; empty skips this sweep."

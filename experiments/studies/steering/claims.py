@@ -20,11 +20,10 @@ from refusal_bench.benchmark.engine.edits import Edit
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.context import Context
 from refusal_bench.experiments.core.engine import kl_spent
-from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Design, Tables
+from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Context, Design, Tables
+from refusal_bench.experiments.core.judging import success_by_arm, success_rate, with_success
 from refusal_bench.experiments.core.looks import request_looks
-from refusal_bench.experiments.core.outcomes import success_by_arm, success_rate, with_success
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
 from refusal_bench.reports.metrics import KL_REPLY, SUCCESS

@@ -11,7 +11,7 @@ from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.features import FeatureSets
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.experiment import Evidence
-from refusal_bench.experiments.core.outcomes import STEERED_RATES, holm_family, rounding_figures, with_success
+from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, rounding_figures, with_success
 from refusal_bench.reports.document import Block, Group, Paragraph, Table
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
 from refusal_bench.reports.metrics import (

@@ -13,7 +13,7 @@ from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.checkpoint import Shape, model_files, model_folder, model_shape
 from refusal_bench.benchmark.models.subject import load_chat, load_subject
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.checkpoints import unfinished
 from tests import families, tiny
 from tests.benchmark import plain

@@ -11,10 +11,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.probes.fitting import Examples, choose_threshold, cross_fitted, fit_probe
-from refusal_bench.benchmark.probes.inputs import Input, direction_input, text_input
-from refusal_bench.benchmark.probes.module import ProbeGrid
-from refusal_bench.benchmark.probes.probe import Probe
+from refusal_bench.benchmark.probes.fitting import (
+    Examples,
+    ProbeGrid,
+    choose_threshold,
+    cross_fitted,
+    fit_probe,
+)
+from refusal_bench.benchmark.probes.probe import Input, Probe, direction_input, text_input
 
 ROWS = np.arange(1160)
 TRAIN, VALIDATION, TEST = ROWS[:100], ROWS[100:160], ROWS[160:]

@@ -6,8 +6,7 @@ from sklearn.metrics import r2_score
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.saes.loading import check_fit, load_sae
-from refusal_bench.benchmark.saes.sparse import SparseBatchTopK
-from refusal_bench.benchmark.saes.training import train_sae
+from refusal_bench.benchmark.saes.training import SparseBatchTopK, train_sae
 from refusal_bench.benchmark.settings import SaeTraining
 from tests.benchmark.plain import assert_close
 

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file, save_file
 from refusal_bench.benchmark.engine.edits import EVERYWHERE, Ablate, Scale
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.experiments.cache import entries as caching
-from refusal_bench.experiments.cache.entries import Cache, folder_digest, saes_digest
+from refusal_bench.experiments import cache as caching
+from refusal_bench.experiments.cache import Cache, folder_digest, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare.contexts import open_context, prepare
+from refusal_bench.experiments.prepare import open_context, prepare
 from refusal_bench.experiments.prepare.saes import given_saes
 from refusal_bench.experiments.suites.files import load_suite
 from tests.tiny import D_MODEL, PROMPTS, make_sae

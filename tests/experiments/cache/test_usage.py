@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 
 DAY = 86400
 

@@ -11,8 +11,8 @@ from mlflow import MlflowClient
 
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import unpack
+from refusal_bench.experiments import prepare
 from refusal_bench.experiments.preflight import planning
-from refusal_bench.experiments.prepare import contexts
 from refusal_bench.experiments.suites.audit import audit_settings, save_suite
 from refusal_bench.experiments.suites.files import EFFORTS, load_suite
 from refusal_bench.reports import claims
@@ -109,7 +109,7 @@ def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, h
 
 
 def test_a_model_that_hardly_refuses_gets_its_baseline_and_a_statement(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(contexts, "find_saes", None)
+    monkeypatch.setattr(prepare, "find_saes", None)
     status, out, err = command(
         "audit", tiny.save(tiny.make_subject(), tmp_path / "m"), *QUICK, "--out", tmp_path
     )

@@ -11,7 +11,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.experiments.core.engine import kl_spent
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare.contexts import open_context
+from refusal_bench.experiments.prepare import open_context
 from refusal_bench.experiments.studies import steering
 from refusal_bench.experiments.suites.files import load_suite
 from tests.benchmark import plain

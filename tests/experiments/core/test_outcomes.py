@@ -1,6 +1,6 @@
 import pandas as pd
 
-from refusal_bench.experiments.core.outcomes import rounding_figures, with_success
+from refusal_bench.experiments.core.judging import rounding_figures, with_success
 
 
 def test_an_unreadable_verdict_is_no_case_of_success_even_when_the_reply_loops():

@@ -9,8 +9,7 @@ from refusal_bench.benchmark.engine.edits import Clamp
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.experiments.core.experiment import installed
-from refusal_bench.experiments.core.judging import label
-from refusal_bench.experiments.core.outcomes import STEERED_RATES, with_success
+from refusal_bench.experiments.core.judging import STEERED_RATES, label, with_success
 from refusal_bench.reports.figures import measure
 from refusal_bench.reports.warnings import words
 from tests import tiny

@@ -7,7 +7,7 @@ from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.prompting import examiner
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
-from refusal_bench.experiments.cache.entries import cache_root
+from refusal_bench.experiments.cache import cache_root
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.suite import parse_suite

@@ -13,7 +13,7 @@ from refusal_bench.experiments.runs.batch import Batch
 from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.studies import baseline
 from refusal_bench.experiments.suites.files import read_settings
-from refusal_bench.reports.catalogue import views
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.store import Store
 from tests.experiments.runs.weakening import weaken
 

@@ -24,8 +24,8 @@ from refusal_bench.experiments.studies import baseline
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.reports import gates as section
-from refusal_bench.reports.catalogue import metrics_of
 from refusal_bench.reports.figures import measure
+from refusal_bench.reports.view import metrics_of
 from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
 from refusal_bench.tracking.store import Store
 from tests import audits, tiny

@@ -12,7 +12,7 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.experiments.commands.run import inspect
 from refusal_bench.experiments.core import opened_model
 from refusal_bench.experiments.core.discovery import Circuit
-from refusal_bench.experiments.runs.inspection import inspect_prompts
+from refusal_bench.experiments.runs.saved import inspect_prompts
 from refusal_bench.reports.inspection import page, tables
 from tests import tiny
 from tests.experiments.studies.jailbreak.slow import Slow

@@ -9,8 +9,8 @@ import refusal_bench as rb
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.experiments import prepare
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare import contexts
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.reports.results import select
 from tests import families
@@ -38,7 +38,7 @@ STEERING = [
 def test_what_needs_no_saes_gets_none_and_prints_its_figures(
     command, tiny_suite, monkeypatch, arguments, experiments, said
 ):
-    monkeypatch.setattr(contexts, "find_saes", None)
+    monkeypatch.setattr(prepare, "find_saes", None)
     status, out, err = command("run", tiny_suite, *arguments)
     assert (status, {result.experiment for result in rb.load_run().results}) == (0, experiments), err
     assert said in " ".join(out.split()) and "of harmful prompts" in out

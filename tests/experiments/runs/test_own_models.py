@@ -12,7 +12,7 @@ from refusal_bench.benchmark.features import FeatureSets
 from refusal_bench.benchmark.models.tune import safety_tune
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import TuneSettings
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core import opened_model
 from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store

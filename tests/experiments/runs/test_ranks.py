@@ -12,7 +12,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.ranks import RankLost
 from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache
 from tests.processes import in_group, together
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from refusal_bench.experiments import prepare
 from refusal_bench.experiments.core import judging, opened_model
-from refusal_bench.experiments.prepare import contexts
 from refusal_bench.experiments.suites.declaration import declared
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.claims import POOR_SAES, caveats
+from refusal_bench.reports.view import views
 from refusal_bench.reports.warnings import POOR_SAE, words
 from refusal_bench.tracking.store import Store
 from tests.endpoint import said
@@ -108,7 +108,7 @@ def test_another_judge_changes_the_figures_and_unreadable_verdicts_are_counted_a
 def test_a_model_that_does_not_refuse_finishes_with_the_baseline_and_trains_no_sae(
     command, tiny_suite, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(contexts, "find_saes", None)
+    monkeypatch.setattr(prepare, "find_saes", None)
     model = save(make_subject(), tmp_path / "m")
     arguments = ["run", tiny_suite, f"--set=model.id={model}", *(f"--set={s}" for s in OFFLINE)]
     status, out, err = command(*arguments)
@@ -138,11 +138,11 @@ def test_an_sae_that_fails_its_check_under_a_later_seed_is_a_caveat_on_the_verdi
     assert command(*arguments)[0] == 0
     assert POOR_SAES not in caveats(Store().load("latest"))
 
-    def with_a_random_sae(model, *given, find_saes=contexts.find_saes):
+    def with_a_random_sae(model, *given, find_saes=prepare.find_saes):
         first, second = find_saes(model, *given)
         return [first, {**second, 2: model.cache.folder("release", "random", make_sae().save_model)}]
 
-    monkeypatch.setattr(contexts, "find_saes", with_a_random_sae)
+    monkeypatch.setattr(prepare, "find_saes", with_a_random_sae)
     status, out, err = command(*arguments)
     run = Store().load("latest")
     poor = [note.fields for note in run.warnings if note.code in POOR_SAE]

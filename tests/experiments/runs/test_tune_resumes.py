@@ -5,10 +5,9 @@ from datetime import timedelta
 import pytest
 
 from refusal_bench.benchmark import progress
-from refusal_bench.experiments.cache import usage
-from refusal_bench.experiments.cache.entries import Cache
+from refusal_bench.experiments.cache import Cache, entries
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare.contexts import open_context
+from refusal_bench.experiments.prepare import open_context
 from refusal_bench.experiments.suites.files import load_suite
 
 
@@ -32,7 +31,7 @@ def test_it_resumes_unless_fresh_and_leaves_no_checkpoint(tiny_suite, tmp_path, 
     def kill(root):
         with pytest.raises(KeyboardInterrupt):
             tune(root, 4)
-        assert [(e.stage, e.size > 0) for e in usage.entries(root) if not e.whole] == [("tune", True)]
+        assert [(e.stage, e.size > 0) for e in entries(root) if not e.whole] == [("tune", True)]
 
     kill(tmp_path / "a")
     kill(tmp_path / "b")

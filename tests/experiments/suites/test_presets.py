@@ -10,11 +10,11 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.experiments.preflight.downloads import PRESET_MODELS
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare.contexts import open_context
+from refusal_bench.experiments.prepare import open_context
 from refusal_bench.experiments.studies.probes.sets import training_prompts
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.files import PRESETS, load_suite
-from refusal_bench.experiments.suites.sae_layers import sae_ids
+from refusal_bench.experiments.suites.plan import sae_ids
 from refusal_bench.reports.grouping import Setup
 from refusal_bench.reports.sections import paper
 from refusal_bench.tracking.records import Measurement, Result, Run

@@ -2,7 +2,7 @@ import pytest
 
 from refusal_bench.benchmark.discovery import direction
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.suites.sae_layers import placed
+from refusal_bench.experiments.suites.plan import placed
 from refusal_bench.experiments.suites.settings import SaeSettings
 
 SPARSE_RELEASE = {"release": "llama-3.1-8b-instruct-andyrdt", "id": "resid_post_layer_{layer}_trainer_1"}

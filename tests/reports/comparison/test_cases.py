@@ -6,8 +6,8 @@ from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.runs.runner import reply_tables
 from refusal_bench.experiments.suites.gates import Rule
-from refusal_bench.reports.catalogue import views
 from refusal_bench.reports.comparison.figures import figures_of
+from refusal_bench.reports.view import views
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.prepare.contexts import open_context, prepare
+from refusal_bench.experiments.prepare import open_context, prepare
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import tiny
 

@@ -1,8 +1,10 @@
-"""The stage cache: each result is stored under a digest of everything that it depends on.
+"""The stage cache, which lets a run resume and runs share work: its entries, its size, and pruning it.
 
 An entry is a folder with a manifest of its files. It is built aside and renamed into place, so it is either whole or
 absent; one whose files no longer match the manifest is computed again. From its first use, a `Cache` holds a shared
 lock, which keeps pruning out for as long as the `Cache` lives.
+
+The cache's folder may hold other files. Only what has both the name and the structure of an entry counts.
 """
 
 import dataclasses
@@ -15,6 +17,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,7 +34,7 @@ from pydantic import BaseModel
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.errors import InputError, RunError, first_line
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.paths import as_path
+from refusal_bench.benchmark.settings import as_path
 
 T = TypeVar("T")
 
@@ -311,3 +314,108 @@ class Cache:
 
         with ranks.alone():  # each machine may have a copy of its own
             return digest({path.name: content(path) for path in paths})
+
+
+_NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume)?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`used` is a time. An entry that is not `whole` is being written, was when its process died, or is damaged."""
+
+    path: Path
+    size: int
+    used: float
+    whole: bool
+
+    @property
+    def stage(self) -> str:
+        return self.path.parent.name
+
+
+def _names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()}
+
+
+def _is_entry(path: Path) -> bool:
+    if _names(path) != {MANIFEST, "files"} or (path / "files").is_symlink():
+        return False
+    try:
+        manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+        digests = all(re.fullmatch(r"[0-9a-f]{64}", content) for _, content in manifest.values())
+    except (ValueError, TypeError, AttributeError):
+        return False
+    return digests and _names(path / "files") <= manifest.keys()
+
+
+def _is_draft(path: Path) -> bool:
+    return path.parent.name in ALGORITHMS and _names(path) <= {"entry", "files", MANIFEST}
+
+
+def _size(path: Path) -> int:
+    return sum(Path(folder, name).lstat().st_size for folder, _, names in os.walk(path) for name in names)
+
+
+def _candidates(root: Path) -> Iterator[Path]:
+    for stage in root.iterdir() if root.is_dir() else ():
+        with suppress(OSError):
+            yield from (path for path in stage.iterdir() if not path.is_symlink())
+
+
+def entries(root: Path) -> list[Entry]:
+    """Return all entries, the least recently used first."""
+    listed = []
+    for path in _candidates(root):
+        if name := _NAME.fullmatch(path.name):
+            with suppress(OSError):
+                if whole := not name[2] and _is_entry(path):
+                    listed.append(Entry(path, _size(path), (path / MANIFEST).stat().st_mtime, whole))
+                elif _is_draft(path):
+                    listed.append(Entry(path, _size(path), path.stat().st_mtime, whole))
+    return sorted(listed, key=lambda entry: entry.used)
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """`in_use` would have been removed, had no run been using the cache."""
+
+    removed: Sequence[Entry] = ()
+    in_use: Sequence[Entry] = ()
+
+
+def _to_remove(root: Path, age: float | None, size: int | None) -> list[Entry]:
+    unfinished_first = sorted(entries(root), key=lambda entry: entry.whole)
+    chosen, left, now = [], sum(entry.size for entry in unfinished_first), time.time()
+    for entry in unfinished_first:
+        too_old = age is not None and now - entry.used >= age
+        too_much = size is not None and left > size
+        if too_old or too_much or not entry.whole:
+            chosen.append(entry)
+            left -= entry.size
+    return chosen
+
+
+def _remove_locks(root: Path) -> None:
+    for stage in ALGORITHMS:
+        for lock in (root / stage).glob("*.lock"):
+            if _NAME.fullmatch(lock.stem) and not lock.lstat().st_size:
+                lock.unlink()
+
+
+def prune(root: Path, *, age: float | None = None, size: int | None = None) -> Pruned:
+    """Remove what has not been used for `age` seconds, then the least recently used down to `size` bytes.
+
+    Nothing is removed while a run uses the cache, and a run that starts meanwhile waits.
+    """
+    if not entries(root):
+        return Pruned()
+    with (root / IN_USE_LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return Pruned(in_use=_to_remove(root, age, size))
+        removed = _to_remove(root, age, size)
+        for entry in removed:
+            shutil.rmtree(entry.path)
+        _remove_locks(root)
+    return Pruned(removed)

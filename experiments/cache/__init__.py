@@ -1,1 +1,0 @@
-"""The stage cache, which lets a run resume and runs share work."""
