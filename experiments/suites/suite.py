@@ -74,6 +74,10 @@ class Suite(Settings):
             raise InputError(f"--only: {problem}.")
         chosen = set(only or self.experiments)
         if CLAIMS_EXPERIMENT in chosen:
+            if not self.claim_settings.only:
+                raise InputError(
+                    "claims is to be run, but claims.only names none. List the studies by name instead."
+                )
             chosen.remove(CLAIMS_EXPERIMENT)
             chosen |= {STUDY_OF_CLAIM[claim] for claim in self.claim_settings.only}
         need = self.needs(list(chosen))

@@ -102,7 +102,7 @@ def change_in(metric: Metric) -> Metric:
     return Metric(
         f"{metric.key}_minus_base",
         f"{metric.label}, change",
-        "The paired difference from the unedited model, with a p-value Holm-corrected over the methods.",
+        "The paired difference from the unedited model. Where methods are compared, its p-value is Holm-corrected.",
         "difference",
         pooled=True,
         usual_methods=("cossim_ap",),

@@ -43,3 +43,9 @@ def test_its_sae_has_no_direction_cosine(context):
     cosines = [result.get("direction_cosine") for result in results]
     assert [cosine.value is None for cosine in cosines] == [True, False]
     assert "no refusal direction" in cosines[0].reason
+
+
+def test_choosing_on_fewer_refusals_than_wanted_is_warned_of(context):
+    [note] = [n for n in context("selection.choose_on=40").warnings if n.code == "few_refused_to_choose_on"]
+    assert note.fields["refused"] <= note.fields["requests"] == 16
+    assert not [n for n in context("selection.choose_on=8").warnings if n.code == note.code]

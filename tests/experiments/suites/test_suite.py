@@ -150,3 +150,8 @@ def test_a_key_pasted_into_a_judge_is_not_echoed():
             "quick", ["judge.harm={kind: endpoint, model: m, url: 'http://localhost', timeout: sk-secret}"]
         )
     assert "sk-secret" not in str(error.value)
+
+
+def test_claims_with_none_to_test_is_refused():
+    with pytest.raises(InputError, match=r"claims\.only"):
+        load_suite(PRESETS[0], ["experiments=claims", "claims.only=[]"]).to_run()
