@@ -154,4 +154,4 @@ def test_a_key_pasted_into_a_judge_is_not_echoed():
 
 def test_claims_with_none_to_test_is_refused():
     with pytest.raises(InputError, match=r"claims\.only"):
-        load_suite(PRESETS[0], ["experiments=claims", "claims.only=[]"]).to_run()
+        load_suite(min(PRESETS), ["experiments=claims", "claims.only=[]"]).to_run()
