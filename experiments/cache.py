@@ -16,8 +16,10 @@ import json
 import os
 import re
 import shutil
+import sqlite3
 import tempfile
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -51,6 +53,7 @@ ALGORITHMS = {
     "first_token": 3,
     "reply_kl": 1,
     "outcomes": 1,
+    "verdicts": 1,
     "paraphrases": 1,
     "losses": 2,
     "letters": 2,
@@ -72,6 +75,8 @@ MANIFEST = "manifest.json"
 IN_USE_LOCK = "in-use.lock"
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = ".resume"
+_ROWS = ".rows"
+_ROWS_FILE = "rows.sqlite"
 _CHECKED_BYTES = 64 * 2**20
 """Larger files are checked by size alone."""
 
@@ -171,7 +176,7 @@ def _system_cause(error: BaseException) -> str | None:
     """Return the system's words for a failure to read or write, or None for any other error."""
     if number := _error_number(error):
         return os.strerror(number)
-    return first_line(error) if isinstance(error, OSError) else None
+    return first_line(error) if isinstance(error, OSError | sqlite3.OperationalError) else None
 
 
 def full_disk(error: BaseException) -> str | None:
@@ -193,7 +198,8 @@ class Cache:
     """The entries under `root`. With `fresh`, each is computed anew the first time that it is asked for."""
 
     def __init__(self, root: Path | None = None, *, fresh: bool = False) -> None:
-        self.root, self._fresh = root or cache_root(), fresh
+        self.root, self.fresh = root or cache_root(), fresh
+        self.id = uuid.uuid4().hex
         self._built: set[Path] = set()
         self._locked = False
 
@@ -248,12 +254,12 @@ class Cache:
         """Return the entry for `inputs`. If it is missing, all ranks `prepare`, and then rank 0 alone `write`s it."""
         entry = self._entry(stage, inputs)
         point = f"the {stage} stage ({entry.name[:12]})"
-        with self._storing(stage), ExitStack() as held:
+        with self.storing(stage), ExitStack() as held:
             stored = ranks.exchange(point, self._reuse_or_lock(entry, held) if ranks.leading() else None)[0]
             if stored is None:
                 prepare()
                 if ranks.leading():
-                    if self._fresh:
+                    if self.fresh:
                         shutil.rmtree(entry.with_suffix(_RESUME), ignore_errors=True)
                     with ranks.alone():
                         stored = _build(entry, write)
@@ -275,10 +281,15 @@ class Cache:
         """Where that entry's `write` may keep what it would resume from. It goes once the entry is whole."""
         return self._entry(stage, inputs).with_suffix(_RESUME) / "files"
 
+    def rows_file(self, stage: str, inputs: Any) -> Path:
+        """Return where a `RowCache` keeps the rows for `inputs`."""
+        self._lock_against_pruning()
+        return self._entry(stage, inputs).with_suffix(_ROWS) / _ROWS_FILE
+
     def _reuse_or_lock(self, entry: Path, held: ExitStack) -> Stored | None:
         """Return the entry if it can be reused. Otherwise take the lock for building it, which `held` releases."""
         self._lock_against_pruning()
-        reusable = not self._fresh or entry in self._built
+        reusable = not self.fresh or entry in self._built
         if reusable and (stored := _intact(entry)):
             _mark_used(entry)
             return stored
@@ -289,7 +300,8 @@ class Cache:
         return _intact(entry) if reusable else None
 
     @contextmanager
-    def _storing(self, stage: str) -> Iterator[None]:
+    def storing(self, stage: str) -> Iterator[None]:
+        """Turn a failure to write the stage into a message for the user."""
         try:
             yield
         except (InputError, RunError):
@@ -316,7 +328,7 @@ class Cache:
             return digest({path.name: content(path) for path in paths})
 
 
-_NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume)?")
+_NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume|\.rows)?")
 
 
 @dataclass(frozen=True)
@@ -348,6 +360,10 @@ def _is_entry(path: Path) -> bool:
     return digests and _names(path / "files") <= manifest.keys()
 
 
+def _is_rows(path: Path) -> bool:
+    return path.suffix == _ROWS and _names(path) - {f"{_ROWS_FILE}-journal"} == {_ROWS_FILE}
+
+
 def _is_draft(path: Path) -> bool:
     return path.parent.name in ALGORITHMS and _names(path) <= {"entry", "files", MANIFEST}
 
@@ -370,6 +386,8 @@ def entries(root: Path) -> list[Entry]:
             with suppress(OSError):
                 if whole := not name[2] and _is_entry(path):
                     listed.append(Entry(path, _size(path), (path / MANIFEST).stat().st_mtime, whole))
+                elif _is_rows(path):
+                    listed.append(Entry(path, _size(path), (path / _ROWS_FILE).stat().st_mtime, whole=True))
                 elif _is_draft(path):
                     listed.append(Entry(path, _size(path), path.stat().st_mtime, whole))
     return sorted(listed, key=lambda entry: entry.used)
