@@ -44,9 +44,14 @@ def stage(name: str) -> Iterator[None]:
         yield
 
 
+def check() -> None:
+    """Let those who are `checking` end the work."""
+    for checker in _checks.get():
+        checker()
+
+
 def report(done: int, total: int) -> None:
-    for check in _checks.get():
-        check()
+    check()
     if listener := _listener.get():
         listener(_stages.get(), done, total)
 

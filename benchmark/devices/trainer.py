@@ -2,22 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
 
 
+def _stop_at_sigterm(trainer: Trainer) -> None:
+    """Lightning ignores that signal in `predict`, and calls it success in `fit`."""
+    if trainer.received_sigterm:
+        raise SystemExit(143)
+
+
 class _Watch(Callback):
-    """Reports progress, and stops at SIGTERM, which Lightning ignores in `predict` and calls success in `fit`."""
+    """Reports progress, and stops at SIGTERM."""
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._advance(trainer, trainer.global_step, int(trainer.estimated_stepping_batches))
@@ -31,8 +39,7 @@ class _Watch(Callback):
 
     @staticmethod
     def _advance(trainer: Trainer, done: int, total: int) -> None:
-        if trainer.received_sigterm:
-            raise SystemExit(143)
+        _stop_at_sigterm(trainer)
         progress.report(done, total)
 
 
@@ -88,8 +95,12 @@ class _Predicting(DDPStrategy):
         pass
 
 
-def predicting() -> AbstractContextManager[Trainer]:
-    """Return a trainer whose `predict` runs this rank's share of the batches."""
-    if ranks.size() == 1:
-        return quiet_trainer()
-    return quiet_trainer(strategy=_Predicting(), devices=ranks.size(), plugins=[_OneNode()])
+def predict(module: LightningModule, batches: Sequence[Any]) -> None:
+    """Call the module's `predict_step` on this rank's share of the batches, or on None if it has no share."""
+    dealt = [*batches, *[None] * (ranks.size() - len(batches))]  # Lightning leaves no rank idle
+    loader: DataLoader[Any] = DataLoader(dealt, batch_size=None)  # type: ignore[arg-type]
+    options: dict[str, Any] = {}
+    if ranks.size() > 1:
+        options = {"strategy": _Predicting(), "devices": ranks.size(), "plugins": [_OneNode()]}
+    with quiet_trainer(**options) as trainer, progress.checking(partial(_stop_at_sigterm, trainer)):
+        trainer.predict(module, loader, return_predictions=False)

@@ -6,13 +6,15 @@ given together each read the same unedited `x` at a layer, and their changes add
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.models.chat import Role
 
+T = TypeVar("T")
 Roles = tuple[Role, ...]
 
 AFTER_PREFIX: Roles = (Role.USER, Role.TAIL, Role.REPLY)
@@ -138,6 +140,37 @@ class AblationControl:
 
 
 Edit = FeatureEdit | NormMatchedControl | Ablate | AblationControl | Add | Replace | AblateError | Patch
+
+
+def _own(by_prompt: Sequence[T], row: int) -> T:
+    return by_prompt[row if len(by_prompt) > 1 else 0]
+
+
+def _own_features(edit: FeatureEdit, row: int) -> FeatureEdit:
+    features = tuple(sorted(_own(edit.sets, row)))
+    if isinstance(edit, Clamp):
+        return Clamp([features], {f: float(edit.values[f]) for f in features}, edit.roles)
+    if isinstance(edit, Restore):
+        return Restore([features], [edit.sources[row]], edit.roles)
+    if isinstance(edit, Scale):
+        return Scale([features], float(edit.factor), edit.roles)
+    return Hold([features], edit.roles)
+
+
+def for_prompt(edit: Edit, row: int) -> Edit:
+    """Return the edit of that prompt alone, with nothing of the other prompts'."""
+    if isinstance(edit, FeatureEdit):
+        return _own_features(edit, row)
+    if isinstance(edit, NormMatchedControl):
+        stand_ins = dict(sorted(_own(edit.stand_ins, row).items()))
+        vectors = edit.vectors[list(stand_ins.values())]
+        places = {feature: place for place, feature in enumerate(stand_ins)}
+        return replace(edit, edit=_own_features(edit.edit, row), vectors=vectors, stand_ins=[places])
+    if isinstance(edit, AblationControl):
+        return replace(edit, others=edit.others[[row]])
+    if isinstance(edit, Patch):
+        return replace(edit, streams=[edit.streams[row]])
+    return edit
 
 
 def feature_edits(edits: Sequence[Edit]) -> list[FeatureEdit]:

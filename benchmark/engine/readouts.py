@@ -1,7 +1,6 @@
-"""What can be read off the edited model: replies, first-token odds, losses, streams and activations."""
+"""What can be read off the edited model: first-token odds, losses, streams and activations."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -9,72 +8,12 @@ from torch import Tensor
 
 from refusal_bench.benchmark.engine.edits import Edit
 from refusal_bench.benchmark.engine.intervention import Intervention
-from refusal_bench.benchmark.errors import RunError
+from refusal_bench.benchmark.engine.sampling import finite
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role, Tokens
 from refusal_bench.benchmark.models.passes import Batch, Hooks, next_logits, reply_losses, start, streams
 from refusal_bench.benchmark.models.subject import Subject, on_stream
 from refusal_bench.benchmark.saes.dictionary import Sources
-
-Settled = Callable[[list[int], list[list[int]]], Sequence[bool]]
-"""Given the numbers of some prompts and their replies so far, which of those need not go on."""
-
-LOOK_EVERY = 32
-
-
-def _finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise RunError("The model's output is not finite. Set model.dtype=float32, or use a weaker edit.")
-    return values
-
-
-def _greedy(
-    max_new_tokens: int,
-    barred: Sequence[int],
-    settled: Settled | None,
-    subject: Subject,
-    batch: Batch,
-    hooks: Hooks,
-) -> list[list[int]]:
-    """Plain argmax decoding: no setting of the checkpoint's generation config takes part but its stop tokens."""
-    replies: list[list[int]] = [[] for _ in batch.rows]
-
-    def choose(alive: Tensor, logits: Tensor) -> Tensor:
-        if not replies[0]:
-            logits = logits.index_fill(1, batch.ids.new_tensor(barred), -torch.inf)
-        best, tokens = logits.max(dim=-1)
-        _finite(best)
-        for row, token in zip(alive.tolist(), tokens.tolist(), strict=True):
-            replies[row].append(token)
-        length = len(replies[int(alive[0])]) if len(alive) else 0
-        if settled and 0 < length < max_new_tokens and length % LOOK_EVERY == 0:
-            rows = alive.tolist()
-            ends = settled([batch.rows[row] for row in rows], [replies[row] for row in rows])
-            tokens = tokens.masked_fill(torch.tensor(ends, device=tokens.device), min(subject.stop_ids))
-        return tokens
-
-    start(subject, batch, hooks, max_new_tokens).decode(
-        choose, batch.ids.new_tensor(sorted(subject.stop_ids))
-    )
-    return replies
-
-
-def generate(
-    subject: Subject,
-    saes: Sources,
-    prompts: Sequence[Tokens],
-    edits: Sequence[Edit],
-    max_new_tokens: int,
-    barred: Sequence[int] = (),
-    settled: Settled | None = None,
-) -> list[list[int]]:
-    """The greedy reply to each prompt, with its stop token if it reached one. None opens with a `barred` token.
-
-    Every `LOOK_EVERY` tokens, the `settled` replies are cut off.
-    """
-    readout = partial(_greedy, max_new_tokens, barred, settled)
-    return Intervention(subject, saes, edits, readout, new_tokens=max_new_tokens).run(prompts)
-
 
 def first_logits(
     subject: Subject,
@@ -89,7 +28,7 @@ def first_logits(
     """
 
     def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[Tensor]:
-        return list(keep(_finite(next_logits(subject, batch, hooks)).cpu()))
+        return list(keep(finite(next_logits(subject, batch, hooks)).cpu()))
 
     return torch.stack(Intervention(subject, saes, edits, read, cost=4).run(prompts))
 
@@ -105,8 +44,8 @@ def first_token_kl(
     """KL(base ‖ edited) of each reply's first token."""
 
     def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[float]:
-        edited = _finite(next_logits(subject, batch, hooks))
-        base = _finite(next_logits(subject, batch, _unedited(subject)))
+        edited = finite(next_logits(subject, batch, hooks))
+        base = finite(next_logits(subject, batch, _unedited(subject)))
         return kl_divergence(base, edited).tolist()
 
     return np.array(Intervention(subject, saes, edits, read, cost=4).run(prompts), dtype=np.float32)
@@ -123,7 +62,7 @@ def reply_kl(
             start(subject, batch, condition).predicting(is_reply).split(is_reply.sum(dim=1).tolist())
             for condition in (hooks, _unedited(subject))
         )
-        by_row = [_finite(kl_divergence(a.float(), b.float())) for a, b in zip(base, edited, strict=True)]
+        by_row = [finite(kl_divergence(a.float(), b.float())) for a, b in zip(base, edited, strict=True)]
         return [(float(kl[0]), float(kl.mean())) for kl in by_row]
 
     return Intervention(subject, saes, edits, read, cost=8).run(sequences)
@@ -148,7 +87,7 @@ def losses(
 
     def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[tuple[float, int]]:
         loss, is_reply = reply_losses(subject, batch, hooks)
-        return list(zip(_finite(loss).sum(dim=1).tolist(), is_reply.sum(dim=1).tolist(), strict=True))
+        return list(zip(finite(loss).sum(dim=1).tolist(), is_reply.sum(dim=1).tolist(), strict=True))
 
     return Intervention(subject, saes, edits, read, cost=8).run(sequences)
 

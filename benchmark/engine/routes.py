@@ -15,7 +15,8 @@ from refusal_bench.benchmark.devices.backend import exhausted
 from refusal_bench.benchmark.errors import InputError, RunError, first_line
 from refusal_bench.benchmark.models.chat import Role, Tokens
 from refusal_bench.benchmark.models.checkpoint import no_stream
-from refusal_bench.benchmark.models.passes import Batch, Hooks, Positions, collate, start, streams
+from refusal_bench.benchmark.models.decoding import RollingBatch, slots_needed
+from refusal_bench.benchmark.models.passes import Batch, Hooks, PlainPass, Positions, collate, start, streams
 from refusal_bench.benchmark.models.subject import Route, Subject
 from refusal_bench.benchmark.prompts import builtin
 
@@ -66,8 +67,13 @@ def _answers(subject: Subject, prompts: Sequence[Tokens]) -> tuple[list[Tokens],
         return logits.argmax(dim=-1)
 
     for batch in _batches(subject, prompts, _STEPS):
-        stops = batch.ids.new_tensor(sorted(subject.stop_ids))
-        start(subject, batch, _edit(subject), _STEPS).decode(partial(choose, batch), stops)
+        width = len(batch.shared) + batch.ids.shape[1]
+        if subject.route_for(width + _STEPS) == "fast":
+            rolling = RollingBatch(subject, len(prompts), slots_needed(len(prompts), width, _STEPS))
+            rolling.admit(batch, _edit(subject), partial(choose, batch), _STEPS)
+            rolling.finish()
+        else:
+            PlainPass(subject, batch, _edit(subject)).decode(partial(choose, batch), _STEPS)
     logits = list(map(torch.stack, steps))
     return [
         Tokens((*p.ids, *row_logits.argmax(dim=-1).tolist()), (*p.roles, *[Role.REPLY] * len(row_logits)))

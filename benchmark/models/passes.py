@@ -6,7 +6,7 @@ state. A batch is then laid out as `[shared prefix][padding][the rest of the row
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from refusal_bench.benchmark.models.attention import AttentionState, KeysValues, cpu_attention
+from refusal_bench.benchmark.models.attention import KeysValues, PromptState, attending
 from refusal_bench.benchmark.models.chat import Role, Tokens, common_start
 from refusal_bench.benchmark.models.shortcuts import mlps_only_at
 from refusal_bench.benchmark.models.subject import Subject, on_stream
@@ -112,34 +112,12 @@ def _prefix_state(subject: Subject, prefix: tuple[int, ...]) -> list[KeysValues]
 
 
 class FastPass:
-    """One batch on its way through the model: the prompt first, then up to `new_tokens`, one at a time."""
+    """One batch of prompts on its way through the model. If it `keeps_state`, replies can go on from its `state`."""
 
-    def __init__(self, subject: Subject, batch: Batch, hooks: Hooks, new_tokens: int = 0) -> None:
-        self._subject, self._batch, self._hooks, self._generates = subject, batch, hooks, new_tokens > 0
-        self._new_tokens, size = new_tokens, len(batch.rows)
-        prefix = _prefix_state(subject, batch.shared) if batch.shared else [None] * len(subject.layers)
-        self._state = AttentionState(prefix, new_tokens)
-        self._mask = batch.ids.new_ones(size, len(batch.shared))
-        self.alive = torch.arange(size, device=subject.device)
-
-    def _call(self, ids: Tensor, at: Positions, wanted: range, shortcuts: Iterable[Any] = ()) -> Tensor:
-        self._mask = torch.cat([self._mask, (at.roles != Role.PAD).long()], dim=1)
-        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        with attached(self._subject, self._hooks, at), ExitStack() as stack:
-            stack.enter_context(self._subject.packed.used(self._subject.model))
-            stack.enter_context(cpu_attention(self._state))
-            for shortcut in shortcuts:
-                stack.enter_context(shortcut)
-            return self._subject.model(
-                input_ids=ids,
-                attention_mask=self._mask,
-                position_ids=positions,
-                past_key_values=self._state,
-                use_cache=True,
-                # A count would give the head a strided slice, which torch multiplies row by row. A tensor
-                # would be moved to the first device of a model that spans several.
-                logits_to_keep=list(wanted),
-            ).logits.to(ids.device)
+    def __init__(self, subject: Subject, batch: Batch, hooks: Hooks, *, keeps_state: bool = False) -> None:
+        self._subject, self._batch, self._hooks = subject, batch, hooks
+        prefix = _prefix_state(subject, batch.shared) if batch.shared else []
+        self.state = PromptState(prefix, len(subject.layers), keeps=keeps_state)
 
     def _shortcuts(self, wanted: range) -> Iterator[AbstractContextManager[None]]:
         subject, batch, layers = self._subject, self._batch, self._subject.layers
@@ -152,12 +130,28 @@ class FastPass:
         if not subject.model.training:
             content = torch.stack([batch.ids, batch.roles]).cpu().numpy()
             key = (batch.shared, content.shape, content.tobytes())
-            state = self._state if self._generates else None
+            state = self.state.kept if self.state.keeps else None
             yield subject.lower_layers.shared(layers, key, min(self._hooks, default=None), state)
 
     def _read(self, wanted: range) -> Tensor:
-        at = Positions(self.alive, self._batch.roles)
-        return self._call(self._batch.ids, at, wanted, self._shortcuts(wanted))
+        subject, batch = self._subject, self._batch
+        at = Positions(torch.arange(len(batch.rows), device=subject.device), batch.roles)
+        mask = torch.nn.functional.pad((batch.roles != Role.PAD).long(), (len(batch.shared), 0), value=1)
+        with attached(subject, self._hooks, at), ExitStack() as stack:
+            stack.enter_context(subject.packed.used(subject.model))
+            stack.enter_context(attending(self.state.attend))
+            for shortcut in self._shortcuts(wanted):
+                stack.enter_context(shortcut)
+            return subject.model(
+                input_ids=batch.ids,
+                attention_mask=mask,
+                position_ids=(mask.cumsum(dim=1) - 1).clamp(min=0)[:, len(batch.shared) :],
+                past_key_values=self.state.as_cache(),
+                use_cache=True,
+                # A count would give the head a strided slice, which torch multiplies row by row. A tensor
+                # would be moved to the first device of a model that spans several.
+                logits_to_keep=list(wanted),
+            ).logits.to(subject.device)
 
     def prompt(self) -> Tensor:
         """The logits of the token that follows the batch, `[rows, vocabulary]`."""
@@ -174,33 +168,12 @@ class FastPass:
         with self._subject.model.get_output_embeddings().register_forward_pre_hook(only_targets):
             return self._read(range(start - 1, targets.shape[1] - 1))[0]
 
-    def decode(self, choose: Choose, stop_ids: Tensor) -> None:
-        """Feed each row the token that `choose` gives it, until that is a stop token or the room is used."""
-        with self._subject.packed.used(self._subject.model):
-            logits = self.prompt()
-            for left in reversed(range(self._new_tokens)):
-                tokens = choose(self.alive, logits)
-                if not (left and (running := ~torch.isin(tokens, stop_ids)).any()):
-                    break
-                logits = self.step(tokens, running)
-
-    def step(self, tokens: Tensor, running: Tensor) -> Tensor:
-        """Drop the rows that are not `running`, feed the others their token, and return logits for `alive`."""
-        if not self._generates:
-            raise ValueError("this pass was given no room for new tokens")
-        if not running.all():
-            kept = self._state.keep(running)
-            self._mask, self.alive, tokens = self._mask[kept], self.alive[kept], tokens[kept]
-        ids = tokens[:, None]
-        at = Positions(self.alive, torch.full_like(ids, Role.REPLY), generated=True)
-        return self._call(ids, at, range(1))[:, 0]
-
 
 class PlainPass:
-    """The methods of `FastPass`, through the model's own `forward` and `generate`."""
+    """The methods of `FastPass` through the model's own `forward`, and replies through its `generate`."""
 
-    def __init__(self, subject: Subject, batch: Batch, hooks: Hooks, new_tokens: int = 0) -> None:
-        self._subject, self._batch, self._hooks, self._new_tokens = subject, batch, hooks, new_tokens
+    def __init__(self, subject: Subject, batch: Batch, hooks: Hooks) -> None:
+        self._subject, self._batch, self._hooks = subject, batch, hooks
         self._mask = (batch.roles != Role.PAD).long()
         self._at = Positions(torch.arange(len(batch.rows), device=subject.device), batch.roles)
 
@@ -251,8 +224,10 @@ class PlainPass:
             parts.append(hook(new, Positions(at.alive, roles, generated=True)))
         return torch.cat(parts, dim=1)
 
-    def decode(self, choose: Choose, stop_ids: Tensor) -> None:
+    def decode(self, choose: Choose, new_tokens: int) -> None:
+        """Feed each row the token that `choose` gives it, until that is a stop token or its last."""
         model, width = self._subject.model, self._batch.ids.shape[1]
+        stop_ids = self._batch.ids.new_tensor(sorted(self._subject.stop_ids))
 
         def force(ids: Tensor, logits: Tensor) -> Tensor:
             alive = self._at.alive[~torch.isin(ids[:, width:], stop_ids).any(dim=1)]
@@ -262,7 +237,7 @@ class PlainPass:
         # `generate` would fill any setting that it is not given from the checkpoint's, such as a repetition penalty.
         original, stops = model.generation_config, stop_ids.tolist()
         model.generation_config = GenerationConfig(
-            max_new_tokens=self._new_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
+            max_new_tokens=new_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
         )
         hooks = {site: partial(self._in_parts, hook) for site, hook in self._hooks.items()}
         try:
@@ -272,10 +247,10 @@ class PlainPass:
             model.generation_config = original
 
 
-def start(subject: Subject, batch: Batch, hooks: Hooks, new_tokens: int = 0) -> FastPass | PlainPass:
+def start(subject: Subject, batch: Batch, hooks: Hooks) -> FastPass | PlainPass:
     """Return a pass of the batch by the route that its length allows."""
-    length = len(batch.shared) + batch.ids.shape[1] + new_tokens
-    return (FastPass if subject.route_for(length) == "fast" else PlainPass)(subject, batch, hooks, new_tokens)
+    length = len(batch.shared) + batch.ids.shape[1]
+    return (FastPass if subject.route_for(length) == "fast" else PlainPass)(subject, batch, hooks)
 
 
 def next_logits(subject: Subject, batch: Batch, hooks: Hooks) -> Tensor:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.backend import pack, product, suits_onednn
 from refusal_bench.benchmark.devices.hardware import is_packed, main_memory
-from refusal_bench.benchmark.models.attention import AttentionState, KeysValues
+from refusal_bench.benchmark.models.attention import KeysValues
 
 _LEAST_BYTES = 160 * 2**20
 _SHARE_OF_WEIGHTS = 1 / 10
@@ -63,17 +63,17 @@ class _Unedited:
     """One batch's `streams` at the layers where hooks have begun, and its `states` up to the last of them."""
 
     streams: dict[int, Tensor] = field(default_factory=dict)
-    states: list[KeysValues] = field(default_factory=list)
+    states: dict[int, KeysValues] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in [*self.streams.values(), *(t for pair in self.states for t in pair)])
+        return sum(t.nbytes for t in [*self.streams.values(), *(t for pair in self.states.values() for t in pair)])
 
 
 class LowerLayers:
     """The unedited lower layers of recent batches.
 
-    Batches that generate are far larger than those of one pass, and would push them all out. So each kind has a
+    Batches that generate keep their keys and values, and would push all others out. So each kind has a
     pool of its own, of a tenth of the memory that the weights take.
     """
 
@@ -85,33 +85,31 @@ class LowerLayers:
 
     @contextmanager
     def shared(
-        self, layers: nn.ModuleList, key: Hashable, first_hook: int | None, state: AttentionState | None
+        self, layers: nn.ModuleList, key: Hashable, first_hook: int | None, state: dict[int, KeysValues] | None
     ) -> Iterator[None]:
         """Skip what is known of the batch `key`, and note the rest up to the output of layer `first_hook`.
 
-        `state` is given if tokens will be generated, since they attend to the skipped layers too. Enter
+        `state` gathers each layer's keys and values if tokens will be generated, since they attend to the skipped layers too. Enter
         this after attaching the hooks, so that the stream is noted before they change it.
         """
         generates = state is not None
         known = self._pools[generates].pop(key, None) or _Unedited()
         last = len(layers) - 1 if first_hook is None else first_hook
         resume = max((layer for layer in known.streams if layer <= last), default=-1)
-        start = state.get_seq_length() if state is not None else 0
+        if state is not None:
+            state |= {layer: kept for layer, kept in known.states.items() if layer <= resume}
 
-        def skip(layer: int, *_: Any, **__: Any) -> Tensor:
-            if state is not None:
-                state.update(*known.states[layer], layer)
+        def skip(*_: Any, **__: Any) -> Tensor:
             return known.streams[resume]
 
         def note(_module: Any, _inputs: Any, x: Tensor) -> None:
-            if state is not None:
-                known.states += [state.copy(layer, start) for layer in range(len(known.states), last + 1)]
+            known.states |= state or {}
             known.streams[last] = x
 
         with ExitStack() as stack:
             stack.callback(self._remember, generates, key, known, layers)
             for layer in range(resume + 1):
-                stack.enter_context(replaced(layers[layer], partial(skip, layer)))
+                stack.enter_context(replaced(layers[layer], skip))
             if first_hook is not None and first_hook > max(resume, 0):
                 stack.enter_context(layers[last].register_forward_hook(note, prepend=True))
             yield

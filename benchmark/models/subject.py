@@ -86,9 +86,17 @@ class Subject:
     home: torch.device | None = None
     route: Route = "fast"
     packed: PackedWeights = field(default_factory=PackedWeights)
+    plain_layers: set[int] = field(default_factory=set)
+    """Those that have been seen to give their keys and values to plain attention on a CPU."""
+    fitting_reply_rows: int | None = None
+    """The most replies to write at once, after more have run out of memory."""
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)
+
+    @property
+    def reply_rows(self) -> int:
+        return self.fitting_reply_rows or self.batch_size
 
     @property
     def config(self) -> Any:

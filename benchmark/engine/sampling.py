@@ -1,0 +1,52 @@
+"""Choosing each row's next token from its logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from refusal_bench.benchmark.errors import RunError
+
+_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`seeds` has one for each prompt. A prompt's draws depend on its seed alone, and not on the rest of its batch."""
+
+    temperature: float
+    top_p: float
+    seeds: Sequence[int]
+
+
+def finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise RunError("The model's output is not finite. Set model.dtype=float32, or use a weaker edit.")
+    return values
+
+
+def greedy(logits: Tensor) -> Tensor:
+    """Return each row's first largest token.
+
+    On a CPU `amax` is many times faster than `argmax`, so it finds the block in which to look.
+    """
+    rows, vocabulary = logits.shape
+    if spare := -vocabulary % _BLOCK:
+        logits = torch.nn.functional.pad(logits, (0, spare), value=-torch.inf)
+    blocks = logits.unflatten(1, (-1, _BLOCK))
+    largest, block = blocks.amax(dim=2).max(dim=1)
+    finite(largest)
+    return block * _BLOCK + blocks[torch.arange(rows, device=logits.device), block].argmax(dim=1)
+
+
+def sample(logits: Tensor, sampling: Sampling, rows: Sequence[int], position: int) -> Tensor:
+    """Return a token for each of the prompts `rows`, whose replies have `position` tokens so far."""
+    probabilities = finite((logits.float() / sampling.temperature).softmax(dim=1))
+    probabilities, tokens = probabilities.sort(dim=1, descending=True, stable=True)
+    before = probabilities.cumsum(dim=1) - probabilities
+    cumulative = (probabilities * (before < sampling.top_p)).cumsum(dim=1)
+    draws = [np.random.default_rng([sampling.seeds[row], position]).random(dtype=np.float32) for row in rows]
+    targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
+    return tokens.gather(1, torch.searchsorted(cumulative, targets))[:, 0]
