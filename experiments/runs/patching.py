@@ -14,7 +14,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.checkpoint import model_type
 from refusal_bench.experiments.core.cached_model import CachedModel
-from refusal_bench.experiments.runs.weights import (
+from refusal_bench.experiments.runs.reopening import (
     check_model,
     reopen_model,
     reopen_saes,

@@ -23,14 +23,14 @@ from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.runs.api import load_run
-from refusal_bench.experiments.runs.weights import (
+from refusal_bench.experiments.runs.reopening import (
     check_model,
-    features_artifact,
     reopen_model,
     reopen_saes,
     shape_of,
     suite_of,
 )
+from refusal_bench.experiments.runs.weights import features_artifact
 from refusal_bench.experiments.studies.probes.figures import INPUTS, TARGETS, probe_name
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports.inspection import Inspection, Reading

@@ -1,29 +1,20 @@
-"""The weights that a run made itself: storing them with the run, and opening its model and SAEs again.
+"""The weights that a run made itself: storing them with the run, and getting them back.
 
 A run holds its tuned model, its first seed's SAEs whole, and of later seeds the features that it chose. Earlier
 releases left all of that in the stage cache, where it is found by its digest.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from glob import escape, glob
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import Shape, model_shape
 from refusal_bench.benchmark.saes.loading import read_config, save_features
 from refusal_bench.experiments.cache import Cache, Stored, saes_digest
-from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.core.experiment import PREPARED, Context
-from refusal_bench.experiments.prepare.model import open_model
-from refusal_bench.experiments.prepare.saes import given_saes
-from refusal_bench.experiments.suites.files import merge, parse_overrides
-from refusal_bench.experiments.suites.suite import Suite, parse_suite, stored_suite
 from refusal_bench.tracking.records import METHODS, Run
 from refusal_bench.tracking.store import Store
 from refusal_bench.tracking.writer import RunWriter
@@ -123,65 +114,3 @@ def trained_saes(run: Run, layers: Sequence[int], cache: Cache, sae_seed: int = 
     if cached := _saes_in_cache(cache, layers, run.digests.get("saes", "")):
         return cached
     raise _lost(run, "SAEs", cache)
-
-
-def _exists(path: str) -> bool:
-    return bool(glob(escape(path).replace("{layer}", "*")))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-
-
-@contextmanager
-def _noticing_a_move(key: str, path: str | None) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if path and Path(path).is_absolute() and not _exists(path):
-            raise InputError(f"{error} If it has moved, pass overrides=['{key}=NEW_PLACE'].") from error
-        raise
-
-
-def suite_of(run: Run, overrides: Sequence[str] = ()) -> Suite:
-    """Return the run's suite, at the commit that it studied. No reply is judged, so its judges are left out."""
-    changes = parse_overrides(overrides)
-    pinned: dict[str, Any] = {}
-    if (commit := run.digests.get("commit")) and "id" not in changes.get("model", {}):
-        pinned["model"] = {"revision": commit}
-    if layers := run.digests.get("sae_layers"):
-        pinned["sae"] = {"layers": layers.split(",")}
-    settings = stored_suite({**run.settings, "judge": {}, "own": {}}).stored()
-    return parse_suite(merge(merge(settings, pinned), changes), past=True)
-
-
-def reopen_model(run: Run, suite: Suite) -> CachedModel:
-    """Return the model that the suite names, or the run's tuned one. No weights are loaded."""
-    cache = Cache()
-    if suite.tune.enabled and suite.tune.stop_after != 0:
-        return open_model(suite.model, cache, tuned_weights(run, cache))
-    with _noticing_a_move("model.id", suite.model.id):
-        return open_model(suite.model, cache)
-
-
-def check_model(model: CachedModel, run: Run) -> None:
-    if model.weights.digest != run.digests.get("model"):
-        raise InputError(
-            f"Run {run.run_id[:8]} studied weights with digest {run.digests.get('model')}, and its model.id now "
-            f"gives {model.weights.digest}. Put the run's own model back, or run the suite again."
-        )
-
-
-def shape_of(model: CachedModel) -> Shape:
-    return model_shape(str(model.weights.path), None)
-
-
-def reopen_saes(run: Run, suite: Suite, model: CachedModel, sae_seed: int = 0) -> dict[int, Stored]:
-    """Return the folders of the run's SAEs, and refuse any others. A later seed's hold only its chosen features."""
-    if suite.sae.is_trained:
-        saes = trained_saes(run, suite.sae.layers, model.cache, sae_seed)
-    else:
-        with _noticing_a_move("sae.path", suite.sae.path):
-            saes = given_saes(suite.sae, model.cache, shape_of(model).d_model)
-    if sae_seed == 0 and saes_digest(saes) != run.digests.get("saes"):
-        raise InputError(
-            f"Run {run.run_id[:8]} used SAEs with digest {run.digests.get('saes')}, and its sae settings now give "
-            f"{saes_digest(saes)}. Use the run's own SAEs, or run the suite again."
-        )
-    return saes

@@ -115,7 +115,7 @@ def recomputed(tiny_suite, tmp_path_factory):
     The judge's `outcomes` are left out, since they follow the replies' text and not the settings.
     """
     root = tmp_path_factory.mktemp("stages")
-    small = ["tune={enabled: true, stop_after: 1, learning_rate: 1e-6}", "sae.train.steps=5"]
+    small = ["tune={enabled: true, stop_after: 2, learning_rate: 1e-6}", "sae.train.steps=5"]
 
     def run(*overrides):
         before = set(root.glob("*/*/manifest.json"))
