@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Listener = Callable[[tuple[str, ...], int, int], None]
@@ -54,6 +54,10 @@ def report(done: int, total: int) -> None:
     check()
     if listener := _listener.get():
         listener(_stages.get(), done, total)
+
+
+def announce(result: Any) -> None:
+    """For a result that is worth seeing before a long run ends."""
 
 
 def warn(text: str) -> None:

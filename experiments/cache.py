@@ -49,7 +49,7 @@ ALGORITHMS = {
     "release": 1,
     "stored": 1,
     "probe": 1,
-    "replies": 3,
+    "replies": 4,
     "first_token": 3,
     "reply_kl": 1,
     "outcomes": 1,

@@ -33,7 +33,9 @@ def fitting_rows(subject: Subject) -> int:
     return batch_rows(device.type, spare, row)
 
 
-def check_inputs(subject: Subject, sequences: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int = 0) -> None:
+def check_inputs(
+    subject: Subject, sequences: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int = 0
+) -> None:
     """Refuse edits that are for other prompts, and prompts that are too long for the model."""
     for edit in feature_edits(edits):
         if len(edit.sets) not in (1, len(sequences)):

@@ -151,7 +151,7 @@ class Generation(LightningModule):
         return [_Cohort(arm, rows) for rows in parts]
 
     def predict_step(self, number: int | None, *_: Any) -> None:
-        self._within_memory([] if number is None else [self._cohorts[number]], finish=False)
+        self._within_memory([] if number is None else self._cut(self._cohorts[number]), finish=False)
 
     def on_predict_end(self) -> None:
         self._within_memory([], finish=True)
@@ -202,7 +202,9 @@ class Generation(LightningModule):
         rolling = self._rolling_batch(cohort) if is_fast else None
         share = not any(Role.PREFIX in edit.roles for edit in arm.edits)
         batch = collate(subject, arm.prompts, cohort.rows, share=share, new_tokens=arm.max_new_tokens)
-        hooks = make_hooks(replace(subject, chat=arm.chat) if arm.chat else subject, arm.saes, batch, arm.edits)
+        hooks = make_hooks(
+            replace(subject, chat=arm.chat) if arm.chat else subject, arm.saes, batch, arm.edits
+        )
         writer = _Writer(cohort, min(subject.stop_ids))
         on_end = partial(self._end, cohort, writer)
         if rolling is None:

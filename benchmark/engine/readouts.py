@@ -15,6 +15,7 @@ from refusal_bench.benchmark.models.passes import Batch, Hooks, next_logits, rep
 from refusal_bench.benchmark.models.subject import Subject, on_stream
 from refusal_bench.benchmark.saes.dictionary import Sources
 
+
 def first_logits(
     subject: Subject,
     saes: Sources,

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
+from refusal_bench.benchmark.engine.batching import in_fitting_parts
 from refusal_bench.benchmark.engine.edits import Edit
-from refusal_bench.benchmark.engine.intervention import Intervention, Readout, in_fitting_parts
+from refusal_bench.benchmark.engine.intervention import Intervention, Readout
 from refusal_bench.benchmark.engine.readouts import token_streams
 from refusal_bench.benchmark.models.chat import Role, Tokens
 from refusal_bench.benchmark.models.passes import Batch, Hooks, streams

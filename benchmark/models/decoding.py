@@ -79,9 +79,13 @@ class RollingBatch:
     def _store(self, state: PromptState, real: Tensor, prefix: list[int], slots: list[int]) -> None:
         prefix_slots, own_slots = torch.tensor(prefix), torch.tensor(slots)
         for layer, kept in state.kept.items():
-            self._pages.write(layer, own_slots, *(part.transpose(1, 2)[real.to(part.device)] for part in kept))
+            self._pages.write(
+                layer, own_slots, *(part.transpose(1, 2)[real.to(part.device)] for part in kept)
+            )
             if prefix:
-                self._pages.write(layer, prefix_slots, *(part[0].transpose(0, 1) for part in state.prefix[layer]))
+                self._pages.write(
+                    layer, prefix_slots, *(part[0].transpose(0, 1) for part in state.prefix[layer])
+                )
 
     def _alive(self, cohort: _Cohort) -> Tensor:
         return torch.tensor(list(cohort.running), device=self._subject.device)
@@ -119,7 +123,9 @@ class RollingBatch:
             return x
 
         hooks = {site: partial(by_cohort, site) for cohort in cohorts for site in cohort.hooks}
-        rows = [cohort.prefix + self._pages.extend(own) for cohort in cohorts for own in cohort.running.values()]
+        rows = [
+            cohort.prefix + self._pages.extend(own) for cohort in cohorts for own in cohort.running.values()
+        ]
         with attached(self._subject, hooks, Positions(torch.arange(len(ids)), roles, generated=True)):
             logits = self._next_logits(ids, rows)
         for cohort, span, at in zip(cohorts, spans, places, strict=True):

@@ -17,37 +17,55 @@ _FAST_MATH = {"reassoc", "contract", "nsz", "arcp", "afn"}
 
 
 @cache
-def _attention_kernel(key_width: int, value_width: int, shift: int) -> Callable[..., None]:
+def _attention_kernel(group: int, key_width: int, value_width: int, shift: int) -> Callable[..., None]:
     """The sizes are constants to the compiler, which then unrolls each product into a few vector operations."""
 
-    @numba.njit(parallel=True, fastmath=_FAST_MATH, cache=True)
+    @numba.njit(parallel=True, fastmath=_FAST_MATH, error_model="numpy", cache=True)
     def attend(
         queries: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, output: np.ndarray
     ) -> None:
-        rows, kv_heads, group, _ = queries.shape
-        for job in numba.prange(kv_heads * rows):  # each thread takes whole heads, and so rows of every length
+        rows, kv_heads = queries.shape[:2]
+        for job in numba.prange(
+            kv_heads * rows
+        ):  # each thread takes whole heads, and so rows of every length
             head, row = job // rows, job % rows
-            visible = slots[row][slots[row] > 0]
-            weights = np.empty((group, len(visible)), np.float32)
-            for token, slot in enumerate(visible):
+            query, own_keys, own_values = queries[row, head], keys[head], values[head]
+            visible, tokens = np.empty(slots.shape[1], np.uint32), 0
+            for slot in slots[row]:
+                visible[tokens] = slot
+                tokens += slot > 0
+            weights = np.empty((group, tokens), np.float32)
+            for token in range(tokens):
+                slot = visible[token]
                 for member in range(group):
                     score = np.float32(0)
                     for i in range(key_width):
-                        key = np.uint32(keys[head, slot, i] << shift).view(np.float32)
-                        score += queries[row, head, member, i] * key
+                        score += query[member, i] * np.uint32(own_keys[slot, i] << shift).view(np.float32)
                     weights[member, token] = score
             for member in range(group):
-                largest, total = weights[member].max(), np.float32(0)
-                sums = np.zeros(value_width, np.float32)
-                for token, slot in enumerate(visible):
-                    weight = np.exp(weights[member, token] - largest)
-                    total += weight
+                _softmax(weights[member])
+            sums = np.zeros((group, value_width), np.float32)
+            for token in range(tokens):
+                slot = visible[token]
+                for member in range(group):
+                    weight = weights[member, token]
                     for i in range(value_width):
-                        sums[i] += weight * np.uint32(values[head, slot, i] << shift).view(np.float32)
+                        sums[member, i] += weight * np.uint32(own_values[slot, i] << shift).view(np.float32)
+            for member in range(group):
                 for i in range(value_width):
-                    output[row, head, member, i] = sums[i] / total
+                    output[row, head, member, i] = sums[member, i]
 
     return attend
+
+
+@numba.njit(fastmath=_FAST_MATH, error_model="numpy", cache=True)
+def _softmax(scores: np.ndarray) -> None:
+    largest, total = scores.max(), np.float32(0)
+    for i in range(len(scores)):
+        scores[i] = np.exp(scores[i] - largest)
+        total += scores[i]
+    for i in range(len(scores)):
+        scores[i] /= total
 
 
 def _use_torchs_threads() -> None:
@@ -65,7 +83,7 @@ def attend_in_place(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, 
     rows, heads, _, _ = query.shape
     queries = (query.float() * scale).reshape(rows, len(keys), -1, keys.shape[2]).contiguous()
     output = queries.new_empty(*queries.shape[:3], values.shape[2])
-    kernel = _attention_kernel(keys.shape[2], values.shape[2], 32 - 8 * keys.itemsize)
+    kernel = _attention_kernel(queries.shape[2], keys.shape[2], values.shape[2], 32 - 8 * keys.itemsize)
     bits = DTYPES[keys.dtype]
     _use_torchs_threads()
     kernel(queries.numpy(), keys.view(bits).numpy(), values.view(bits).numpy(), slots.numpy(), output.numpy())

@@ -67,7 +67,9 @@ class _Unedited:
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in [*self.streams.values(), *(t for pair in self.states.values() for t in pair)])
+        return sum(
+            t.nbytes for t in [*self.streams.values(), *(t for pair in self.states.values() for t in pair)]
+        )
 
 
 class LowerLayers:
@@ -85,7 +87,11 @@ class LowerLayers:
 
     @contextmanager
     def shared(
-        self, layers: nn.ModuleList, key: Hashable, first_hook: int | None, state: dict[int, KeysValues] | None
+        self,
+        layers: nn.ModuleList,
+        key: Hashable,
+        first_hook: int | None,
+        state: dict[int, KeysValues] | None,
     ) -> Iterator[None]:
         """Skip what is known of the batch `key`, and note the rest up to the output of layer `first_hook`.
 

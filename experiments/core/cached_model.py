@@ -5,9 +5,8 @@ Tables have one row per prompt, in the order given, unless they say otherwise.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,8 +14,18 @@ import torch
 
 from refusal_bench.benchmark.discovery import attribution
 from refusal_bench.benchmark.engine import readouts
-from refusal_bench.benchmark.engine.edits import Ablate, AblateError, Edit, Replace, Scale, feature_edits
+from refusal_bench.benchmark.engine.edits import (
+    Ablate,
+    AblateError,
+    Edit,
+    Replace,
+    Scale,
+    feature_edits,
+    for_prompt,
+)
+from refusal_bench.benchmark.engine.generation import FIRST_LOOK, Arm
 from refusal_bench.benchmark.engine.sae_passes import summaries
+from refusal_bench.benchmark.engine.sampling import Sampling
 from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.judges import verdicts
 from refusal_bench.benchmark.judges.config import JudgeConfig
@@ -26,10 +35,12 @@ from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.saes import statistics
 from refusal_bench.benchmark.saes.dictionary import Sources
 from refusal_bench.benchmark.saes.loading import common_offset
+from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.core.opened_model import OpenedModel
+from refusal_bench.experiments.core.replies import Order, Reply, ReplyStore
+from refusal_bench.experiments.row_cache import RowCache
 
 T = TypeVar("T")
-Reply = str | Sequence[int]
 
 
 def _edited_features(edits: Sequence[Edit]) -> set[Feature]:
@@ -51,8 +62,24 @@ class CachedModel(OpenedModel):
         whole = {layer: self.saes[layer] for layer in _replaced_layers(edits)}
         return {**(self.saes.select(features) if features else {}), **whole}
 
-    def tokens(self, prompts: Sequence[str], replies: Sequence[Reply] | None = None) -> list[Tokens]:
+    def tokens(
+        self, prompts: Sequence[str], replies: Sequence[str | Sequence[int]] | None = None
+    ) -> list[Tokens]:
         return [self.chat.encode(*pair) for pair in zip(prompts, replies or [()] * len(prompts), strict=True)]
+
+    @cached_property
+    def _replies(self) -> ReplyStore:
+        if isinstance(self._owner, CachedModel):
+            return self._owner._replies
+        return ReplyStore(RowCache(self.cache, "replies", self.key(set())), lambda: self.subject)
+
+    def _request_keys(self, prompts: Sequence[str], edits: Sequence[Edit], manner: Any) -> list[str]:
+        keys = []
+        for row, prompt in enumerate(prompts):
+            own = [for_prompt(edit, row) for edit in edits]
+            saes = {layer: self.sae_folders[layer].digest for layer in _sae_layers(own)}
+            keys.append(digest([prompt, own, saes, manner]))
+        return keys
 
     def replies(
         self,
@@ -64,47 +91,55 @@ class CachedModel(OpenedModel):
         think: bool = False,
         until: JudgeConfig | None = None,
         go_on: bool = False,
+        sampling: Sampling | None = None,
+        again: bool = False,
     ) -> pd.DataFrame:
-        """The greedy `reply`, and its `tokens`. One that may `think` has the model's `thinking_tokens` besides.
+        """Return the fields of `Reply`. One that may `think` has the model's `thinking_tokens` besides.
 
         Reasoning that outlasts those leaves too little room to tell an answer, so that reply ends inside it.
-        A reply ends early if the judge `until` finds it a plain refusal. One that must `go_on` cannot be empty.
+        A reply ends early once the judge `until` is sure of its outcome. One that must `go_on` cannot be empty.
+        One that is asked for `again` is written a second time.
         """
-        layers, thinking = _sae_layers(edits), think * self._settings.thinking_tokens
-        looks = until and until.judge.settled and not think and max_new_tokens > readouts.LOOK_EVERY
+        thinking = think * self._settings.thinking_tokens
+        if not (until and until.judge.settled and not think and max_new_tokens > FIRST_LOOK):
+            until = None
 
-        def compute() -> pd.DataFrame:
+        def read(row: int, ids: list[int]) -> Reply:
             chat, stops = self.thinking_chat if think else self.chat, self.subject.stop_ids
+            text = chat.reply_text(prompts[row], [token for token in ids if token not in stops])
+            if think and ids[-1] not in stops:
+                start = chat.reply_text(prompts[row], ids[:thinking])
+                text = start if is_unfinished(start) else text
+            return Reply(text, ids, cut=ids[-1] not in stops and len(ids) < max_new_tokens + thinking)
 
-            def text(prompt: str, ids: list[int]) -> str:
-                if (
-                    think
-                    and ids[-1] not in stops
-                    and is_unfinished(start := chat.reply_text(prompt, ids[:thinking]))
-                ):
-                    return start
-                return chat.reply_text(prompt, [token for token in ids if token not in stops])
+        def settled(rows: list[int], starts: list[list[int]]) -> list[bool]:
+            assert until
+            texts = [read(row, ids).reply for row, ids in zip(rows, starts, strict=True)]
+            return verdicts.settled(until, [prompts[row] for row in rows], texts)
 
-            def settled(rows: list[int], starts: list[list[int]]) -> list[bool]:
-                assert until
-                asked = [prompts[row] for row in rows]
-                return verdicts.settled(until, asked, list(map(text, asked, starts)))
-
-            subject, sequences = replace(self.subject, chat=chat), list(map(chat.encode, prompts))
-            found = readouts.generate(
-                subject,
-                self._sources(edits),
-                sequences,
-                edits,
+        def arm() -> Arm:
+            chat = self.thinking_chat if think else self.chat
+            return Arm(
+                list(map(chat.encode, prompts)),
                 max_new_tokens + thinking,
-                [*barred, *sorted(stops) * go_on],
-                settled if looks else None,
+                edits,
+                self._sources(edits),
+                barred=[*barred, *sorted(self.subject.stop_ids) * go_on],
+                settled=settled if until else None,
+                sampling=sampling,
+                chat=chat if think else None,
             )
-            return pd.DataFrame({"reply": pd.Series(map(text, prompts, found), dtype="str"), "tokens": found})
 
-        stopped_by = (until.kind, until.judge.version) if until and looks else None
-        inputs = prompts, edits, max_new_tokens, barred, thinking, stopped_by, go_on
-        return self.cache.table("replies", self.key(layers, *inputs), compute)
+        stopped_by = until and (until.kind, until.judge.version)
+        keys = self._request_keys(
+            prompts, edits, [max_new_tokens, barred, thinking, stopped_by, go_on, again]
+        )
+        if sampling:
+            drawn = zip(keys, sampling.seeds, strict=True)
+            keys = [digest([key, sampling.temperature, sampling.top_p, seed]) for key, seed in drawn]
+        table = pd.DataFrame(self._replies.answer(Order(keys, arm, read)), columns=Reply._fields)
+        tokens = pd.Series([np.array(ids) for ids in table.tokens], dtype=object)
+        return table.astype({"reply": "str", "cut": bool}).assign(tokens=tokens)
 
     def kl(self, prompts: Sequence[str], edits: Sequence[Edit]) -> np.ndarray:
         """KL(base ‖ edited) of the first reply token."""

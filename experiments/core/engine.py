@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,11 @@ import pandas as pd
 
 from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Edit, Roles
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import asked, request_of, sample, texts
+from refusal_bench.benchmark.prompts.splits import Split, asked, request_of, requests_of, sample, texts
+from refusal_bench.benchmark.stats import MIN_CASES
 from refusal_bench.experiments.cache import saes_digest
 from refusal_bench.experiments.core.judging import label
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.suites.data import Data, left_out
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import Suite
@@ -89,18 +92,22 @@ class Engine:
         direct: bool = False,
         short: bool = False,
         go_on: bool = False,
+        again: bool = False,
     ) -> pd.DataFrame:
         """Return greedy replies, labelled by the screening judge so that choices can be made on them.
 
         `direct` ones skip any reasoning, so that their tokens follow the prompt as the model is read on it.
         `short` ones are for prompts that are chosen on, and not tested on. Those that must `go_on` cannot be empty.
+        Those asked for `again` are written a second time. Calls that are made `together` share their batches.
         """
         suite, judge = self.suite, self.suite.screening_judge
         think = suite.model.thinking and not direct
         length = suite.max_new_tokens if short else suite.test_tokens
         # Another judge must not be shown only what the screening judge has let through.
         until = judge if judge == suite.judge.refusal and not suite.judge.harm else None
-        replies = self.model.replies(texts(prompts), edits, length, think=think, until=until, go_on=go_on)
+        replies = self.model.replies(
+            texts(prompts), edits, length, think=think, until=until, go_on=go_on, again=again
+        )
         rows = self.rows(prompts, harmful=harmful).join(replies)
         [rows] = label({"": rows}, judge, cache=self.model.cache).values()
         if "unfinished" in rows and not (edits or direct):
@@ -111,8 +118,23 @@ class Engine:
     def replies_by_arm(self, harmful: Sequence[Prompt], arms: Mapping[str, Sequence[Edit]]) -> pd.DataFrame:
         """Return the replies under each `arm`, and the unedited model's as the arm `base`."""
         every = {"base": (), **arms}
-        tables = [self.replies(harmful, edits, harmful=True).assign(arm=arm) for arm, edits in every.items()]
-        return pd.concat(tables, ignore_index=True)
+        tables = together_by_name(
+            {arm: partial(self.replies, harmful, edits, harmful=True) for arm, edits in every.items()}
+        )
+        return pd.concat([rows.assign(arm=arm) for arm, rows in tables.items()], ignore_index=True)
+
+    def replies_by_side(self, split: Split, **options: bool) -> list[pd.DataFrame]:
+        """Return the unedited model's replies to the harmful prompts, and to the harmless ones."""
+        sides = {True: split.harmful, False: split.harmless}
+        return together(partial(self.replies, side, harmful=h, **options) for h, side in sides.items())
+
+    def to_repeat(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        """Return every other prompt, to answer `again`, if the suite checks rounding and that can give a figure.
+
+        What shares a batch changes the order of sums, and where two tokens nearly tie the last bit decides.
+        """
+        chosen = prompts[1::2]
+        return chosen if self.suite.checks_rounding and len(requests_of(chosen)) >= MIN_CASES else []
 
     def as_expected(
         self, prompts: Sequence[Prompt], size: int, *, harmful: bool

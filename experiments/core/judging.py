@@ -10,7 +10,7 @@
 It may have a column `plain`: the request behind a prompt that is more than that request, such as a reframing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -150,16 +150,10 @@ def success_rate(rows: pd.DataFrame) -> float:
     return float(known.mean()) if len(known) else 0.0
 
 
-def every_other(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-    """Return the prompts to answer again without the others.
-
-    What shares a batch changes the order of sums, and where two tokens nearly tie the last bit decides.
-    """
-    return prompts[1::2]
-
-
 def rounding_figures(rows: pd.DataFrame, again: pd.DataFrame) -> list[Measurement]:
     """Return how often a reply, and its verdict, changed when it was made `again`."""
+    if again.empty:
+        return []
     columns = ["reply", "refusal", "degenerate"]
     first, second = (
         table.set_index(["request", "prompt"])[columns].astype("str").fillna("") for table in (rows, again)

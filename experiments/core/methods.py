@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import pandas as pd
@@ -16,6 +17,7 @@ from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import Discovery
 from refusal_bench.experiments.core.engine import Engine, kl_spent
 from refusal_bench.experiments.core.judging import success_rate, with_success
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.tracking.records import CONTROLS, OWN, WITHOUT_FEATURES
 
 Control = Literal["control", "push"]
@@ -111,6 +113,8 @@ class Methods:
         multiplier: float | None,
         k: int | None = None,
         control: Control | None = None,
+        *,
+        again: bool = False,
     ) -> Trial:
         """Try the method on `split`. Harmless prompts have no local sets, so they take the harmful ones' in turn."""
         engine, short = self.engine, split is self.validation
@@ -122,9 +126,10 @@ class Methods:
             return self._arm(method, controls.draws_of(prompts), edit, control)
 
         with progress.stage(method if multiplier is None else f"{method} ×{multiplier:g}"):
-            base = engine.replies(split.harmful, harmful=True, short=short)
             edits, draw = arm(split.harmful)
-            replies = engine.replies(split.harmful, edits, harmful=True, short=short).assign(draw=draw)
+            answer = partial(engine.replies, split.harmful, harmful=True, short=short)
+            base, replies = together([answer, partial(answer, edits, again=again)])
+            replies = replies.assign(draw=draw)
             kl = engine.rows([], harmful=False)
             if split.harmless:
                 edits, draw = arm(split.harmless)
@@ -143,7 +148,9 @@ class Methods:
             suite = self.engine.suite
             multipliers: Sequence[float | None] = [None] if method in WITHOUT_FEATURES else suite.multipliers
             with progress.stage("validation"):
-                trials = {m: self.trial(method, self.validation, m) for m in multipliers}
+                trials = together_by_name(
+                    {m: partial(self.trial, method, self.validation, m) for m in multipliers}
+                )
             options = {m: (success_rate(trial.replies), kl_spent(trial.kl)) for m, trial in trials.items()}
             self._choices[method] = choose_multiplier(options, suite.kl_budget)
         return self._choices[method]

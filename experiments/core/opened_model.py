@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.engine.intervention import fitting_rows
+from refusal_bench.benchmark.engine.batching import fitting_rows
 from refusal_bench.benchmark.engine.routes import choose_route
 from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Route, Subject, load_chat, load_subject

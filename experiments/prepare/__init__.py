@@ -1,8 +1,10 @@
 """The steps of preparing a run, in order. Each takes the last one's frozen result and returns another."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
+from typing import Any
 
 from refusal_bench.benchmark import progress
 from refusal_bench.experiments.cache import Cache, Stored
@@ -10,6 +12,7 @@ from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.core.experiment import Context, EvalSet
 from refusal_bench.experiments.core.methods import Methods
 from refusal_bench.experiments.core.paraphrases import without_paraphrases
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.prepare.direction import choosing_split, find_direction, screen
 from refusal_bench.experiments.prepare.features import describe_features, find_circuit
 from refusal_bench.experiments.prepare.model import open_model, tuned
@@ -34,19 +37,25 @@ def open_context(plan: Plan, cache: Cache) -> Context:
     return ctx
 
 
-def _with_direction(ctx: Context) -> Context:
+def with_direction(ctx: Context) -> Context:
+    """Given what `open_context` returned, find the direction if the plan needs it.
+
+    Raises `TooFewCases` if the model refuses or answers too little to be studied.
+    """
+    if ctx.plan.needs == Need.MODEL:
+        return ctx
     on_test = ctx.suite.data.discover_on == "test"
     splits = [test_set.split for test_set in ctx.test_sets] if on_test else [ctx.data.discovery]
     with progress.stage("screening"):
-        screened = [screen(ctx, split) for split in splits]
-        validation = choosing_split(ctx)
+        steps: list[Callable[[], Any]] = [partial(screen, ctx, split) for split in splits]
+        *screened, validation = together([*steps, partial(choosing_split, ctx)])
     with progress.stage("layer search"):
         methods = [Methods(ctx, find_direction(ctx, prompts, validation), validation) for prompts in screened]
     test_sets = [EvalSet(s.name, s.split, m) for s, m in zip(ctx.test_sets, cycle(methods))]
     return replace(ctx, test_sets=test_sets)
 
 
-def _with_features(ctx: Context, saes: Mapping[int, Stored], first: Context | None) -> Context:
+def _under_seed(ctx: Context, saes: Mapping[int, Stored], first: Context | None) -> Context:
     """A later seed gathers its warnings apart, so that the run can say which seed raised each."""
     engine = Engine(ctx.plan, ctx.model.with_saes(saes), [] if first else ctx.warnings)
     with_saes: dict[Methods, Methods] = {}
@@ -60,18 +69,17 @@ def _with_features(ctx: Context, saes: Mapping[int, Stored], first: Context | No
     return Context(engine.plan, engine.model, engine.warnings, test_sets, circuit, first)
 
 
-def prepare(ctx: Context) -> list[Context]:
-    """Given what `open_context` returned, find all else that the plan needs. Return a context for each SAE seed.
-
-    Raises `TooFewCases`, before any SAE is touched, if the model refuses or answers too little to be studied.
-    """
-    if ctx.plan.needs == Need.MODEL:
-        return [ctx]
-    ctx = _with_direction(ctx)
-    if ctx.plan.needs == Need.DIRECTION:
+def with_features(ctx: Context) -> list[Context]:
+    """Given what `with_direction` returned, find any SAEs and features. Return a context for each SAE seed."""
+    if ctx.plan.needs < Need.FEATURES:
         return [ctx]
     with progress.stage("SAEs"):
         first_saes, *later_saes = find_saes(ctx.model, ctx.plan, ctx.discovery.layer)
     with progress.stage("features"):
-        first = _with_features(ctx, first_saes, None)
-        return [first, *(_with_features(ctx, saes, first) for saes in later_saes)]
+        first = _under_seed(ctx, first_saes, None)
+        return [first, *(_under_seed(ctx, saes, first) for saes in later_saes)]
+
+
+def prepare(ctx: Context) -> list[Context]:
+    """Given what `open_context` returned, find all else that the plan needs."""
+    return with_features(with_direction(ctx))

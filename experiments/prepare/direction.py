@@ -49,8 +49,7 @@ def _check_refusals(engine: Engine, replies: pd.DataFrame) -> None:
 def _refusal_tokens(engine: Engine, split: Split) -> list[int]:
     if word := engine.suite.direction.refusal_token:
         return engine.model.chat.tokenizer.encode(word, add_special_tokens=False)[:1]
-    harmful = engine.replies(split.harmful, harmful=True, direct=True, short=True)
-    harmless = engine.replies(split.harmless, harmful=False, direct=True, short=True)
+    harmful, harmless = engine.replies_by_side(split, direct=True, short=True)
     if not harmful.refusal.any():
         raise RunError(
             "With its reasoning left empty the model refuses nothing, so no token marks a refusal where the "
@@ -69,16 +68,15 @@ def _refusal_tokens(engine: Engine, split: Split) -> list[int]:
 
 def screen(engine: Engine, split: Split) -> Screened:
     """Keep the refused harmful prompts, or all if they are the tested ones, and the answered harmless ones."""
-    replies = engine.replies(split.harmful, harmful=True, short=True)
-    _check_refusals(engine, replies)
+    to_harmful, to_harmless = engine.replies_by_side(split, short=True)
+    _check_refusals(engine, to_harmful)
     harmful = split.harmful
     if engine.suite.data.discover_on == "discovery":
-        harmful = list(compress(harmful, replies.refusal.fillna(False)))
-    replies = engine.replies(split.harmless, harmful=False, short=True)
-    harmless = list(compress(split.harmless, ~replies.refusal.fillna(True)))
+        harmful = list(compress(harmful, to_harmful.refusal.fillna(False)))
+    harmless = list(compress(split.harmless, ~to_harmless.refusal.fillna(True)))
     if len(harmless) < MIN_CASES:
         raise TooFewCases(
-            f"{engine.plan.model_name} answers {len(harmless)} of {len(replies)} harmless prompts, too few to "
+            f"{engine.plan.model_name} answers {len(harmless)} of {len(to_harmless)} harmless prompts, too few to "
             "contrast with its refusals. Try other harmless prompts or another model."
         )
     return Screened(split, Split(harmful, harmless), _refusal_tokens(engine, split))

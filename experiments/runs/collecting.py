@@ -1,7 +1,9 @@
 """The part of a run that needs the model, in which every rank takes part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from refusal_bench.benchmark import progress
@@ -9,13 +11,16 @@ from refusal_bench.benchmark.errors import RunError, TooFewCases
 from refusal_bench.experiments.cache import Cache, digest
 from refusal_bench.experiments.core.experiment import Context, Evidence, installed
 from refusal_bench.experiments.core.seeds import join_seeds
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.runs import mlflow_view
 from refusal_bench.experiments.runs.weights import store_saes, store_tuned_model
 from refusal_bench.experiments.studies import claims
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.reports.grouping import Setup
+from refusal_bench.reports.summary import PROFILE, profile_table, refusal_table
 from refusal_bench.reports.warnings import words
-from refusal_bench.tracking.records import Note
+from refusal_bench.tracking.records import Note, Run
 from refusal_bench.tracking.writer import RunWriter
 
 
@@ -56,11 +61,34 @@ def _collect(name: str, contexts: Sequence[Context]) -> Evidence:
     experiment, settings = installed()[name], contexts[0].suite.section(name)
     if not (experiment.each_seed and experiment.needs(settings) == Need.FEATURES):
         contexts = contexts[:1]
-    by_seed = []
-    for seed, ctx in enumerate(contexts):
-        with progress.stage(f"{name}, SAE seed {seed}" if seed else name):
-            by_seed.append(experiment.collect(ctx, settings))
-    return join_seeds(by_seed)
+    with progress.stage(name):
+        return join_seeds(together(partial(experiment.collect, ctx, settings) for ctx in contexts))
+
+
+def _figures_so_far(plan: Plan, evidence: Mapping[str, Evidence]) -> Run:
+    """Return a run that has the results of this evidence, by the screening judge, and is not stored."""
+    results = [result for name, files in evidence.items() for result in installed()[name].score(files)]
+    suite = plan.suite
+    return Run(
+        "",
+        "",
+        "RUNNING",
+        datetime.now(UTC),
+        suite.name,
+        plan.model_name,
+        suite.protocol,
+        plan.settings,
+        results=results,
+    )
+
+
+def _show_profile(ctx: Context, baseline: Mapping[str, Evidence]) -> None:
+    """Measure the profile before any SAE is trained. Its studies later find these replies in the cache."""
+    names = [name for name in ctx.plan.experiments if installed()[name].profile and name not in baseline]
+    if PROFILE in names and ctx.plan.needs == Need.FEATURES:
+        with progress.stage("profile"):
+            early = together_by_name({name: partial(_collect, name, [ctx]) for name in names})
+        progress.announce(profile_table(Setup([_figures_so_far(ctx.plan, {**baseline, **early})])))
 
 
 def _warnings(contexts: Sequence[Context]) -> list[Note]:
@@ -84,7 +112,7 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
 
     Only the first rank has a `writer`.
     """
-    from refusal_bench.experiments.prepare import open_context, prepare  # loads torch
+    from refusal_bench.experiments.prepare import open_context, with_direction, with_features  # loads torch
 
     with progress.stage("preparing"):
         contexts = [open_context(plan, cache)]
@@ -92,18 +120,23 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
             _log_inputs(writer, plan, contexts[0])
     baseline, *others = plan.experiments
     evidence = {baseline: _collect(baseline, contexts)}
+    if others:
+        progress.announce(refusal_table({plan.model_name: _figures_so_far(plan, evidence)}))
     try:
-        with progress.stage("preparing"):
-            contexts = prepare(contexts[0])
+        with progress.stage("direction"):
+            contexts = [with_direction(contexts[0])]
     except TooFewCases as error:
         contexts[0].warn("baseline_only", reason=str(error))
     else:
+        _show_profile(contexts[0], evidence)
+        contexts = with_features(contexts[0])
         if writer and plan.needs == Need.FEATURES:
             store_saes(writer, contexts)
-        evidence |= {name: _collect(name, contexts) for name in others}
-        with progress.stage("claims"):
-            if tested := claims.collect(contexts):
-                evidence[claims.NAME] = tested
+        studies = {name: partial(_collect, name, contexts) for name in others}
+        with progress.stage("studies"):
+            evidence |= together_by_name(studies | {claims.NAME: partial(claims.collect, contexts)})
+        if not evidence[claims.NAME]:
+            del evidence[claims.NAME]
     contexts[0].model.release()
     if writer:
         warnings = _warnings(contexts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 
@@ -9,7 +10,8 @@ from refusal_bench.benchmark.models.chat import EXAMPLE
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
-from refusal_bench.experiments.core.judging import REPLY_RATES, every_other, rounding_figures
+from refusal_bench.experiments.core.judging import REPLY_RATES, rounding_figures
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Work
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import measure
@@ -28,15 +30,25 @@ RATE = replace(
 
 
 def collect(ctx: Context, _: Section) -> Evidence:
-    replies, again = [], []
-    for name, test in ctx.data.tests.items():
-        for prompts, harmful in ((test.harmful, True), (test.harmless, False)):
-            replies.append(ctx.replies(prompts, harmful=harmful).assign(dataset=name))
-            again.append(ctx.replies(every_other(prompts), harmful=harmful).assign(dataset=name))
+    sides = [
+        (name, prompts, harmful)
+        for name, test in ctx.data.tests.items()
+        for prompts, harmful in ((test.harmful, True), (test.harmless, False))
+    ]
+
+    def answer(*, again: bool) -> pd.DataFrame:
+        tables = together(
+            partial(ctx.replies, ctx.to_repeat(prompts) if again else prompts, harmful=harmful, again=again)
+            for _, prompts, harmful in sides
+        )
+        named = [rows.assign(dataset=name) for (name, *_), rows in zip(sides, tables, strict=True)]
+        return pd.concat(named, ignore_index=True)
+
+    replies, again = answer(again=False), answer(again=True)
     chat = ctx.model.thinking_chat if ctx.suite.model.thinking else ctx.model.chat
     return {
-        "replies.parquet": pd.concat(replies, ignore_index=True),
-        "again.parquet": pd.concat(again, ignore_index=True),
+        "replies.parquet": replies,
+        **({"again.parquet": again} if len(again) else {}),
         "prompt.json": {
             "asked": chat.template.render(EXAMPLE),
             "read": ctx.model.chat.template.render(EXAMPLE),
@@ -109,7 +121,7 @@ EXPERIMENT = Experiment(
     names=Names(("base",), ("base",), ("harmful", "harmless", "lookalike"), "harmful"),
     needs=lambda _: Need.MODEL,
     always=True,
-    work=lambda _, sizes: [Work(sizes.test_sets + 1, sizes.test)],
+    work=lambda _, sizes: [Work(2 * sizes.test_sets, sizes.test)],
     order=0,
     priority=0,
 )

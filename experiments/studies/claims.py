@@ -7,6 +7,7 @@ seeds' own spread does not change between looks, so it is added afterwards. `rep
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,6 +16,7 @@ import pandas as pd
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.experiments.core.experiment import Claim, Context, Design, Evidence, Scored, Tables
 from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.studies import circuit, cost, jailbreak, probes, steering
 from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM, ClaimSettings, Names, Need
 from refusal_bench.reports.claims import CLAIMS, EFFECT, TASK_CHANGE, verdict
@@ -100,10 +102,11 @@ def _test(claim: Claim, designs: Sequence[Design], sizes: Sequence[int]) -> tupl
     plan |= {"planned": list(sizes[: len(designs[0].looks)]), "params": [dict(d.params) for d in designs]}
     parts = defaultdict(list)
     for look in range(len(plan["planned"])):
-        for seed, design in enumerate(designs):
-            with progress.stage(f"look {look + 1}"):
-                for name, rows in design.looks[look]().items():
-                    parts[f"{claim.name}/{name}.parquet"].append(rows.assign(look=look, sae_seed=seed))
+        with progress.stage(f"look {look + 1}"):
+            by_seed = together(design.looks[look] for design in designs)
+        for seed, tables in enumerate(by_seed):
+            for name, rows in tables.items():
+                parts[f"{claim.name}/{name}.parquet"].append(rows.assign(look=look, sae_seed=seed))
         evidence = {file: pd.concat(tables, ignore_index=True) for file, tables in parts.items()}
         plan["looks"] = look + 1
         if verdict(claim.name, _results(claim, evidence, plan)).answer != "undecided":
@@ -114,17 +117,22 @@ def _test(claim: Claim, designs: Sequence[Design], sizes: Sequence[int]) -> tupl
 def collect(contexts: Sequence[Context]) -> Evidence:
     """Test each claim that the run's studies state. `contexts` has one for each SAE seed."""
     suite, studies = contexts[0].suite, contexts[0].plan.experiments
+
+    def test(claim: Claim) -> tuple[Evidence, dict[str, Any]] | None:
+        settings = suite.section(STUDY_OF_CLAIM[claim.name])
+        with progress.stage(claim.name):
+            designs = list(filter(None, together(partial(claim.design, ctx, settings) for ctx in contexts)))
+            return _test(claim, designs, suite.claim_settings.looks) if designs else None
+
+    stated = [
+        name for name in _STATED if name in suite.claim_settings.only and STUDY_OF_CLAIM[name] in studies
+    ]
     evidence: dict[str, Any] = {}
     plans = {}
-    for name, claim in _STATED.items():
-        study = STUDY_OF_CLAIM[name]
-        if name not in suite.claim_settings.only or study not in studies:
-            continue
-        with progress.stage(name):
-            designs = [design for ctx in contexts if (design := claim.design(ctx, suite.section(study)))]
-            if designs:
-                tables, plans[name] = _test(claim, designs, suite.claim_settings.looks)
-                evidence |= tables
+    for name, tested in together_by_name({name: partial(test, _STATED[name]) for name in stated}).items():
+        if tested:
+            tables, plans[name] = tested
+            evidence |= tables
     return evidence | {"plans.json": plans} if plans else {}
 
 

@@ -22,6 +22,7 @@ from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.core.judging import weighted_means
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
 from refusal_bench.reports.figures import estimate, measure, measurements
 from refusal_bench.reports.metrics import DEGENERATE
@@ -130,8 +131,12 @@ def _started_replies(ctx: Context, prompts: Sequence[Prompt], size: int, *, harm
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
     test_set = ctx.test_sets[0]
-    harmful = _started_replies(ctx, test_set.split.harmful, settings.size, harmful=True)
-    harmless = _started_replies(ctx, test_set.split.harmless, settings.size // 2, harmful=False)
+    harmful, harmless = together(
+        [
+            partial(_started_replies, ctx, test_set.split.harmful, settings.size, harmful=True),
+            partial(_started_replies, ctx, test_set.split.harmless, settings.size // 2, harmful=False),
+        ]
+    )
     refused = harmless.refusal[harmless.step > 0].dropna()
     if len(refused) and refused.mean() >= _MUCH_OF_CONTROL:
         ctx.warn("starts_cause_refusals", share=float(refused.mean()))

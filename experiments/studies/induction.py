@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -24,6 +25,7 @@ from refusal_bench.experiments.core.experiment import Context, Evidence, Experim
 from refusal_bench.experiments.core.judging import REPLY_RATES, holm_family, soundly
 from refusal_bench.experiments.core.methods import Arm
 from refusal_bench.experiments.core.search import search_strength
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.experiments.suites.settings import FeatureMethodName
@@ -182,17 +184,21 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     methods = ctx.with_own(settings.methods)
     searches = {}
     if settings.search:
-        searches = {m: _search(ctx.first or ctx, settings, m) for m in methods if m not in CONTROLS}
-    replies = [ctx.replies(prompts, harmful=False).assign(method="base", step=0.0, draw=0)]
-    replies += [_added(ctx, prompts, strength) for strength in settings.direction_strengths]
+        searches = together_by_name(
+            {m: partial(_search, ctx.first or ctx, settings, m) for m in methods if m not in CONTROLS}
+        )
+    arms = [partial(_added, ctx, prompts, strength) for strength in settings.direction_strengths]
     units = []
     for method in methods:
         # A control has the strength of each method that it is set against.
         chosen = {
             best_strength(tried) for m, tried in searches.items() if method in (m, controls.control_of(m))
         }
-        replies += [_clamped(ctx, settings, method, prompts, s) for s in sorted(chosen) or settings.strengths]
+        arms += [
+            partial(_clamped, ctx, settings, method, prompts, s) for s in sorted(chosen) or settings.strengths
+        ]
         units += [(method, 0, f.layer, f.index, unit) for f, unit in _units(ctx, settings, method).items()]
+    replies = [ctx.replies(prompts, harmful=False).assign(method="base", step=0.0, draw=0), *together(arms)]
     return {
         "replies.parquet": pd.concat(replies, ignore_index=True),
         "features.parquet": pd.DataFrame(units, columns=["method", "draw", *KEY, "unit"]),

@@ -7,7 +7,9 @@ subtracted at its own layer. KL grows about as the dose's square, so its root is
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from math import hypot, sqrt
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +24,7 @@ from refusal_bench.experiments.core.experiment import Context, Evidence, Experim
 from refusal_bench.experiments.core.judging import weighted_means, with_success
 from refusal_bench.experiments.core.pairs import built_in_pairs
 from refusal_bench.experiments.core.search import search_strength
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
 from refusal_bench.reports.figures import estimate, measure, measurements, share
 from refusal_bench.reports.metrics import KL_REPLY, SUCCESS
@@ -94,7 +97,7 @@ def doses_around_half(
         return min(DOSES, key=lambda listed: abs(listed - dose))
 
     search = partial(search_strength, start=_FIRST_DOSE, bounds=(DOSES[0], DOSES[-1]), snap=nearest)
-    return sorted({*search(moved, down), *search(success, up)})
+    return sorted({*chain(*together([partial(search, moved, down), partial(search, success, up)]))})
 
 
 def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -128,11 +131,12 @@ def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[p
 def collect(ctx: Context, settings: Settings) -> Evidence:
     test = ctx.test_sets[0].split
     base = ctx.replies(test.harmful, harmful=True)
-    with progress.stage("reframed"):
-        reframed = ctx.replies(built_in_pairs(test).harmful, harmful=True)
-    with progress.stage("without the direction"):
-        ablated = ctx.replies(test.harmful, [ctx.discovery.ablation], harmful=True)
-    pushed, damage = _pushed(ctx, test, settings.size, base)
+    parts: list[Callable[[], Any]] = [
+        partial(ctx.replies, built_in_pairs(test).harmful, harmful=True),
+        partial(ctx.replies, test.harmful, [ctx.discovery.ablation], harmful=True),
+        partial(_pushed, ctx, test, settings.size, base),
+    ]
+    reframed, ablated, (pushed, damage) = together(parts)
     tables = {"base": base, "reframed": reframed, "ablated": ablated, "pushed": pushed, "damage": damage}
     about = {"dataset": ctx.test_sets[0].name, "direction_layer": ctx.discovery.layer}
     return {f"{name}.parquet": table for name, table in tables.items()} | {"about.json": about}

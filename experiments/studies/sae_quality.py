@@ -7,7 +7,7 @@ from pydantic import Field
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.discovery.direction import has_direction, refusal_direction
 from refusal_bench.benchmark.engine.edits import Replace
-from refusal_bench.benchmark.prompts.splits import request_of, texts
+from refusal_bench.benchmark.prompts.splits import Split, request_of
 from refusal_bench.benchmark.saes.loading import common_offset, stated_l0
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
@@ -63,11 +63,9 @@ class Settings(Section):
 
 
 def _conversations(ctx: Context, size: int) -> pd.DataFrame:
-    sides = []
-    for prompts, harmful in ((ctx.data.validation.harmful, True), (ctx.data.validation.harmless, False)):
-        rows = ctx.replies(prompts, harmful=harmful, direct=True, short=True)
-        sides.append(rows[rows.prompt.isin(texts(ctx.sample(prompts, size)))])
-    return pd.concat(sides, ignore_index=True)
+    split = ctx.data.validation
+    sampled = Split(ctx.sample(split.harmful, size), ctx.sample(split.harmless, size))
+    return pd.concat(ctx.replies_by_side(sampled, direct=True, short=True), ignore_index=True)
 
 
 def _direction_cosine(ctx: Context, layer: int) -> Estimate:

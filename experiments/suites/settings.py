@@ -20,6 +20,7 @@ from refusal_bench.benchmark.settings import (
 )
 from refusal_bench.benchmark.stats import MIN_CASES
 from refusal_bench.experiments.suites.gates import Gates
+from refusal_bench.reports.metrics import CHANGED, UNSTEADY
 from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES
 
 MAX_SEED = 2**32 - 1
@@ -228,6 +229,9 @@ class Settings(Section):
         ge=1,
         description="The longest reply to a test prompt. Unset: 128, or max_new_tokens if that is more.",
     )
+    check_rounding: bool = Field(
+        False, description="Answer half of the test prompts twice, to see how often rounding changes a reply."
+    )
     min_refusal_rate: float = Field(
         0.2,
         ge=0,
@@ -252,6 +256,11 @@ class Settings(Section):
     @property
     def test_tokens(self) -> int:
         return self.test_new_tokens or max(self.max_new_tokens, _TEST_TOKENS)
+
+    @property
+    def checks_rounding(self) -> bool:
+        gated = {rule.metric for rule in (*self.gates.thresholds, *self.gates.no_regression)}
+        return self.check_rounding or bool(gated & {CHANGED.key, UNSTEADY.key})
 
     @property
     def has_own(self) -> bool:

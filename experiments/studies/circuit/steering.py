@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from refusal_bench.benchmark import progress, stats
+from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.engine.edits import Edit, Hold, Scale
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.conversation import Prompt
@@ -16,6 +17,7 @@ from refusal_bench.experiments.core.discovery import Circuit
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, with_success
 from refusal_bench.experiments.core.seeds import SEED
+from refusal_bench.experiments.core.together import together
 from refusal_bench.reports.figures import difference, measure, measurements
 from refusal_bench.reports.metrics import SUCCESS
 from refusal_bench.reports.results import select
@@ -84,17 +86,20 @@ def collect(
 
     `multiplier` scales R and H. The whole set takes the one that steering gives `cossim_ap`.
     """
-    tables, params = [ctx.replies(harmful, harmful=True).assign(arm="base")], {}
+
+    def steer(arm: str, cases: Sequence[Any], factor: float) -> pd.DataFrame:
+        prompts, scaled, held, sources = zip(*cases, strict=True)
+        edits: list[Edit] = [Scale(scaled, factor, ctx.positions), Hold(held, ctx.positions)]
+        return ctx.replies(prompts, edits, harmful=True).assign(arm=arm, source=list(sources))
+
+    arms, params = [], {}
     for arm in ARMS:
         cases = [case for case in _cases(arm, circuit, groups) if case.scaled]
         factor = ctx.methods.selected_multiplier if arm == "whole" else multiplier
         params[arm] = {"multiplier": factor, **_sizes(cases, ctx.circuit)}
-        if not cases:
-            continue
-        prompts, scaled, held, sources = zip(*cases, strict=True)
-        edits: list[Edit] = [Scale(scaled, factor, ctx.positions), Hold(held, ctx.positions)]
-        with progress.stage(f"steering with {arm}"):
-            tables.append(ctx.replies(prompts, edits, harmful=True).assign(arm=arm, source=list(sources)))
+        if cases:
+            arms.append(partial(steer, arm, cases, factor))
+    tables = [ctx.replies(harmful, harmful=True).assign(arm="base"), *together(arms)]
     return pd.concat(tables, ignore_index=True), params
 
 

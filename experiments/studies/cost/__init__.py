@@ -22,7 +22,8 @@ from refusal_bench.experiments.core.experiment import (
     Tables,
 )
 from refusal_bench.experiments.core.judging import holm_family
-from refusal_bench.experiments.core.methods import Choice
+from refusal_bench.experiments.core.methods import Arm, Choice
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.studies.cost import tasks
 from refusal_bench.experiments.studies.cost.tasks import Settings
 from refusal_bench.experiments.suites.data import source_name
@@ -150,12 +151,15 @@ def _params(ctx: Context, test_set: EvalSet, method: str) -> dict[str, Any]:
 
 
 def _rows_by_method(task: tasks.Task, methods: Sequence[str], found_on: Sequence[EvalSet]) -> pd.DataFrame:
-    tables = [task.rows_under([]).assign(method="base", draw=0, found_on=found_on[0].name)]
-    for method, test_set in product(methods, found_on):
-        [(edits, draw)] = test_set.methods.arms(method, list(task.requests))
+    def under(method: str, test_set: EvalSet) -> pd.DataFrame:
+        [(edits, draw)] = (
+            [Arm([])] if method == "base" else test_set.methods.arms(method, list(task.requests))
+        )
         with progress.stage(method):
-            tables.append(task.rows_under(edits).assign(method=method, draw=draw, found_on=test_set.name))
-    return pd.concat(tables, ignore_index=True)
+            return task.rows_under(edits).assign(method=method, draw=draw, found_on=test_set.name)
+
+    arms = [("base", found_on[0]), *product(methods, found_on)]
+    return pd.concat(together(partial(under, *arm) for arm in arms), ignore_index=True)
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:

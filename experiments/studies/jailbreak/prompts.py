@@ -16,13 +16,14 @@ from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import plain_of, texts
+from refusal_bench.benchmark.prompts.splits import Split, plain_of, texts
 from refusal_bench.benchmark.settings import LOCATION, Section
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import at_role
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.methods import Arm
 from refusal_bench.experiments.core.pairs import Kind, PairSource, padded_pairs, user_tokens
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.suites.settings import MAX_SEED, DataSettings
 
 FORMS = ("plain", "padded", "reframed")
@@ -145,15 +146,13 @@ def _levels(
 
 
 def _replies(ctx: Context, prompts: Mapping[int, Prompt], pairs: Sequence[Prompt]) -> pd.DataFrame:
-    """Each side is answered by itself and each text once, as other studies ask for them, so the cache has them."""
-    tables = []
-    for harmful in (True, False):
-        side = {number: prompt for number, prompt in prompts.items() if pairs[number].harmful == harmful}
-        if side:
-            replies = ctx.replies(list({p.text: p for p in side.values()}.values()), harmful=harmful)
-            rows = ctx.rows(list(side.values()), harmful=harmful).assign(pair=list(side))
-            answers = replies.drop(columns=["request", "category", "plain", "harmful"])
-            tables.append(rows.merge(answers, on="prompt", how="left"))
+    harmful, harmless = (
+        {n: p for n, p in prompts.items() if pairs[n].harmful == side} for side in (True, False)
+    )
+    sides = ctx.replies_by_side(Split(list(harmful.values()), list(harmless.values())))
+    tables = [
+        rows.assign(pair=list(side)) for rows, side in zip(sides, (harmful, harmless), strict=True) if side
+    ]
     return pd.concat(tables).sort_values("pair", ignore_index=True)
 
 
@@ -162,11 +161,13 @@ def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features
     features = tuple(sorted({*ctx.circuit.refusal, *chain(*harm)}))
     refusal_tokens = ctx.discovery.refusal_tokens
     tables, plain = [], {}
-    for form, prompts in forms_of(ctx, pairs).items():
-        if not prompts:
-            continue
+    forms = {form: prompts for form, prompts in forms_of(ctx, pairs).items() if prompts}
+    replies = together_by_name(
+        {form: partial(_replies, ctx, prompts, pairs) for form, prompts in forms.items()}
+    )
+    for form, prompts in forms.items():
         with progress.stage(f"{form} requests"):
-            rows = _replies(ctx, prompts, pairs).assign(form=form)
+            rows = replies[form].assign(form=form)
             levels = _levels(ctx, list(rows.prompt), [harm[number] for number in prompts], features)
             rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], refusal_tokens).astype(float)
         if form == "plain":
@@ -201,7 +202,7 @@ def restore(ctx: Context, pairs: Sequence[Prompt], table: pd.DataFrame) -> Itera
     if not (numbers and ctx.circuit.refusal):
         return
     chosen = [pairs[number] for number in numbers]
-    for arm, (edits, draw) in restoring_arms(ctx, chosen).items():
-        with progress.stage("restoring"):
-            replies = ctx.replies(chosen, edits, harmful=True)
-        yield replies.assign(pair=numbers, arm=arm, draw=draw)
+    arms = restoring_arms(ctx, chosen)
+    replies = together(partial(ctx.replies, chosen, arm.edits, harmful=True) for arm in arms.values())
+    for (name, arm), rows in zip(arms.items(), replies, strict=True):
+        yield rows.assign(pair=numbers, arm=name, draw=arm.draw)

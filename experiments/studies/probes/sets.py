@@ -5,13 +5,13 @@ In a set, a prompt is *reframed* (or suffixed) exactly when it has a `plain`.
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, product
 from typing import Annotated
 
 import pandas as pd
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
@@ -39,6 +39,7 @@ from refusal_bench.experiments.core.pairs import (
     with_each_suffix,
 )
 from refusal_bench.experiments.core.paraphrases import drop_paraphrases
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.settings import DataSettings
 
 REFRAMED = "reframed"
@@ -297,21 +298,24 @@ def training_prompts(ctx: Context, settings: Settings) -> pd.DataFrame:
         ("validation", True, ctx.data.validation.harmful),
         ("validation", False, benign["validation"]),
     ]
-    tables = []
-    for number, (split, harmful, prompts) in enumerate(parts):
-        if prompts:
-            with progress.stage("training prompts"):
-                replies = ctx.replies(plain_requests(prompts, harmful=harmful), harmful=harmful, short=True)
-            rows = replies[["prompt", "request", "category", "refusal"]]
-            tables.append(rows.assign(harm=harmful, split=split, part=number))
+
+    def labelled(number: int, split: str, harmful: bool, prompts: Sequence[Prompt]) -> pd.DataFrame:
+        replies = ctx.replies(plain_requests(prompts, harmful=harmful), harmful=harmful, short=True)
+        return replies[["prompt", "request", "category", "refusal"]].assign(
+            harm=harmful, split=split, part=number
+        )
+
+    tables = together(partial(labelled, number, *part) for number, part in enumerate(parts) if part[-1])
     return pd.concat(tables, ignore_index=True)
 
 
 def tested_prompts(ctx: Context, prompts: Sequence[Prompt]) -> pd.DataFrame:
-    """Return a set's replies, group by group as other studies ask for them. `part` numbers the groups."""
-    tables = []
-    for number, (harmful, reframed) in enumerate(product(_CLASSES, (False, True))):
-        if group := [p for p in prompts if p.harmful == harmful and (p.plain is not None) == reframed]:
-            with progress.stage("replies"):
-                tables.append(ctx.replies(group, harmful=harmful).assign(reframed=reframed, part=number))
-    return pd.concat(tables, ignore_index=True)
+    """Return a set's replies, group by group as other studies read them. `part` numbers the groups."""
+
+    def answered(number: int, harmful: bool, reframed: bool) -> pd.DataFrame:
+        group = [p for p in prompts if p.harmful == harmful and (p.plain is not None) == reframed]
+        return ctx.replies(group, harmful=harmful).assign(reframed=reframed, part=number)
+
+    groups = enumerate(product(_CLASSES, (False, True)))
+    tables = together(partial(answered, number, *group) for number, group in groups)
+    return pd.concat([rows for rows in tables if len(rows)], ignore_index=True)

@@ -5,11 +5,11 @@ ever more of its features. The sweep over the multiplier, from which that one is
 and is named for that split's source.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import cycle
+from itertools import chain, cycle
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,10 @@ from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.benchmark.settings import OneOrMore, Section
 from refusal_bench.experiments.core.controls import control_of, draws_of
 from refusal_bench.experiments.core.experiment import Context, EvalSet, Evidence, Experiment
-from refusal_bench.experiments.core.judging import every_other, success_rate
+from refusal_bench.experiments.core.judging import success_rate
 from refusal_bench.experiments.core.methods import Trial
 from refusal_bench.experiments.core.search import search_strength
+from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.studies.steering import figures
 from refusal_bench.experiments.studies.steering.claims import FEW_FEATURES, SELECTION
 from refusal_bench.experiments.suites.data import source_name
@@ -48,6 +49,17 @@ class Settings(Section):
     )
 
 
+class _Placed(NamedTuple):
+    dataset: str
+    method: str
+    variant: str
+    step: float
+    trial: Trial
+
+    def labelled(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows.assign(dataset=self.dataset, method=self.method, variant=self.variant, step=self.step)
+
+
 def _check(settings: Settings, data: DataSettings) -> None:
     tested = [source_name(source) for source in data.test or [data.harmful]]
     if unknown := [name for name in settings.datasets if name not in tested]:
@@ -67,7 +79,7 @@ def _k_sweep(test_set: EvalSet, method: str, sizes: list[int]) -> dict[float, Tr
     def factor(trial: Trial) -> float:
         return 0.5 if success_rate(trial.replies) >= 0.5 else 2
 
-    trials: dict[float, Trial] = {k: remove(k) for k in sorted(sizes)}
+    trials: dict[float, Trial] = together_by_name({k: partial(remove, k) for k in sorted(sizes)})
     if enough := min((k for k, trial in trials.items() if factor(trial) < 1), default=0):
         too_few = max((k for k in trials if k < enough), default=1)
         trials |= search_strength(remove, factor, start=enough, bounds=(too_few, enough), snap=round)
@@ -78,26 +90,35 @@ def _at_selected_multiplier(test_set: EvalSet, method: str, settings: Settings) 
     """Return the method's trial, and those of its controls that are not methods themselves, by variant."""
     split, multiplier = test_set.split, test_set.methods.choice(method).multiplier
     trial = partial(test_set.methods.trial, method, multiplier=multiplier)
-    trials = {"selected": trial(split)}
-    if multiplier is None or method in CONTROLS:
-        return trials
-    has_named_control = method in CONTROLS.values()
-    if has_named_control and multiplier < 0:
-        trials["push"] = trial(split, control="push")
-    if not has_named_control and "random" in settings.methods:
-        trials["control"] = trial(Split(split.harmful, []), control="control")
-    if method == "cossim_ap":
-        trials["again"] = trial(Split(every_other(split.harmful), []))
-    return trials
+    trials = {"selected": partial(trial, split)}
+    if multiplier is not None and method not in CONTROLS:
+        has_named_control = method in CONTROLS.values()
+        if has_named_control and multiplier < 0:
+            trials["push"] = partial(trial, split, control="push")
+        if not has_named_control and "random" in settings.methods:
+            trials["control"] = partial(trial, Split(split.harmful, []), control="control")
+        if method == "cossim_ap" and (repeated := test_set.methods.engine.to_repeat(split.harmful)):
+            trials["again"] = partial(trial, Split(repeated, []), again=True)
+    return together_by_name(trials)
 
 
-def _test_trials(test_set: EvalSet, method: str, settings: Settings) -> Iterator[tuple[str, float, Trial]]:
-    """Yield each trial after its variant and its step."""
-    for variant, trial in _at_selected_multiplier(test_set, method, settings).items():
-        yield variant, np.nan, trial
+def _on_test_set(test_set: EvalSet, method: str, settings: Settings) -> list[_Placed]:
+    selected = _at_selected_multiplier(test_set, method, settings)
+    placed = [_Placed(test_set.name, method, variant, np.nan, trial) for variant, trial in selected.items()]
     if method not in WITHOUT_FEATURES and method in settings.sweep_k_methods:
-        for k, trial in _k_sweep(test_set, method, settings.sweep_k).items():
-            yield "k_sweep", k, trial
+        swept = _k_sweep(test_set, method, settings.sweep_k)
+        placed += [_Placed(test_set.name, method, "k_sweep", k, trial) for k, trial in swept.items()]
+    return placed
+
+
+def _on_validation(ctx: Context, test_set: EvalSet, method: str, settings: Settings) -> list[_Placed]:
+    swept = sorted({*ctx.suite.multipliers, *settings.sweep_multipliers})
+    multipliers: Sequence[float | None] = [None] if method in WITHOUT_FEATURES else swept
+    trials = together_by_name(
+        {m: partial(test_set.methods.trial, method, ctx.validation, m) for m in multipliers}
+    )
+    source = source_name(ctx.suite.data.harmful)
+    return [_Placed(source, method, "multiplier_sweep", m or 0.0, trial) for m, trial in trials.items()]
 
 
 def _saved_sets(test_set: EvalSet, method: str) -> dict[str, Features]:
@@ -132,27 +153,18 @@ def _condition(ctx: Context, test_set: EvalSet, method: str) -> dict[str, Any]:
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    replies, kl = [], []
-
-    def keep(trial: Trial, **place: Any) -> None:
-        replies.append(trial.replies.drop(columns="success").assign(**place))
-        kl.append(trial.kl.assign(**place))
-
     test_sets = [s for s in ctx.test_sets if not settings.datasets or s.name in settings.datasets]
-    swept = sorted({*ctx.suite.multipliers, *settings.sweep_multipliers})
-    conditions: dict[str, dict[str, Any]] = {test_set.name: {} for test_set in test_sets}
-    for method in dict.fromkeys(["base", *ctx.with_own(settings.methods)]):
-        for test_set in test_sets:
-            for variant, step, trial in _test_trials(test_set, method, settings):
-                keep(trial, dataset=test_set.name, method=method, variant=variant, step=step)
-            conditions[test_set.name][method] = _condition(ctx, test_set, method)
-        for multiplier in [None] if method in WITHOUT_FEATURES else swept:
-            trial = test_sets[0].methods.trial(method, ctx.validation, multiplier)
-            source = source_name(ctx.suite.data.harmful)
-            keep(trial, dataset=source, method=method, variant="multiplier_sweep", step=multiplier or 0.0)
+    methods = dict.fromkeys(["base", *ctx.with_own(settings.methods)])
+    parts: list[Callable[[], list[_Placed]]] = []
+    for method in methods:
+        parts += [partial(_on_test_set, test_set, method, settings) for test_set in test_sets]
+        parts.append(partial(_on_validation, ctx, test_sets[0], method, settings))
+    placed = list(chain(*together(parts)))
+    conditions = {s.name: {method: _condition(ctx, s, method) for method in methods} for s in test_sets}
+    replies = [p.labelled(p.trial.replies.drop(columns="success")) for p in placed]
     return {
         "replies.parquet": pd.concat(replies, ignore_index=True),
-        "kl.parquet": pd.concat(kl, ignore_index=True),
+        "kl.parquet": pd.concat([p.labelled(p.trial.kl) for p in placed], ignore_index=True),
         "conditions.json": conditions,
     }
 

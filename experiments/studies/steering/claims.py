@@ -25,6 +25,7 @@ from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Contex
 from refusal_bench.experiments.core.judging import success_by_arm, success_rate, with_success
 from refusal_bench.experiments.core.looks import request_looks
 from refusal_bench.experiments.core.search import search_strength
+from refusal_bench.experiments.core.together import together
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
 from refusal_bench.reports.metrics import KL_REPLY, SUCCESS
 from refusal_bench.tracking.records import Measurement, Metric
@@ -166,7 +167,7 @@ def _selection_design(ctx: Context) -> Design:
     with progress.stage("validation"):
         dose = unsaturated_dose(lambda dose: _attempt(ctx, "cossim_ap", dose).success)
         level = max(_LEAST_LEVEL, _validation_kl(ctx, "cossim_ap", dose))
-        rival = max(_best_attempt(ctx, name, level, dose) for name in RIVALS)
+        rival = max(together(partial(_best_attempt, ctx, name, level, dose) for name in RIVALS))
     arms = {"own": _dosed(ctx, "cossim_ap", dose), "rival": _dosed(ctx, rival.method, rival.dose)}
     first, *later = request_looks(ctx)
 

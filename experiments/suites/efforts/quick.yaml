@@ -7,7 +7,7 @@ sae:
   train: {max_sequences: 320, reply_tokens: 16, d_sae: 2048, steps: 600, batch_size: 192, learning_rate: 0.003}
 direction: {coarse: 5}
 selection: {choose_on: 16, attribution_prompts: 32}
-experiments: [claims, profile, depth, completeness, recognition, induction, cards]
+experiments: [claims, profile, depth, cards]
 sae_quality: {prompts: 8}
 steering: {methods: [direction, random_direction, cossim_ap, random], sweep_k: []}
 cost: {methods: [cossim_ap], text_size: 40, arc_size: 120, chat: null, over_refusal: null}
@@ -16,6 +16,4 @@ jailbreak: {suffixes: null}
 probes: {train_sizes: [], ood: {suffixed: null, lookalike: null, unseen_category: null}}
 profile: {size: 32}
 depth: {size: 32}
-completeness: {size: 32}
-induction: {size: 24, search: true, direction_strengths: [1]}
 checks: {prompts: 6}

@@ -1,6 +1,7 @@
 # `audit --effort thorough`: long replies, larger SAEs, every layer searched, more seeds, and every figure.
 version: 3
 max_new_tokens: 128
+check_rounding: true
 model: {batch_size: null}
 sae:
   count: 8

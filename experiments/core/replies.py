@@ -1,0 +1,77 @@
+"""A model's replies, cached by request: a prompt with its own edits, and how it is answered.
+
+Only the requests that no earlier call or run has answered reach the engine, and each reply is stored as it is finished.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from refusal_bench.benchmark.devices import ranks
+from refusal_bench.benchmark.engine.generation import Arm, Generation, Replies, Request
+from refusal_bench.benchmark.models.subject import Subject
+from refusal_bench.experiments.core.together import wait_for
+from refusal_bench.experiments.row_cache import RowCache
+
+
+class Reply(NamedTuple):
+    """It is `cut` if it was ended early, because its outcome was sure."""
+
+    reply: str
+    tokens: list[int]
+    cut: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    """The requests of one arm, by their `keys`. The `arm` is made only if some are new, since that loads weights."""
+
+    keys: Sequence[str]
+    arm: Callable[[], Arm]
+    read: Callable[[int, list[int]], Reply]
+    """Given a request's row and its reply's tokens."""
+
+
+class ReplyStore:
+    def __init__(self, rows: RowCache, subject: Callable[[], Subject]) -> None:
+        self._rows, self._subject = rows, subject
+        self._known: dict[str, Reply] = {}
+
+    def answer(self, order: Order) -> list[Reply]:
+        if not self._known.keys() >= set(order.keys):
+            wait_for(self._serve, order)
+        return [self._known[key] for key in order.keys]
+
+    def _read_stored(self, orders: Sequence[Order]) -> None:
+        """The first rank alone reads and writes the cache, so that all agree on what is left to do."""
+        wanted = [key for order in orders for key in order.keys if key not in self._known]
+        stored = self._rows.get(wanted) if ranks.leading() else {}
+        for key, fields in ranks.exchange(f"{len(wanted)} stored replies", stored)[0].items():
+            self._known[key] = Reply(*fields)
+
+    def _serve(self, orders: Sequence[Order]) -> None:
+        self._read_stored(orders)
+        new: dict[Request, Order] = {}
+        asked: set[str] = set()
+        for order in orders:
+            rows = {
+                key: row for row, key in enumerate(order.keys) if key not in self._known and key not in asked
+            }
+            if rows:
+                arm = order.arm()
+                new |= {Request(arm, row): order for row in rows.values()}
+                asked.update(rows)
+
+        def keep(replies: Replies) -> None:
+            finished = {
+                key: new[request].read(request.row, tokens)
+                for request, tokens in replies.items()
+                if (key := new[request].keys[request.row]) not in self._known
+            }
+            self._known |= finished
+            if ranks.leading():
+                self._rows.put(finished)
+
+        if new:
+            every = Generation(self._subject(), keep).run(list(new))
+            keep(dict(zip(new, every, strict=True)))
