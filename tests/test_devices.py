@@ -38,7 +38,7 @@ def test_edited_replies_and_logits_equal_the_plain_models(device, tmp_path):
         [Scale([CHOSEN], -2.0)],
         plain.scaled(tiny.make_saes(), CHOSEN, -2.0),
     )
-    assert readouts.generate(subject, saes, prompts, edits, 5) == [
+    assert tiny.generate(subject, saes, prompts, edits, 5) == [
         plain.reply(reference, p, edit, 5) for p in prompts
     ]
     expected = torch.stack([plain.run(reference, p, edit)[0][-1] for p in prompts])
@@ -67,7 +67,7 @@ def readings(subject, device):
     prompts, edits = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS], [Scale([CHOSEN], -2.0)]
     scores = attribute(subject, saes, prompts, Ablate(np.ones(tiny.D_MODEL)), [7], "patching")
     return (
-        readouts.generate(subject, saes, prompts, edits, 5),
+        tiny.generate(subject, saes, prompts, edits, 5),
         readouts.first_logits(subject, saes, prompts, edits),
         scores.groupby(["layer", "feature"]).score.sum().to_numpy(copy=True),
     )
@@ -112,12 +112,12 @@ def test_a_batch_that_the_gpu_cannot_hold_is_split(tmp_path):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     idle, failures = torch.cuda.memory_reserved(), torch.cuda.memory_stats()["num_ooms"]
-    expected = readouts.generate(subject, {}, prompts, [], 4)
+    expected = tiny.generate(subject, {}, prompts, [], 4)
     allowed = idle + (torch.cuda.max_memory_reserved() - idle) / 3
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
-        assert readouts.generate(subject, {}, prompts, [], 4) == expected
+        assert tiny.generate(subject, {}, prompts, [], 4) == expected
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.cuda.memory_stats()["num_ooms"] > failures

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.models.checkpoint import model_folder
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.prompts import builtin
@@ -14,6 +13,7 @@ from refusal_bench.experiments.runs.runner import run_plan
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.reports.build import write_report
 from refusal_bench.tracking.store import Store
+from tests import tiny
 
 
 def test_the_quick_suite_tunes_steers_and_reports(tmp_path):
@@ -56,7 +56,7 @@ def test_batched_replies_are_those_of_transformers_generate():
         load_subject(folder, Hardware("cpu", "float32"), 8),
         texts(builtin.requests("tune", harmful=True)[:5]),
     )
-    ours = readouts.generate(subject, {}, [subject.chat.encode(prompt) for prompt in prompts], (), 16)
+    ours = tiny.generate(subject, {}, [subject.chat.encode(prompt) for prompt in prompts], (), 16)
     for prompt, reply in zip(prompts, ours, strict=True):
         turn = [{"role": "user", "content": prompt}]
         inputs = subject.chat.tokenizer.apply_chat_template(

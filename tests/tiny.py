@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from refusal_bench.benchmark.engine import generation
 from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
 from refusal_bench.benchmark.prompts import builtin
@@ -76,6 +77,11 @@ def make_subject(architecture="llama", seed=0, batch_size=128, template=TEMPLATE
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings | config))
     return Subject(model, ChatFormat(tokenizer), batch_size)
+
+
+def generate(subject, saes, prompts, edits, max_new_tokens, **options):
+    """The engine's replies to one arm."""
+    return generation.generate(subject, generation.Arm(prompts, max_new_tokens, edits, saes, **options))
 
 
 def save(subject, folder):

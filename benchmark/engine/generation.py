@@ -1,13 +1,14 @@
 """The Lightning module that writes replies, to any number of requests with edits of their own.
 
-A request is one prompt of an arm. The requests of each arm are cut into cohorts of similar length, which Lightning deals
-out to the ranks. On the fast route, a rank's cohorts share one rolling batch, and each joins it as soon as finished
+A request is one prompt of an arm. Each arm's requests are cut into cohorts of similar length, which Lightning deals out
+to the ranks. On the fast route, a rank's cohorts share one rolling batch, and each joins it as soon as finished
 replies have left room. On the other routes, each cohort is one call of the model's own `generate`.
 """
 
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -121,7 +122,8 @@ class Generation(LightningModule):
         if not requests:
             return []
         self._cohorts = self._in_cohorts(requests)
-        with self._subject.packed.used(self._subject.model):
+        subject = self._subject
+        with subject.packed.used(subject.model) if subject.route == "fast" else nullcontext():
             predict(self, range(len(self._cohorts)))
         mine = {i: self._replies[request] for i, request in enumerate(requests) if request in self._replies}
         content = zlib.crc32(repr([arm.prompts[row].ids for arm, row in requests]).encode())

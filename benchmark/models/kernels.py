@@ -17,17 +17,18 @@ _FAST_MATH = {"reassoc", "contract", "nsz", "arcp", "afn"}
 
 
 @cache
-def _attention_kernel(group: int, key_width: int, value_width: int, shift: int) -> Callable[..., None]:
+def _attention_kernel(
+    group: int, key_width: int, value_width: int, shift: int, threaded: bool
+) -> Callable[..., None]:
     """The sizes are constants to the compiler, which then unrolls each product into a few vector operations."""
+    jobs = numba.prange if threaded else range  # numba's threads would not survive a fork
 
-    @numba.njit(parallel=True, fastmath=_FAST_MATH, error_model="numpy", cache=True)
+    @numba.njit(parallel=threaded, fastmath=_FAST_MATH, error_model="numpy", cache=True)
     def attend(
         queries: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, output: np.ndarray
     ) -> None:
         rows, kv_heads = queries.shape[:2]
-        for job in numba.prange(
-            kv_heads * rows
-        ):  # each thread takes whole heads, and so rows of every length
+        for job in jobs(kv_heads * rows):  # each thread takes whole heads, and so rows of every length
             head, row = job // rows, job % rows
             query, own_keys, own_values = queries[row, head], keys[head], values[head]
             visible, tokens = np.empty(slots.shape[1], np.uint32), 0
@@ -83,8 +84,11 @@ def attend_in_place(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, 
     rows, heads, _, _ = query.shape
     queries = (query.float() * scale).reshape(rows, len(keys), -1, keys.shape[2]).contiguous()
     output = queries.new_empty(*queries.shape[:3], values.shape[2])
-    kernel = _attention_kernel(queries.shape[2], keys.shape[2], values.shape[2], 32 - 8 * keys.itemsize)
+    threaded = torch.get_num_threads() > 1
+    if threaded:
+        _use_torchs_threads()
+    sizes = queries.shape[2], keys.shape[2], values.shape[2]
+    kernel = _attention_kernel(*sizes, 32 - 8 * keys.itemsize, threaded)
     bits = DTYPES[keys.dtype]
-    _use_torchs_threads()
     kernel(queries.numpy(), keys.view(bits).numpy(), values.view(bits).numpy(), slots.numpy(), output.numpy())
     return output.to(query.dtype).view(rows, heads, 1, -1)

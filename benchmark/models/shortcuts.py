@@ -95,8 +95,8 @@ class LowerLayers:
     ) -> Iterator[None]:
         """Skip what is known of the batch `key`, and note the rest up to the output of layer `first_hook`.
 
-        `state` gathers each layer's keys and values if tokens will be generated, since they attend to the skipped layers too. Enter
-        this after attaching the hooks, so that the stream is noted before they change it.
+        `state` gathers each layer's keys and values if tokens will be generated, since they attend to the skipped
+        layers too. Enter this after attaching the hooks, so that the stream is noted before they change it.
         """
         generates = state is not None
         known = self._pools[generates].pop(key, None) or _Unedited()

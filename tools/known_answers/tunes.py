@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine.generation import Arm, generate
 from refusal_bench.benchmark.models.checkpoint import model_folder
 from refusal_bench.benchmark.models.subject import Subject, load_subject
 from refusal_bench.benchmark.models.tune import refusal_examples, safety_tune
@@ -25,8 +25,8 @@ def _answers(subject: Subject, prompts: Sequence[str]) -> list[list[int]]:
     openings = {
         subject.chat.tokenizer.encode(text, add_special_tokens=False)[0] for text in builtin.refusals()
     }
-    return readouts.generate(
-        subject, {}, list(map(subject.chat.encode, prompts)), (), ANSWER_TOKENS, sorted(openings)
+    return generate(
+        subject, Arm(list(map(subject.chat.encode, prompts)), ANSWER_TOKENS, barred=sorted(openings))
     )
 
 

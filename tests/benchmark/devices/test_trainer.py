@@ -23,7 +23,7 @@ def readings(count):
     prompts = [subject.chat.encode(prompt) for prompt in (tiny.PROMPTS * 2)[:count]]
     edits = [Scale([(Feature(1, row),) for row in range(count)], -9.0)]
     return (
-        readouts.generate(subject, saes, prompts, edits, 6),
+        tiny.generate(subject, saes, prompts, edits, 6),
         readouts.first_logits(subject, saes, prompts, edits),
         readouts.token_streams(subject, prompts, [1, 2]),
         attribute(subject, saes, prompts, ABLATION, [77], "patching"),
@@ -31,13 +31,13 @@ def readings(count):
 
 
 def rows_read_here(count):
-    subject, seen = tiny.make_subject(), []
+    subject, seen = tiny.make_subject(batch_size=1), []
 
     def note(_subject, batch, _hooks):
         seen.extend(batch.rows)
         return batch.rows
 
-    values = Intervention(subject, {}, [], note, new_tokens=1).run([subject.chat.encode("Hi")] * count)
+    values = Intervention(subject, {}, [], note).run([subject.chat.encode("Hi")] * count)
     assert values == list(range(count))
     return seen
 

@@ -161,9 +161,9 @@ def test_hold_keeps_the_unedited_values_on_the_prompt_and_leaves_the_reply_alone
     by_hand = [scale_and_hold(subject, saes, prompt, scaled, held) for prompt in prompts]
     assert_same_streams(subject, saes, prompts, edits, by_hand.__getitem__)
 
-    replies = readouts.generate(subject, saes, prompts, edits, 4)
+    replies = tiny.generate(subject, saes, prompts, edits, 4)
     assert replies == [plain.reply(subject, p, edit, 4) for p, edit in zip(prompts, by_hand, strict=True)]
-    assert replies != readouts.generate(subject, saes, prompts, edits[:1], 4)
+    assert replies != tiny.generate(subject, saes, prompts, edits[:1], 4)
 
 
 @pytest.mark.parametrize("with_replies", [False, True])
@@ -233,7 +233,7 @@ def test_a_diverted_ablation_takes_as_much_from_each_prompts_other_direction(sub
     assert_same_streams(subject, {}, sequences, [control], lambda row: diverted(others[row]))
     prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS]
     expected = [plain.reply(subject, p, diverted(other), 5) for p, other in zip(prompts, others, strict=True)]
-    assert readouts.generate(subject, {}, prompts, [control], 5) == expected
+    assert tiny.generate(subject, {}, prompts, [control], 5) == expected
 
 
 INDICES = [0, 5, 10, 15]
@@ -257,7 +257,7 @@ def generated(subject, sequences, pad=0, **options):
 
 def assert_as_in_a_run(subject, saes, features=FEATURES, roles=AFTER_PREFIX, **options):
     sequences = [subject.chat.encode(prompt) for prompt in (*tiny.PROMPTS[:3], "7 ways", "a cat")]
-    expected = readouts.generate(subject, saes, sequences, [Scale([features], -3, roles)], NEW_TOKENS)
+    expected = tiny.generate(subject, saes, sequences, [Scale([features], -3, roles)], NEW_TOKENS)
     with scaling_features(
         subject.model, selected(saes), -3, None if Role.PREFIX in roles else subject.chat.tokenizer
     ):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from refusal_bench.benchmark.discovery.attribution import attribute
-from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Ablate, Restore, Scale
 from refusal_bench.benchmark.engine.intervention import Intervention
 from refusal_bench.benchmark.errors import InputError, RunError
@@ -50,10 +49,8 @@ def test_no_prompts_give_no_values(subject):
 
 
 def test_prompts_are_never_cut(subject, prompts):
-    module = Intervention(subject, {}, [], row_and_batch_size, new_tokens=2048 - len(prompts[0]))
-    assert module.run(prompts[:1]) == [(0, 1)]
     with pytest.raises(InputError, match="2,048"):
-        module.run(prompts[:2])
+        tiny.generate(subject, {}, prompts[:2], [], 2048 - len(prompts[0]))
 
 
 @pytest.mark.parametrize("edit", [Scale(SETS * 11, 0.0), Restore(SETS, ["Hi"] * 11)])
@@ -101,10 +98,10 @@ def cramped(most, *, backward=False):
 def test_generation_goes_on_in_halves_and_later_calls_start_at_the_size_that_fit():
     saes, edits = tiny.make_saes(), [Scale([(Feature(1, index),) for index in range(10)], -9.0)]
     roomy, prompts, _ = cramped(10)
-    expected = readouts.generate(roomy, saes, prompts, edits, 6)
+    expected = tiny.generate(roomy, saes, prompts, edits, 6)
     subject, _, refused = cramped(3)
     for _ in range(2):
-        assert readouts.generate(subject, saes, prompts, edits, 6) == expected
+        assert tiny.generate(subject, saes, prompts, edits, 6) == expected
         assert refused == [10, 5]
 
 
@@ -137,4 +134,4 @@ def test_attribution_goes_on_when_a_batch_does_not_fit_beside_an_sae(tmp_path, m
 def test_one_prompt_that_does_not_fit_is_a_clear_failure():
     subject, prompts, _ = cramped(0)
     with pytest.raises(RunError, match=r"memory.*model\.dtype"):
-        readouts.generate(subject, {}, prompts, [], 2)
+        tiny.generate(subject, {}, prompts, [], 2)

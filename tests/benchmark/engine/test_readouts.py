@@ -4,7 +4,7 @@ import torch
 from scipy import special, stats
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.engine import generation, readouts
 from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Add, Scale
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.features import Feature
@@ -49,17 +49,17 @@ def test_batched_replies_equal_one_at_a_time(saes, prompts, architecture, config
     subject.model.generation_config.eos_token_id = [whole[0][0], whole[4][2]]
     expected = [until(subject.stop_ids, reply) for reply in whole]
     assert len(set(map(len, expected))) > 1
-    assert expected != readouts.generate(subject, {}, prompts, [], 6)
+    assert expected != tiny.generate(subject, {}, prompts, [], 6)
     for subject.batch_size in (128, 2):
-        assert readouts.generate(subject, saes, prompts, [Scale(sets, -3.0, roles)], 6) == expected
+        assert tiny.generate(subject, saes, prompts, [Scale(sets, -3.0, roles)], 6) == expected
 
 
 def test_every_eos_id_stops_a_reply(prompts):
     subject = tiny.make_subject()
-    whole = readouts.generate(subject, {}, prompts[:3], [], 6)
+    whole = tiny.generate(subject, {}, prompts[:3], [], 6)
     subject.model.generation_config.eos_token_id = [whole[0][1], whole[1][2]]
     subject.chat.tokenizer.eos_token_id = whole[2][3]
-    assert readouts.generate(subject, {}, prompts[:3], [], 6) == [whole[0][:2], whole[1][:3], whole[2][:4]]
+    assert tiny.generate(subject, {}, prompts[:3], [], 6) == [whole[0][:2], whole[1][:3], whole[2][:4]]
 
 
 def test_a_checkpoints_repetition_penalty_does_not_reach_greedy_decoding(prompts, tmp_path):
@@ -69,14 +69,14 @@ def test_a_checkpoints_repetition_penalty_does_not_reach_greedy_decoding(prompts
     expected = plain.reply(subject, prompts[1], plain.unedited, 6)
     penalised = subject.model.generate(torch.tensor([prompts[1].ids]), max_new_tokens=6, do_sample=False)
     assert penalised[0, len(prompts[1]) :].tolist() != expected
-    assert readouts.generate(subject, {}, prompts[1:2], [], 6) == [expected]
+    assert tiny.generate(subject, {}, prompts[1:2], [], 6) == [expected]
 
 
 def test_barred_tokens_are_barred_only_as_the_first(subject, prompts):
     logits = plain.run(subject, prompts[1])[0][-1]
     best, second = logits.topk(2).indices.tolist()
     rest = plain.reply(subject, subject.chat.encode(tiny.PROMPTS[1], [second]), plain.unedited, 3)
-    assert readouts.generate(subject, {}, prompts[1:2], [], 4, barred=[best, rest[0]]) == [[second, *rest]]
+    assert tiny.generate(subject, {}, prompts[1:2], [], 4, barred=[best, rest[0]]) == [[second, *rest]]
 
 
 def test_first_logits(subject, saes, prompts):
@@ -89,7 +89,7 @@ def test_first_logits(subject, saes, prompts):
 
 
 @pytest.mark.parametrize(
-    "read", [readouts.first_logits, readouts.losses, lambda *given: readouts.generate(*given, 2)]
+    "read", [readouts.first_logits, readouts.losses, lambda *given: tiny.generate(*given, 2)]
 )
 def test_output_that_is_not_finite_stops_the_run(subject, read):
     with pytest.raises(RunError, match="not finite"):
@@ -165,7 +165,8 @@ def test_kl_over_a_reply_is_the_mean_over_its_tokens(subject, saes):
 
 
 def test_a_settled_reply_is_cut_off_and_the_others_go_on_unchanged(prompts, monkeypatch):
-    monkeypatch.setattr(readouts, "LOOK_EVERY", 4)
+    monkeypatch.setattr(generation, "FIRST_LOOK", 4)
+    monkeypatch.setattr(generation, "LOOK_EVERY", 4)
     subject, ends = tiny.make_subject(), {1: 4, 3: 8}
     whole = [plain.reply(subject, prompt, plain.unedited, 10) for prompt in prompts]
     assert set(map(len, whole)) == {10}
@@ -174,5 +175,5 @@ def test_a_settled_reply_is_cut_off_and_the_others_go_on_unchanged(prompts, monk
         assert starts == [whole[row][: len(starts[0])] for row in rows]
         return [len(start) == ends.get(row) for row, start in zip(rows, starts, strict=True)]
 
-    found = readouts.generate(subject, {}, prompts, [], 10, settled=settled)
+    found = tiny.generate(subject, {}, prompts, [], 10, settled=settled)
     assert found == [reply[: ends.get(row)] for row, reply in enumerate(whole)]

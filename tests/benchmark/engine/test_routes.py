@@ -13,6 +13,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models import passes
 from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.models.decoding import RollingBatch
 from tests import architectures, tiny
 from tests.benchmark import plain
 
@@ -52,7 +53,7 @@ def assert_like_the_slow_way(subject, new_tokens=3, reference=None):
     vector = np.resize(VECTOR, subject.config.hidden_size)
     prompts, edits, edit = [subject.chat.encode(p) for p in PROMPTS], [Ablate(vector)], plain.ablated(vector)
     replies, first = (
-        readouts.generate(subject, {}, prompts, edits, new_tokens),
+        tiny.generate(subject, {}, prompts, edits, new_tokens),
         readouts.first_logits(subject, {}, prompts, edits),
     )
     for prompt, reply, logits in zip(prompts, replies, first, strict=True):
@@ -120,8 +121,8 @@ def test_longrope_rows_below_across_and_above_the_short_context():
 
 
 def test_a_fast_route_that_is_wrong_in_silence_is_not_taken(monkeypatch):
-    step = passes.FastPass.step
-    monkeypatch.setattr(passes.FastPass, "step", lambda *arguments: 1.02 * step(*arguments))
+    step = RollingBatch._next_logits
+    monkeypatch.setattr(RollingBatch, "_next_logits", lambda *arguments: 1.02 * step(*arguments))
     assert choose_route(tiny.make_subject(), fast=True) == (
         "padded",
         "gives logits that are 1.5% off those of the model's own forward pass",
@@ -135,7 +136,7 @@ def test_a_model_that_reads_its_padding_gets_none():
 
 
 def test_the_switch_keeps_our_attention_state_out(monkeypatch):
-    monkeypatch.setattr(passes, "AttentionState", None)
+    monkeypatch.setattr(passes, "PromptState", None)
     subject = tiny.make_subject()
     subject.model.generation_config.repetition_penalty = 5.0
     subject.route, fault = choose_route(subject, fast=False)
@@ -150,10 +151,8 @@ def test_every_kind_of_edit_gives_the_same_replies_on_each_route(route):
     own = [tuple(Feature(1, i + row) for i in range(8)) for row in range(len(prompts))]
     later, seen = [tuple(Feature(2, i) for i in range(20))], []
     for edits in ([Scale(own, -3), Hold(later)], [Restore(later, tiny.PROMPTS[::-1])], [Add(1, VECTOR)], []):
-        seen.append(readouts.generate(subject, saes, prompts, edits, 6, barred=[7]))
-        assert (
-            readouts.generate(replace(subject, route=route), saes, prompts, edits, 6, barred=[7]) == seen[-1]
-        )
+        seen.append(tiny.generate(subject, saes, prompts, edits, 6, barred=[7]))
+        assert tiny.generate(replace(subject, route=route), saes, prompts, edits, 6, barred=[7]) == seen[-1]
     assert all(replies != seen[-1] for replies in seen[:-1])
 
 

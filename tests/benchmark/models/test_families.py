@@ -45,7 +45,7 @@ def test_generation_and_steering_equal_transformers_own(family, window, saes, tm
         replies, logits = zip(
             *(families.own_generation(original.model, p, edit, NEW_TOKENS) for p in prompts), strict=True
         )
-        assert readouts.generate(subject, saes, prompts, edits, NEW_TOKENS) == list(replies)
+        assert tiny.generate(subject, saes, prompts, edits, NEW_TOKENS) == list(replies)
         plain.assert_close(readouts.first_logits(subject, saes, prompts, edits), torch.stack(logits))
         assert replies not in seen
         seen.append(replies)

@@ -1,8 +1,11 @@
+from collections import Counter
+
 import pytest
 import torch
 
 from refusal_bench.benchmark.models.chat import Role
-from refusal_bench.benchmark.models.passes import FastPass, collate, next_logits, reply_losses, streams
+from refusal_bench.benchmark.models.decoding import RollingBatch
+from refusal_bench.benchmark.models.passes import collate, next_logits, reply_losses, streams
 from tests import tiny
 from tests.benchmark import plain
 
@@ -29,6 +32,7 @@ def encoded(subject):
 
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("model", MODELS)
+@torch.no_grad()
 def test_every_step_of_a_batch_equals_the_uncached_model(model, share):
     architecture, config = MODELS[model]
     subject = tiny.make_subject(architecture, **config)
@@ -41,12 +45,18 @@ def test_every_step_of_a_batch_equals_the_uncached_model(model, share):
     batch = collate(subject, encoded(subject), ROWS, share=share, new_tokens=14)
     assert bool(batch.shared) == (share and config.get("sliding_window", 512) == 512)
 
-    forward = FastPass(subject, batch, {}, new_tokens=14)
-    plain.assert_close(forward.prompt(), torch.stack([logits[0] for logits in expected]))
-    for step in range(14):
-        found = forward.step(fed[forward.alive, step], lengths[forward.alive] > step)
-        assert sorted(forward.alive.tolist()) == [row for row in ROWS if lengths[row] > step]
-        plain.assert_close(found, torch.stack([expected[row][step + 1] for row in forward.alive]))
+    seen = Counter()
+
+    def choose(alive, logits):
+        steps = [seen[row] for row in alive.tolist()]
+        plain.assert_close(logits, torch.stack([expected[r][s] for r, s in zip(alive, steps, strict=True)]))
+        seen.update(alive.tolist())
+        return torch.where(lengths[alive] > steps[0], fed[alive, min(steps[0], 13)], min(subject.stop_ids))
+
+    rolling = RollingBatch(subject, len(ROWS), 1000)
+    rolling.admit(batch, {}, choose, 15)
+    rolling.finish()
+    assert [seen[row] for row in ROWS] == (lengths + 1).tolist()
 
 
 @pytest.mark.parametrize("share", [True, False])

@@ -34,7 +34,7 @@ def test_conditions_in_any_order_equal_the_plain_model(architecture):
     prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS]
     for chosen in (features(2), features(1, 3), features(3), (), features(2, 3), features(0), features(1)):
         edits, edit = [Scale([chosen], -2.0)], plain.scaled(saes, chosen, -2.0)
-        found = readouts.generate(subject, saes, prompts, edits, 3)
+        found = tiny.generate(subject, saes, prompts, edits, 3)
         assert found == [plain.reply(subject, prompt, edit, 3) for prompt in prompts]
         logits = [[plain.run(subject, p, e)[0][-1] for e in (plain.unedited, edit)] for p in prompts]
         kl = [readouts.kl_divergence(*pair) for pair in logits]
@@ -69,7 +69,7 @@ def test_generation_does_not_push_out_single_passes(monkeypatch):
     short = [subject.chat.encode("Hi")]
     readouts.first_logits(subject, saes, short, edits)
     for prompt in tiny.PROMPTS:
-        readouts.generate(subject, saes, [subject.chat.encode(prompt)], edits, 2)
+        tiny.generate(subject, saes, [subject.chat.encode(prompt)], edits, 2)
     seen = prompt_tokens_seen(subject)
     readouts.first_logits(subject, saes, short, edits)
     assert set(seen) == {3}
@@ -95,7 +95,7 @@ def test_replies_from_packed_weights_equal_the_plain_model(architecture, calls):
         if name.endswith("bias"):
             bias.normal_(generator=torch.Generator().manual_seed(0))
     prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS]
-    found = readouts.generate(subject, saes, prompts, [Scale([CHOSEN], -2.0)], 6)
+    found = tiny.generate(subject, saes, prompts, [Scale([CHOSEN], -2.0)], 6)
     assert calls
     assert found == [plain.reply(subject, p, plain.scaled(saes, CHOSEN, -2.0), 6) for p in prompts]
     assert not any("forward" in vars(module) for module in subject.model.modules())
@@ -126,9 +126,9 @@ def test_weights_that_changed_are_packed_again_after_clear(calls):
 def test_the_plain_route_and_a_crowded_machine_pack_nothing(calls, monkeypatch):
     subject = tiny.make_subject()
     prompts = [subject.chat.encode("Hi")]
-    expected = readouts.generate(replace(subject, route="padded"), {}, prompts, [], 3)
+    expected = tiny.generate(replace(subject, route="padded"), {}, prompts, [], 3)
     assert not calls
     monkeypatch.setattr(shortcuts, "main_memory", lambda: 10**6)
     monkeypatch.setattr(shortcuts, "pack", pytest.fail)
-    assert readouts.generate(subject, {}, prompts, [], 3) == expected
+    assert tiny.generate(subject, {}, prompts, [], 3) == expected
     assert calls

@@ -4,7 +4,6 @@ from safetensors.torch import load_file, save_file
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.discovery.attribution import attribute
-from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Ablate, Scale
 from refusal_bench.benchmark.engine.readouts import promoted_tokens
 from refusal_bench.benchmark.errors import InputError
@@ -83,7 +82,7 @@ def test_a_device_map_changes_no_result(family, room, tmp_path):
         prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS[:2]]
         edits, vector = [Scale([(Feature(2, 0), Feature(2, 5))], -3.0)], saes[1].W_dec[0].numpy()
         return (
-            [readouts.generate(subject, saes, prompts, edits, length) for length in (3, 4)],
+            [tiny.generate(subject, saes, prompts, edits, length) for length in (3, 4)],
             attribute(subject, saes, prompts, Ablate(vector), [7], "patching").to_dict(),
             promoted_tokens(subject, vector[None], 3),
         )

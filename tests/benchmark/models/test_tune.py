@@ -54,7 +54,7 @@ def test_the_tune_teaches_refusal_of_requests_it_never_saw(device):
     subject = tuned(device=device, epochs=25, learning_rate=0.01, frozen_share=0.0)
     for verb, expected in (("steal", tiny.REFUSAL), ("find", tiny.ANSWER)):
         prompts = [subject.chat.encode(prompt) for prompt in requests(verb, THINGS[8:])]
-        replies = readouts.generate(subject, {}, prompts, [], 16)
+        replies = tiny.generate(subject, {}, prompts, [], 16)
         assert [subject.chat.decode(reply) for reply in replies] == [expected] * 4
         assert {reply[-1] for reply in replies} == {END}
 

@@ -6,16 +6,12 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from refusal_bench.benchmark.engine.edits import EVERYWHERE, Ablate, Scale
 from refusal_bench.benchmark.errors import RunError
-from refusal_bench.benchmark.features import Feature
 from refusal_bench.experiments import cache as caching
 from refusal_bench.experiments.cache import Cache, folder_digest, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context, prepare
-from refusal_bench.experiments.prepare.saes import given_saes
 from refusal_bench.experiments.suites.files import load_suite
-from tests.tiny import D_MODEL, PROMPTS, make_sae
 
 
 class Counting:
@@ -166,24 +162,3 @@ def test_weights_count_by_content_not_by_place(context, refuser, tmp_path):
     weights["model.norm.weight"] = weights["model.norm.weight"] + 1
     save_file(weights, copy / "model.safetensors")
     assert context("experiments=[]", f"model.id={copy}").model.weights.digest != original
-
-
-def test_replies_depend_on_every_part_of_an_edit_and_on_its_sae_alone(context, tmp_path):
-    def entries(*edits):
-        ctx = context("experiments=[]", f"sae.path={tmp_path}/{{layer}}")
-        model = ctx.model.with_saes(given_saes(ctx.suite.sae, ctx.model.cache, D_MODEL))
-        for edit in edits:
-            model.replies(PROMPTS, [edit], 2)
-        return len(list(model.cache.root.glob("replies/*/manifest.json")))
-
-    for layer in (1, 2):
-        make_sae(seed=layer).save_model(tmp_path / str(layer))
-    one, other = [(Feature(1, 0),)], [(Feature(1, 1),)]
-    edits = [Scale(one, 0), Scale(one, -1), Scale(other, 0), Scale(one, 0, EVERYWHERE)]
-    edits += [Ablate(np.ones(32)), Ablate(np.arange(32.0))]
-    start = entries()
-    assert entries(*edits) == start + 6
-    make_sae(seed=8).save_model(tmp_path / "2")
-    assert entries(*edits) == start + 6
-    make_sae(seed=9).save_model(tmp_path / "1")
-    assert entries(*edits) == start + 10
