@@ -5,14 +5,17 @@ probes' own losses, so no probe affects the optimum of another. The best has the
 highest balanced accuracy on validation, with ties going to the lower log loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryRecall, BinarySpecificity
@@ -122,6 +125,7 @@ class ProbeGrid(LightningModule):
 
 
 _CROSS_FITTED_L2 = (0.01, 0.1, 1.0)
+_thread_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,19 @@ class _Axes:
         return self._standard(x) @ self.basis
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """A fit is thousands of small steps, and on a busy machine each would wait for the slowest thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def fit_probe(
     candidates: Sequence[Input],
     readings: Readings,

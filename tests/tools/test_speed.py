@@ -1,16 +1,14 @@
 """The benchmark's sides do the same work, and its search and its checks can tell when they do not."""
 
-from pkgutil import resolve_name
-
 import pytest
 import torch
 
 from tests import tiny
 from tests.devices import DEVICES
-from tools.speed.__main__ import SIDES, STUDY
 from tools.speed.agreement import agreement
+from tools.speed.agreement import outputs as outputs_of
 from tools.speed.limit import products_of
-from tools.speed.measuring import Timing, climb
+from tools.speed.measuring import climb
 from tools.speed.preparation import prepare
 from tools.speed.study import record
 from tools.speed.workload import Sizes
@@ -31,13 +29,9 @@ steering: {{methods: [direction, cossim_ap, random], sweep_k: []}}
 def outputs(tmp_path_factory, refuser, request):
     folder = tmp_path_factory.mktemp("speed")
     load = prepare(tiny.save(tiny.make_subject(), folder / "model"), folder, SIZES, request.param)
-    sides = SIDES | {"unedited": "tools.speed.ours.unedited"}
     (folder / "suite.yaml").write_text(SUITE.format(model=refuser, device=request.param))
     study = record(folder / "suite.yaml", folder, 6)
-    return {
-        name: resolve_name(side)(study if name in STUDY else load, 4)()
-        for name, side in (sides | STUDY).items()
-    }
+    return outputs_of(load, study)
 
 
 def test_every_baseline_gives_our_output(outputs):
@@ -59,7 +53,7 @@ def test_sides_that_do_other_work_are_caught(outputs):
 
 @pytest.mark.parametrize(("fastest", "tried"), [(16, {16, 8}), (4, {16, 8, 4, 2}), (1, {16, 8, 4, 2, 1})])
 def test_the_search_ends_beside_the_fastest_batch_size(fastest, tried):
-    assert set(climb(lambda size: Timing((abs(size - fastest),), 0, None), 16)) == tried
+    assert set(climb(lambda size: abs(size - fastest), 16)) == tried
 
 
 def test_the_limit_counts_each_product_that_a_pass_makes():

@@ -1,11 +1,27 @@
 """Whether two sides of the benchmark did the same work."""
 
+from dataclasses import replace
+from pkgutil import resolve_name
+
 import numpy as np
+
+from tools.speed.workload import SIDES, STUDY
 
 LEAST_SAME = 0.95
 """Rounding can tip a near tie between two tokens, or a feature at its threshold."""
 
 MOST_ERROR = 0.02
+
+
+def outputs(load, study):
+    """What each side gives on a part of its work, in float32, in which two sides can give the same reply."""
+    few = replace(
+        load.first(20),
+        sizes=replace(load.sizes, new_tokens=min(12, load.sizes.new_tokens), attribution_prompts=2),
+    )
+    sides = SIDES | {"unedited": "tools.speed.ours.unedited"}
+    results = {name: resolve_name(side)(few, 20)() for name, side in sides.items()}
+    return results | {name: resolve_name(side)(study.checked(), 128)() for name, side in STUDY.items()}
 
 
 def same_replies(ours, theirs):
@@ -14,7 +30,7 @@ def same_replies(ours, theirs):
 
 
 def same_starts(ours, theirs):
-    """A reply of ours may have ended early, as a plain refusal."""
+    """A reply of ours may have ended early, once its outcome was sure."""
     return same_replies(ours, [b[: len(a)] for a, b in zip(ours, theirs, strict=True)])
 
 

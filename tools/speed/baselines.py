@@ -17,7 +17,8 @@ from tools.speed.workload import FACTOR
 
 def _saes(load, layers):
     return {
-        layer: SAE.load_from_disk(load.saes[layer], load.device).requires_grad_(False) for layer in layers
+        layer: SAE.load_from_disk(load.saes[layer], load.device, load.dtype).requires_grad_(False)
+        for layer in layers
     }
 
 
@@ -100,7 +101,9 @@ def sae_lens(load, batch_size):
     subject = load_subject(load.model, load.hardware, batch_size)
     chat, stops = subject.chat, sorted(subject.stop_ids)
     del subject
-    model = SAETransformerBridge.boot_transformers(str(load.model), device=load.device, dtype=torch.float32)
+    model = SAETransformerBridge.boot_transformers(
+        str(load.model), device=load.device, dtype=getattr(torch, load.dtype)
+    )
     saes = _saes(load, {f.layer for f in load.features})
     for sae in saes.values():
         model.add_sae(sae, use_error_term=True)
@@ -131,6 +134,7 @@ def sae_lens(load, batch_size):
 def _integrated_gradients(subject, saes, load, ids, mask, content):
     """`[rows, layers, d_sae]`, with features and errors mixed inside every SAE and gradients taken there."""
     unit = torch.nn.functional.normalize(torch.tensor(load.vector, device=load.device), dim=0)
+    unit = unit.to(subject.model.dtype)
     corrupt, weights, mixed = {}, {}, {}
 
     def logits(hook):
@@ -177,7 +181,10 @@ def attribution_recipe(load, batch_size):
             subject.chat, load.prompts[: load.sizes.attribution_prompts], batch_size, load.device
         )
         return (
-            torch.cat([_integrated_gradients(subject, saes, load, *batch) for batch in batches]).cpu().numpy()
+            torch.cat([_integrated_gradients(subject, saes, load, *batch) for batch in batches])
+            .float()
+            .cpu()
+            .numpy()
         )
 
     return work

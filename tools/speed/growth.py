@@ -1,17 +1,14 @@
-"""`make bench-growth`: how a whole run's time and peak memory grow with its SAE layers and with its prompts,
-and what a report on 1,000 runs takes.
+"""`make bench-growth`: how a whole run's time and peak memory grow with its SAE layers and with its prompts.
 
 Each run is the ordinary command with an empty cache, on a short safety tune of SmolLM2-135M and random SAEs.
 """
 
-import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
 import yaml
 from rich.table import Table
 
-from tools.speed.many_runs import multiply
 from tools.speed.measuring import command, in_new_process
 from tools.speed.output import publish
 from tools.speed.workload import Sizes
@@ -22,7 +19,7 @@ _RUNS = {"base": (_FEW_LAYERS, 1), "layers": (list(range(30)), 1), "prompts": (_
 
 def _run(model, folder, layers, times):
     suite = {
-        "model": {"id": str(model), "device": "cpu", "dtype": "float32"},
+        "model": {"id": str(model), "device": "cpu"},
         "data": {"discovery_size": 15 * times, "validation_size": 6 * times, "test_size": 14 * times},
         "sae": {"layers": layers, "path": str(folder / "layer{layer}")},
         "direction": {"layers": [24]},
@@ -33,24 +30,6 @@ def _run(model, folder, layers, times):
     home = Path(mkdtemp(dir=folder))
     (home / "growth.yaml").write_text(yaml.safe_dump(suite))
     timing = command(home, "run", home / "growth.yaml")
-    return {"seconds": timing.seconds, "peak_gb": timing.peak_gb}
-
-
-def many_runs(folder):
-    """The first release's store, filled up to 1,000 runs with copies of one that has every experiment."""
-    from refusal_bench.tracking.store import Store
-
-    with tarfile.open(Path(__file__).parents[2] / "tests" / "released" / "stored.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    path = folder / "mlflow.db"
-    runs = Store(f"sqlite:///{path}").runs()
-    multiply(path, max(runs, key=lambda run: len(run.results)).run_id, 1000 - len(runs))
-
-
-def report():
-    with TemporaryDirectory() as name:
-        in_new_process("tools.speed.growth.many_runs", folder := Path(name))
-        timing = command(folder, "report", "--out", folder / "report")
     return {"seconds": timing.seconds, "peak_gb": timing.peak_gb}
 
 
@@ -65,11 +44,7 @@ def main():
         run |= {"memory_ratio": run["peak_gb"] / runs["base"]["peak_gb"]}
         cells = (run[key] for key in ("seconds", "time_ratio", "peak_gb", "memory_ratio"))
         table.add_row(str(len(layers)), str(35 * times), *(f"{cell:.2f}" for cell in cells))
-    reported = report()
-    table.caption = "A report on 1,000 runs takes {seconds:.0f} seconds and {peak_gb:.2f} GB.".format(
-        **reported
-    )
-    publish("bench-growth.json", runs | {"report": reported}, table)
+    publish("bench-growth.json", runs, [table], "cpu", "auto")
 
 
 if __name__ == "__main__":

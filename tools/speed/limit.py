@@ -9,11 +9,14 @@ import torch
 from torch.nn.functional import linear
 
 from refusal_bench.benchmark.devices.backend import pack, product, suits_onednn
-from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.devices.hardware import choose_hardware
 from refusal_bench.benchmark.engine.edits import Ablate
+from refusal_bench.benchmark.engine.generation import Arm, generate
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
+
+_MANY_ROWS = 512
 
 
 def products_of(model, work):
@@ -51,17 +54,21 @@ def _by_shape(calls, kernel, weights):
 
 
 @torch.no_grad()
-def measure(folder, hardware, sizes, repeats=3):
-    """Our seconds in each repeat, and the products': for each shape, those of the best kernel in its best repeat."""
+def measure(folder, device, sizes, audit_rows, repeats=3):
+    """Our seconds in each repeat, and the products': for each shape, those of the best kernel in its best repeat.
+
+    `audit_rows` has the rows of an audit's products by their shape. Those are priced at the rate for many rows at once.
+    """
+    hardware = choose_hardware(device)
     subject = load_subject(folder, hardware, sizes.prompts)
     prompts = [subject.chat.encode(text) for text in texts(builtin.requests("test", harmful=False))]
     edits = [Ablate(np.random.default_rng(0).normal(size=subject.config.hidden_size))]
 
     def work():
         subject.lower_layers.clear()
-        readouts.generate(subject, {}, prompts[: sizes.prompts], edits, sizes.new_tokens)
+        generate(subject, Arm(prompts[: sizes.prompts], sizes.new_tokens, edits))
 
-    readouts.generate(subject, {}, prompts[:2], edits, 2)  # a run packs weights and reads the prefix once
+    generate(subject, Arm(prompts[:2], 2, edits))  # a run packs weights and reads the prefix once
     calls = products_of(subject.model, work)
     weights = {module: module.weight for module, _ in calls}
     kernels = [(linear, weights)]
@@ -72,7 +79,11 @@ def measure(folder, hardware, sizes, repeats=3):
         ours.append(_seconds(work, subject.device))
         tried += [_by_shape(calls, *kernel) for kernel in kernels]
         kernels = [min(zip(kernels, tried[-len(kernels) :], strict=True), key=lambda own: own[1].total())[0]]
+    by_size = {f"{module.in_features} {module.out_features}": module for module in weights}
+    large = [[(module, _MANY_ROWS)] for module in map(by_size.get, audit_rows)]
+    per_row = [min(_by_shape(call, *kernels[0]).total() for _ in range(5)) / _MANY_ROWS for call in large]
     return {
+        "audit_products_seconds": float(np.dot(per_row, list(audit_rows.values()))),
         "dtype": hardware.dtype,
         "seconds": ours,
         "products_seconds": sum(min(spent[shape] for spent in tried) for shape in tried[0]),

@@ -7,8 +7,8 @@ import numpy as np
 import sae_lens  # noqa: F401  (or its import would be timed, on our side alone)
 
 from refusal_bench.benchmark.discovery import attribution
-from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Ablate, Scale
+from refusal_bench.benchmark.engine.generation import Arm, generate
 from refusal_bench.benchmark.models.subject import load_subject
 from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
 from tools.speed.workload import FACTOR
@@ -20,7 +20,7 @@ def _generation(load, batch_size, edits):
     def work():
         saes = SaesOnDisk(load.saes, load.device).select(load.features)
         prompts = [subject.chat.encode(text) for text in load.prompts]
-        return readouts.generate(subject, saes, prompts, edits, load.sizes.new_tokens)
+        return generate(subject, Arm(prompts, load.sizes.new_tokens, edits, saes))
 
     return work
 

@@ -20,15 +20,15 @@ def processor(device):
     return torch.cuda.get_device_name() if device == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
 
 
-def publish(name, figures, table, device="cpu"):
+def publish(name, figures, tables, device, dtype):
     setting = {
         "model": MODEL,
         "device": device,
-        "dtype": "float32",
+        "dtype": dtype,
         "processor": in_new_process("tools.speed.output.processor", device),
         "platform": platform.platform(),
         "cores": os.cpu_count(),
         "packages": {package: version(package) for package in _PACKAGES},
     }
     Path(name).write_text(json.dumps({"version": 1, **figures, "setting": setting}, indent=2) + "\n")
-    Console().print(table)
+    Console().print(*tables)

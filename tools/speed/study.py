@@ -1,6 +1,7 @@
 """An audit's steering study, with its own SAEs, features and controls: every reply that its conditions ask for."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -17,6 +18,12 @@ class Study:
     settings: Any
     saes: dict
     calls: list
+
+    def checked(self):
+        """In float32, and only the last two conditions on validation prompts, whose edits differ."""
+        shortest = min(given[2] for given, _ in self.calls)
+        edited = [(given, options) for given, options in self.calls if given[1] and given[2] == shortest]
+        return replace(self, hardware=replace(self.hardware, dtype="float32"), calls=edited[-2:])
 
 
 def record(suite, folder, requests):
@@ -45,14 +52,22 @@ def _replayed(study, batch_size, fast, **changed):
 
     from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.core.cached_model import CachedModel
+    from refusal_bench.experiments.core.together import together
 
     settings = study.settings.model_copy(update={"fast": fast, "batch_size": batch_size})
-    cache, hardware = Cache(Path(mkdtemp(dir=study.folder))), replace(study.hardware, dtype="float32")
-    model = CachedModel(cache, study.weights, hardware, settings, {}).with_saes(study.saes)
+    cache = Cache(Path(mkdtemp(dir=study.folder)))
+    model = CachedModel(cache, study.weights, study.hardware, settings, {}).with_saes(study.saes)
     assert model.subject.route == ("fast" if fast else "padded")
 
     def work():
-        tables = [model.replies(*given, **options | changed) for given, options in study.calls]
+        tables = []
+        for length in sorted({given[2] for given, _ in study.calls}):  # the choices on validation come first
+            calls = [
+                partial(model.replies, *given, **options | changed)
+                for given, options in study.calls
+                if given[2] == length
+            ]
+            tables += together(calls) if fast else [call() for call in calls]
         return [list(tokens) for table in tables for tokens in table.tokens]
 
     return work

@@ -9,6 +9,15 @@ from refusal_bench.benchmark.features import Feature
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AUDITED = "ibm-granite/granite-4.0-350m"
 FACTOR = -3.0
+SIDES = {
+    "steered": "tools.speed.ours.steered",
+    "generate": "tools.speed.baselines.generate",
+    "sae_lens": "tools.speed.baselines.sae_lens",
+    "recipe": "tools.speed.baselines.recipe",
+    "attributed": "tools.speed.ours.attributed",
+    "attribution_recipe": "tools.speed.baselines.attribution_recipe",
+}
+STUDY = {"study": "tools.speed.study.ours", "study_generate": "tools.speed.study.generate"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, prompts, random SAEs and features to edit. It is float32, in which two sides can give the same reply."""
+    """A model, prompts, random SAEs and features to edit."""
 
     model: Path
     saes: dict[int, Path]
@@ -35,10 +44,11 @@ class Workload:
     vector: list[float]
     refusal_token: int
     device: str
+    dtype: str = "float32"
 
     @property
     def hardware(self):
-        return Hardware(self.device, "float32")
+        return Hardware(self.device, self.dtype)
 
     def first(self, count):
         return replace(self, prompts=self.prompts[:count])

@@ -20,10 +20,8 @@ from tests.benchmark import plain
 VECTOR = np.random.default_rng(0).normal(size=tiny.D_MODEL)
 PROMPTS = tiny.PROMPTS[:3]
 ROUTES = {
-    **dict.fromkeys(["llama", "granite", "olmo2", "gpt_oss", "gpt2"], "fast"),
-    **dict.fromkeys(
-        ["qwen3_5_text", "qwen3_next", "granitemoehybrid", "lfm2", "falcon_h1", "gemma4_text"], "padded"
-    ),
+    **dict.fromkeys(["llama", "granite", "olmo2", "gpt_oss", "gpt2", "gemma4_text"], "fast"),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_next", "granitemoehybrid", "lfm2", "falcon_h1"], "padded"),
 }
 REFUSED = {
     **dict.fromkeys(["gemma3n_text", "deepseek_v4", "hy_v4", "qwen4_exp_text"], "one residual stream"),
