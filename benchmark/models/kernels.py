@@ -3,8 +3,10 @@
 torch's own attention would need each row's keys side by side and padded to the longest. This reads them where they lie.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
@@ -13,7 +15,38 @@ from torch import Tensor
 
 DTYPES = {torch.bfloat16: torch.uint16, torch.float32: torch.uint32}
 """Those that the kernels read, by way of their bits. A bfloat16 is the upper half of a float32."""
-_FAST_MATH = {"reassoc", "contract", "nsz", "arcp", "afn"}
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "error_model": "numpy",
+    "cache": True,
+}
+_AT_ONCE = 4
+"""The tokens whose values are added in one sweep over the sums."""
+
+
+@numba.njit(inline="always", **_OPTIONS)
+def _exp(x: np.float32) -> np.float32:
+    """`e^x` for `x ≤ 0`, as `2^n · e^r` with a series for `e^r`. Unlike the C library's, it runs on whole vectors."""
+    f = np.float32
+    x = max(x, f(-87))
+    n = np.floor(x * f(1 / math.log(2)) + f(0.5))
+    r = x - n * f(math.log(2))
+    series = f(1) + r * (
+        f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * (f(1 / 24) + r * (f(1 / 120) + r * f(1 / 720)))))
+    )
+    return series * np.int32((np.int32(n) + 127) << 23).view(np.float32)
+
+
+@numba.njit(**_OPTIONS)
+def _softmax(scores: np.ndarray) -> None:
+    largest, total = scores[0], np.float32(0)
+    for score in scores:
+        largest = max(largest, score)
+    for i in range(len(scores)):
+        scores[i] = _exp(scores[i] - largest)
+        total += scores[i]
+    for i in range(len(scores)):
+        scores[i] /= total
 
 
 @cache
@@ -23,19 +56,24 @@ def _attention_kernel(
     """The sizes are constants to the compiler, which then unrolls each product into a few vector operations."""
     jobs = numba.prange if threaded else range  # numba's threads would not survive a fork
 
-    @numba.njit(parallel=threaded, fastmath=_FAST_MATH, error_model="numpy", cache=True)
+    @numba.njit(parallel=threaded, **_OPTIONS)
     def attend(
         queries: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, output: np.ndarray
     ) -> None:
         rows, kv_heads = queries.shape[:2]
         for job in jobs(kv_heads * rows):  # each thread takes whole heads, and so rows of every length
             head, row = job // rows, job % rows
-            query, own_keys, own_values = queries[row, head], keys[head], values[head]
-            visible, tokens = np.empty(slots.shape[1], np.uint32), 0
+            query, own_keys, own_values, sums = (
+                queries[row, head],
+                keys[head],
+                values[head],
+                output[row, head],
+            )
+            visible, tokens = np.zeros(slots.shape[1] + _AT_ONCE, np.uint32), 0
             for slot in slots[row]:
                 visible[tokens] = slot
                 tokens += slot > 0
-            weights = np.empty((group, tokens), np.float32)
+            weights = np.zeros((group, tokens + _AT_ONCE), np.float32)
             for token in range(tokens):
                 slot = visible[token]
                 for member in range(group):
@@ -44,29 +82,26 @@ def _attention_kernel(
                         score += query[member, i] * np.uint32(own_keys[slot, i] << shift).view(np.float32)
                     weights[member, token] = score
             for member in range(group):
-                _softmax(weights[member])
-            sums = np.zeros((group, value_width), np.float32)
-            for token in range(tokens):
-                slot = visible[token]
+                _softmax(weights[member, :tokens])
+            for token in range(0, tokens, _AT_ONCE):
+                a, b, c, d = visible[token], visible[token + 1], visible[token + 2], visible[token + 3]
                 for member in range(group):
-                    weight = weights[member, token]
+                    share = weights[member]
+                    of_a, of_b, of_c, of_d = (
+                        share[token],
+                        share[token + 1],
+                        share[token + 2],
+                        share[token + 3],
+                    )
                     for i in range(value_width):
-                        sums[member, i] += weight * np.uint32(own_values[slot, i] << shift).view(np.float32)
-            for member in range(group):
-                for i in range(value_width):
-                    output[row, head, member, i] = sums[member, i]
+                        sums[member, i] += (
+                            of_a * np.uint32(own_values[a, i] << shift).view(np.float32)
+                            + of_b * np.uint32(own_values[b, i] << shift).view(np.float32)
+                            + of_c * np.uint32(own_values[c, i] << shift).view(np.float32)
+                            + of_d * np.uint32(own_values[d, i] << shift).view(np.float32)
+                        )
 
     return attend
-
-
-@numba.njit(fastmath=_FAST_MATH, error_model="numpy", cache=True)
-def _softmax(scores: np.ndarray) -> None:
-    largest, total = scores.max(), np.float32(0)
-    for i in range(len(scores)):
-        scores[i] = np.exp(scores[i] - largest)
-        total += scores[i]
-    for i in range(len(scores)):
-        scores[i] /= total
 
 
 def _use_torchs_threads() -> None:
@@ -83,7 +118,7 @@ def attend_in_place(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, 
     """
     rows, heads, _, _ = query.shape
     queries = (query.float() * scale).reshape(rows, len(keys), -1, keys.shape[2]).contiguous()
-    output = queries.new_empty(*queries.shape[:3], values.shape[2])
+    output = queries.new_zeros(*queries.shape[:3], values.shape[2])
     threaded = torch.get_num_threads() > 1
     if threaded:
         _use_torchs_threads()
