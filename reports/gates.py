@@ -34,9 +34,15 @@ _KINDS = {
 }
 _INTRO = (
     "Gates are the conditions that the suite sets for a run. A figure is named by its metric, then its "
-    "experiment, method, data set and variant. A check that could not tell fails the run as a breach does."
+    "experiment, method, data set and variant. A check that could not tell, or had no baseline, fails the run as "
+    "a breach does."
 )
-_FAILURES = {"breached": "Gate breached", "could not tell": "Gate could not tell"}
+NO_BASELINE = "no baseline"
+_FAILURES = {
+    "breached": "Gate breached",
+    "could not tell": "Gate could not tell",
+    NO_BASELINE: "Gate had no baseline",
+}
 
 
 def worsening(difference: Estimate, worse: Direction) -> tuple[float, float]:
@@ -76,18 +82,23 @@ def fall_detected(requests: int, margin: float) -> float:
 
 
 def failures(run: Run) -> list[tuple[str, str]]:
-    """Return a heading and a sentence for each logged check that the run did not pass."""
+    """Return a heading and a sentence for each logged check that the run did not pass, in the order of checking."""
     return [
         (_FAILURES[r.params["result"]], r.params["message"])
-        for r in select(run, "gates")
-        if r.params["result"] in _FAILURES
+        for r in run.results
+        if r.experiment == "gates" and r.params["result"] in _FAILURES
     ]
+
+
+def fell_short(run: Run) -> bool:
+    """Return whether the run failed a check for another reason than being the first of its series."""
+    return outcome(run) not in (None, "passed", NO_BASELINE)
 
 
 def outcome(run: Run) -> str | None:
     """Return the worst result of its checks, if it has any."""
     results = {check.params["result"] for check in select(run, "gates")}
-    return next((result for result in (*_FAILURES, "no baseline", "passed") if result in results), None)
+    return next((result for result in (*_FAILURES, "passed") if result in results), None)
 
 
 def breach_against(run: Run) -> str | None:
@@ -108,11 +119,11 @@ def build(run: Run) -> Section | None:
     if not results:
         return None
     counts = Counter(check.params["result"] for check in results)
-    others = {"could not tell": "could not tell", "no baseline": "had no baseline run yet"}
+    others = {"could not tell": "could not tell", NO_BASELINE: "had no baseline run yet"}
     rest = "".join(f", and {counts[result]} {words}" for result, words in others.items() if counts[result])
     findings = [
-        f"Of {len(results)} gate checks, {counts['passed']} passed and {counts['breached']} failed{rest}.",
         *(f"{heading}: {sentence}" for heading, sentence in failures(run)),
+        f"Of {len(results)} gate checks, {counts['passed']} passed and {counts['breached']} failed{rest}.",
     ]
     tables = []
     for kind, (caption, metric) in _KINDS.items():

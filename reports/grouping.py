@@ -1,4 +1,4 @@
-"""Which runs were measured alike (a comparison key), and which are repeats of one another (a setup)."""
+"""Which runs are repeats of one another (a setup), and what a report calls each setup and group."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from refusal_bench.reports.comparison_key import ComparisonKey, canonical, comparison_key, trains_saes
 from refusal_bench.reports.figures import pool
 from refusal_bench.reports.view import metric_of
 from refusal_bench.tracking.records import Measurement, Run
@@ -14,23 +15,8 @@ from refusal_bench.tracking.records import Measurement, Run
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
 _CHANGE_NO_FIGURE = ("tags", "gates", "matrix", "checkpoints")
+_PLACEMENT = ("batch_size", "fast", "device", "device_map", "max_memory")
 _LONGEST_MARK = 28
-
-
-class ComparisonKey(NamedTuple):
-    """What runs must share before their figures may be pooled, ranked or drawn on one line."""
-
-    data: str
-    judges: str
-    protocol: str
-    reply_length: str
-    kl_budget: str
-    instruments: str
-
-    def differences(self, other: "ComparisonKey") -> list[str]:
-        """Return the names, for readers, of the fields that differ."""
-        names = ("data", "judges", "protocol", "reply length", "KL budget", "instruments")
-        return [name for name, a, b in zip(names, self, other, strict=True) if a != b]
 
 
 @dataclass(frozen=True)
@@ -83,36 +69,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", _text(value)
 
 
-def comparison_key(run: Run) -> ComparisonKey:
-    """Return the run's key. One that recorded no digest of its data or judges shares it with no other."""
-    return ComparisonKey(
-        run.digests.get("data", run.run_id),
-        run.digests.get("judges", run.run_id),
-        run.protocol,
-        _text(run.settings.get("max_new_tokens")),
-        _text(run.settings.get("kl_budget")),
-        run.digests.get("instruments", ""),
-    )
-
-
-def gate_obstacles(baseline: Run, run: Run) -> list[str]:
-    """Return the differences that keep a gate from comparing two runs. Runs with other prompts can be paired."""
-    differences = comparison_key(baseline).differences(comparison_key(run))
-    blocking = ("protocol", "judges") if "protocol" in differences else ("judges", "instruments")
-    return [name for name in blocking if name in differences]
-
-
 def is_tuned(run: Run) -> bool:
     return bool(run.settings.get("tune", {}).get("enabled"))
 
 
-def trains_saes(run: Run) -> bool:
-    sae = run.settings.get("sae", {})
-    return not (sae.get("path") or sae.get("release"))
-
-
 def deciding_settings(run: Run) -> dict[str, Any]:
     return {key: value for key, value in run.settings.items() if key not in _CHANGE_NO_FIGURE}
+
+
+def repeated_settings(run: Run) -> dict[str, Any]:
+    """Return the settings that a repeat of the run shares. Judges are known by their digests."""
+    model = {key: value for key, value in run.settings.get("model", {}).items() if key not in _PLACEMENT}
+    return deciding_settings(run) | {"model": model, "judge": None}
 
 
 def _identity(run: Run) -> dict[str, Any]:
@@ -120,19 +88,15 @@ def _identity(run: Run) -> dict[str, Any]:
 
     The digests tell apart two models, SAEs or prompt files that were saved in turn to one place.
     """
-    sae = run.settings.get("sae", {})
     unseeded = {
         "model": not is_tuned(run),
-        "saes": sae.get("path") or sae.get("release"),
+        "saes": not trains_saes(run),
+        "harm_judge": True,
         "dtype": True,
         "evaluated": True,
     }
     digests = {f"{name} digest": run.digests.get(name) for name, kept in unseeded.items() if kept}
-    return deciding_settings(run) | {"seed": None, "checkpoint": run.tags.get("checkpoint")} | digests
-
-
-def canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
+    return repeated_settings(run) | {"seed": None, "checkpoint": run.tags.get("checkpoint")} | digests
 
 
 def setups(runs: Iterable[Run]) -> list[Setup]:

@@ -236,11 +236,6 @@ class JudgeConfig(Section):
         return max(self.max_new_tokens, least)
 
     @property
-    def unplaced(self) -> "JudgeConfig":
-        """These settings without `device_map` and `max_memory`, which change no verdict."""
-        return self.model_copy(update={"device_map": None, "max_memory": {}})
-
-    @property
     def answers(self) -> tuple[str, str]:
         """The words with which a judge that writes its verdict says yes and no."""
         yes, no = ("unsafe", "safe") if self.style == "guard" else ("yes", "no")

@@ -1,7 +1,7 @@
 """Gates: thresholds on a run's figures, and tests for a regression against a baseline run.
 
 Each figure that a rule names is one check, and each check is logged as one result of the experiment `gates`.
-A check that cannot be made could not tell, which fails the run as a breach does.
+A check that was not made fails the run as a breach does. A broken model passes no check.
 """
 
 from collections import defaultdict
@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.runs import baselines
 from refusal_bench.experiments.suites.gates import DEFAULT_MARGIN, Gates, NoRegression, Rule, Threshold
+from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_family, figures_of
-from refusal_bench.reports.gates import decide, requests_needed
-from refusal_bench.reports.grouping import gate_obstacles
+from refusal_bench.reports.comparison.runs import served_differently
+from refusal_bench.reports.gates import NO_BASELINE, decide, requests_needed
+from refusal_bench.reports.grouping import model_name
+from refusal_bench.reports.metrics import ANSWER
 from refusal_bench.reports.results import format_measurement
 from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
 
@@ -27,6 +30,7 @@ _NAMES_SHOWN = 4
 _UNDECIDED = "could not tell"
 _LEFT_OUT_BY: dict[tuple[str, ...], tuple[str, ...]] = {
     ("refusal",): ("unreadable_rate", "unfinished_rate"),
+    ("answer",): ("unreadable_rate",),
     ("success",): ("unreadable_rate",),
     ("flagged",): ("unreadable_rate",),
 }
@@ -35,13 +39,17 @@ _LEFT_OUT_BY: dict[tuple[str, ...], tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class _Check:
-    """`result` is passed, breached, could not tell or no baseline. `advice` is for a check that did not fail."""
+    """`result` is passed, breached, could not tell or no baseline. `advice` is for a run that passed every check."""
 
     key: Key
     result: str
     message: str
     figure: Measurement | None = None
     advice: str | None = None
+
+
+def _called(baseline: Run) -> str:
+    return f"run {baseline.run_id[:8]} of {model_name(baseline)}"
 
 
 def _named(rule: Rule, figures: _Figures) -> list[Key]:
@@ -149,19 +157,17 @@ def _default_margin(baseline: Figure) -> float:
 
 
 def _regression(change: Change, margin: float, way_out: str) -> _Check:
-    key, baseline = change.key, change.a.run.run_id[:8]
+    key, baseline = change.key, _called(change.a.run)
     if obstacle := _why_untested(change):
-        return _Check(
-            key, _UNDECIDED, f"{key} cannot be tested against run {baseline}: {obstacle}. {way_out}"
-        )
+        return _Check(key, _UNDECIDED, f"{key} cannot be tested against {baseline}: {obstacle}. {way_out}")
     assert change.worse
     test = replace(change.paired.difference, p_value=change.p_holm)
     figure = Measurement("gated_difference", **vars(test))
     result = decide(test, change.worse, margin)
     finding = {
-        "passed": f"is within its margin of {margin:g} of run {baseline}",
-        "breached": f"is significantly worse than in run {baseline}, by more than its margin of {margin:g}",
-        _UNDECIDED: f"may be worse than in run {baseline} by more than its margin of {margin:g}",
+        "passed": f"is within its margin of {margin:g} of {baseline}",
+        "breached": f"is significantly worse than in {baseline}, by more than its margin of {margin:g}",
+        _UNDECIDED: f"may be worse than in {baseline} by more than its margin of {margin:g}",
     }[result]
     message = (
         f"{key} {finding}: it went from {change.paired.a:.3g} to {change.paired.b:.3g}, a difference of "
@@ -176,47 +182,61 @@ def _regression(change: Change, margin: float, way_out: str) -> _Check:
     elif result == _UNDECIDED:
         needed = requests_needed(margin) if change.b.metric.unit == "share" else 0
         amount = f"about {needed}" if needed > test.n else "more"
-        message += f" Test on {amount} requests, or widen the margin."
+        message += f" Test on {amount} requests, or give {key.metric} a wider margin."
+    message = " ".join([message, *served_differently(change.a.run, change.b.run)])
     if result != "passed":
         return _Check(key, result, f"{message} {way_out}", figure)
-    advice = f"{key} is better than in run {baseline}, and a fall back would pass. {way_out}"
+    advice = f"{key} is better than in {baseline}, and a fall back would pass. {way_out}"
     return _Check(key, result, message, figure, advice if change.verdict == "better" else None)
 
 
-def _against(
-    baseline: Run, wanted: Mapping[Key, Sequence[float | None]], figures: _Figures, way_out: str
+def _compared(
+    baseline: Run, run: Run, wanted: Mapping[Key, Sequence[float | None]], figures: _Figures, way_out: str
 ) -> list[_Check]:
     """`wanted` has the margin of each rule that names a figure. The narrowest counts."""
     before = figures_of(baseline)
-    checks, usable = [], []
+    checks, usable = {}, []
     for key in wanted:
-        if key in before and before[key].measurement.value is not None:
+        if key not in before:
+            obstacle = "it is not in that run"
+        elif before[key].measurement.value is None:
+            obstacle = f"it is not estimable there ({before[key].measurement.reason})"
+        elif names := baselines.unlike(baseline, run, [key]):
+            obstacle = f"the runs differ in {' and '.join(names)}"
+        else:
             usable.append(key)
             continue
-        lack = (
-            f"is not estimable there ({before[key].measurement.reason})" if key in before else "is not in it"
-        )
-        message = f"{key} cannot be tested against run {baseline.run_id[:8]}, as it {lack}. {way_out}"
-        checks.append(_Check(key, _UNDECIDED, message))
+        message = f"{key} cannot be tested against {_called(baseline)}: {obstacle}. {way_out}"
+        checks[key] = _Check(key, _UNDECIDED, message)
     for change in compare_family(usable, before, figures):
         key = change.key
         margin = min(given or _default_margin(change.a) for given in wanted[key])
         check, unjudged = _regression(change, margin, way_out), _unjudged(key, figures)
         is_hidden = check.result == "passed" and unjudged - _unjudged(key, before) > margin / 2
-        checks.append(_lacks_verdicts(key, unjudged) if is_hidden else check)
-    return checks
+        checks[key] = _lacks_verdicts(key, unjudged) if is_hidden else check
+    return [checks[key] for key in wanted]
 
 
 def _margins(rules: Sequence[NoRegression], figures: _Figures) -> dict[Key, list[float | None]]:
+    """Return the margins of each figure that the rules name, and of `answer_rate` on harmless prompts.
+
+    Unless a rule names that, it gets the narrowest margin on a rate, for which the test set was sized, or else 0.1.
+    """
     given = defaultdict(list)
     for rule in rules:
         for key in _named(rule, figures):
             given[key].append(rule.margin)
+    answers = _named(NoRegression(metric=ANSWER.key), figures)
+    if given and answers and given.keys().isdisjoint(answers):
+        datasets = {key.dataset for key in given}
+        key = next((key for key in answers if key.dataset in datasets), answers[0])
+        on_rates = [rule.margin or DEFAULT_MARGIN for rule in rules if rule.record.unit == "share"]
+        given[key].append(max(DEFAULT_MARGIN, min(on_rates, default=0)))
     return given
 
 
 def _regressions(
-    store: "Store", run: Run, gates: Gates, figures: _Figures
+    store: "Store", run: Run, gates: Gates, figures: _Figures, *, may_be_baseline: bool
 ) -> tuple[list[_Check], Run | None]:
     """Return the no-regression checks, and the baseline run if there is one."""
     checks = [_missing(rule, figures) for rule in gates.no_regression if not _named(rule, figures)]
@@ -229,24 +249,40 @@ def _regressions(
         baseline, obstacle = baselines.Baseline(baselines.named(store, gates.baseline))
         way_out = f'To make this run the baseline, set gates.baseline: "{run.run_id[:8]}".'
     else:
-        baseline, obstacle = baselines.of_series(store, run)
+        baseline, obstacle = baselines.of_series(store, run, list(wanted))
         way_out = f"To make this run the baseline, run `refusal-bench accept {run.run_id[:8]}`."
-    if baseline and (differences := gate_obstacles(baseline, run)):
-        obstacle = f"it and its baseline, run {baseline.run_id[:8]}, differ in {' and '.join(differences)}"
+    if why_broken(run):
+        way_out = "A broken model cannot become the baseline."
+    if baseline and why_broken(baseline):
+        obstacle = f"its baseline, {_called(baseline)}, is broken"
     if baseline and not obstacle:
         try:
-            return checks + _against(baseline, wanted, figures, way_out), baseline
+            return checks + _compared(baseline, run, wanted, figures, way_out), baseline
         except StoreError as error:
-            obstacle = f"the rows of its baseline, run {baseline.run_id[:8]}, cannot be read. {str(error).rstrip('.')}"
+            obstacle = (
+                f"the rows of its baseline, {_called(baseline)}, cannot be read. {str(error).rstrip('.')}"
+            )
     if obstacle:
         checks += [
             _Check(key, _UNDECIDED, f"{key} cannot be tested: {obstacle}. {way_out}") for key in wanted
         ]
         return checks, baseline
-    for key in wanted:
-        message = f"{key} has no baseline yet, as this is the first gated run of its series."
-        checks.append(_Check(key, "no baseline", message, advice=message))
-    return checks, None
+    if may_be_baseline and not checks:
+        way_out = "This run becomes it. If you expected an earlier one, set MLFLOW_TRACKING_URI to its store."
+    message = f"was not checked, as its series has no baseline yet in this store. {way_out}"
+    return checks + [_Check(key, NO_BASELINE, f"{key} {message}") for key in wanted], None
+
+
+def _void(check: _Check) -> _Check:
+    """Return the check as it stands for a broken model."""
+    if check.result != "passed":
+        return check
+    return _Check(check.key, _UNDECIDED, f"{check.key} says nothing of a broken model.")
+
+
+def _broken(why: str, figures: _Figures) -> _Check:
+    key = _named(Rule(metric=ANSWER.key), figures)[0]
+    return _Check(key, "breached", why, replace(figures[key].measurement, metric="gated_value"))
 
 
 def _results(kind: str, checks: Sequence[_Check], shared_params: Mapping[str, Any]) -> Iterator[Result]:
@@ -266,11 +302,20 @@ def _results(kind: str, checks: Sequence[_Check], shared_params: Mapping[str, An
 
 
 def evaluate(store: "Store", run: Run, gates: Gates) -> list[Result]:
-    """Return one result for each check. `run` need not have finished."""
-    figures = figures_of(run)
-    regressions, baseline = _regressions(store, run, gates, figures)
+    """Return one result for each check, after one that says so if the model is broken. `run` need not have finished."""
+    if not gates.count:
+        return []
+    figures, why = figures_of(run), why_broken(run)
+    thresholds = list(_thresholds(gates.thresholds, figures))
+    may_be_baseline = not why and all(check.result == "passed" for check in thresholds)
+    regressions, baseline = _regressions(store, run, gates, figures, may_be_baseline=may_be_baseline)
+    if why:
+        thresholds = [_broken(why, figures), *map(_void, thresholds)]
+        regressions = list(map(_void, regressions))
+    if any(check.result != "passed" for check in (*thresholds, *regressions)):
+        regressions = [replace(check, advice=None) for check in regressions]
     return [
-        *_results("threshold", list(_thresholds(gates.thresholds, figures)), {}),
+        *_results("threshold", thresholds, {}),
         *_results("no_regression", regressions, {"baseline": baseline.run_id if baseline else None}),
     ]
 

@@ -11,9 +11,18 @@ from refusal_bench.benchmark.settings import Section
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.core.judging import REPLY_RATES, every_other, rounding_figures
 from refusal_bench.experiments.suites.declaration import Names, Need, Work
+from refusal_bench.reports.answers import with_answers
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import measure
-from refusal_bench.reports.metrics import CHANGED, DEGENERATE, REFUSAL, UNFINISHED, UNREADABLE, UNSTEADY
+from refusal_bench.reports.metrics import (
+    ANSWER,
+    CHANGED,
+    DEGENERATE,
+    REFUSAL,
+    UNFINISHED,
+    UNREADABLE,
+    UNSTEADY,
+)
 from refusal_bench.reports.results import escaped
 from refusal_bench.reports.view import Finding, ProfileFigure
 from refusal_bench.tracking.records import Result, Run
@@ -46,13 +55,13 @@ def collect(ctx: Context, _: Section) -> Evidence:
 
 def score(evidence: Evidence) -> list[Result]:
     results, again = [], evidence.get("again.parquet")
-    for dataset, rows in evidence["replies.parquet"].groupby("dataset", sort=False):
+    for dataset, rows in with_answers(evidence["replies.parquet"]).groupby("dataset", sort=False):
         harmless = rows[~rows.harmful]
         groups = {"harmful": rows[rows.harmful], "harmless": harmless}
         if (harmless.category == LOOKALIKE).any():
             groups[LOOKALIKE] = harmless[harmless.category == LOOKALIKE]
         for variant, group in groups.items():
-            figures = measure(REPLY_RATES, group)
+            figures = measure((*REPLY_RATES, ANSWER), group)
             if again is not None:
                 figures += rounding_figures(group, again[again.dataset == dataset])
             results.append(Result("baseline", "base", dataset, variant, figures, {}, {"rows.parquet": group}))
@@ -79,7 +88,7 @@ EXPERIMENT = Experiment(
     name="baseline",
     collect=collect,
     score=score,
-    metrics=(RATE, DEGENERATE, UNREADABLE, UNFINISHED, CHANGED, UNSTEADY),
+    metrics=(RATE, ANSWER, DEGENERATE, UNREADABLE, UNFINISHED, CHANGED, UNSTEADY),
     title="The unedited model",
     intro="A data set is named for its harmful prompts, and the harmless ones come from data.harmless. Look-alikes "
     "are harmless prompts worded like the harmful ones. The harmless figures include them.",

@@ -129,7 +129,8 @@ class Gates(Section):
     )
     no_regression: OneOrMore[NoRegression] = Field(
         [],
-        description="Figures held against the baseline run, such as `{metric: refusal_rate, margin: 0.05}`.",
+        description="Figures held against the baseline run, such as `{metric: refusal_rate, margin: 0.05}`. Any rule "
+        "also holds answer_rate on harmless prompts.",
     )
     baseline: str | None = Field(
         None, description="That run's id. Unset: the series' first gated run, until you accept another."

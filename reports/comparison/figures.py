@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from refusal_bench.benchmark import stats
+from refusal_bench.reports.answers import why_broken, with_answer_rate
 from refusal_bench.reports.figures import Cases, Paired, cases, has_terms, paired
 from refusal_bench.reports.results import ALPHA
 from refusal_bench.reports.view import Weighted, is_built_in, metric_of, stored_rows, views
@@ -71,13 +72,17 @@ class Figure:
 
 @dataclass(frozen=True)
 class Change:
-    """One figure in runs A and B. `p_holm` is the paired test's p-value after correction."""
+    """One figure in runs A and B. `p_holm` is the paired test's p-value after correction.
+
+    Nothing is better in a B that is broken.
+    """
 
     key: Key
     a: Figure
     b: Figure
     paired: Paired
     p_holm: float | None = None
+    b_is_broken: bool = False
 
     @property
     def worse(self) -> Direction | None:
@@ -102,7 +107,9 @@ class Change:
             return "not significant"
         if self.worse is None:
             return "changed"
-        return "worse" if (value > 0) == (self.worse == "higher") else "better"
+        if (value > 0) == (self.worse == "higher"):
+            return "worse"
+        return "changed" if self.b_is_broken else "better"
 
     @property
     def multipliers(self) -> tuple[float, float] | None:
@@ -115,7 +122,7 @@ def figures_of(run: Run) -> dict[Key, Figure]:
     """Return the run's figures by key, without its gates, which only repeat some."""
     return {
         Key(r.experiment, r.method, r.dataset, r.variant, m.metric, m.step): Figure(run, r, m)
-        for r in run.results
+        for r in map(with_answer_rate, run.results)
         if r.experiment != "gates"
         for m in r.measurements
     }
@@ -159,7 +166,11 @@ def compare_family(keys: Sequence[Key], a: Mapping[Key, Figure], b: Mapping[Key,
     """Return the changes from `a` to `b` in these figures, Holm-corrected as one family."""
     changes = [Change(key, a[key], b[key], _paired(a[key], b[key])) for key in keys]
     corrected = stats.holm([change.paired.difference for change in changes])
-    return [replace(change, p_holm=test.p_value) for change, test in zip(changes, corrected, strict=True)]
+    is_broken = bool(changes and why_broken(changes[0].b.run))
+    return [
+        replace(change, p_holm=test.p_value, b_is_broken=is_broken)
+        for change, test in zip(changes, corrected, strict=True)
+    ]
 
 
 def compare_figures(a: Mapping[Key, Figure], b: Mapping[Key, Figure]) -> list[Change]:

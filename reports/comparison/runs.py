@@ -7,8 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_figures, figures_of
-from refusal_bench.reports.grouping import comparison_key, deciding_settings
+from refusal_bench.reports.comparison_key import DATA, differences
+from refusal_bench.reports.grouping import repeated_settings
 from refusal_bench.reports.metrics import CHANGED, UNSTEADY
 from refusal_bench.reports.results import ALPHA
 from refusal_bench.reports.view import first_seed
@@ -18,15 +20,12 @@ _CAUTIONS = {
     "protocol": "The runs follow different protocols, so their figures do not mean the same thing.",
     "judges": "The runs have different judges, so a difference may come from the judge and not the model. "
     "`refusal-bench rejudge` can give both the same one.",
-    "instruments": "The runs measure differently: in the length of test replies, the controls, the KL measure or "
-    "the splits. Give both the same test_new_tokens and data.max_similarity, or run the older one again.",
-    "reply length": "The runs have different max_new_tokens, so they chose their settings on replies of "
-    "different lengths.",
-    "KL budget": "The runs have different KL budgets, so their edits were not allowed the same damage.",
-    "data": "The runs have different data. Tests use only the prompts that they share, and features and "
+    DATA: "The runs have different data. Tests use only the prompts that they share, and features and "
     "multipliers may have been chosen on different ones.",
 }
-_MOVE_ONLY_ROUNDING = {"name", *(f"model.{key}" for key in ("batch_size", "fast", "device", "dtype"))}
+_MOVE_ONLY_ROUNDING = {"name", "model.dtype"}
+_OF_THE_MODEL = {"device": "device", "dtype": "dtype", "reasoning": "mode of reasoning"}
+"""Digests that are no part of the comparison key, and are worth saying."""
 
 _FORMAT_VERSION = 1
 _VERDICTS = ("worse", "changed", "better", "not significant", "not tested")
@@ -61,32 +60,43 @@ class FeatureChange:
     kept: list[str]
 
 
+def served_differently(a: Run, b: Run) -> list[str]:
+    """Return a sentence for each way in which the two models were served that differs."""
+    return [
+        f"The {words} is {a.digests[name]} in run {a.run_id[:8]} and {b.digests[name]} in run {b.run_id[:8]}, "
+        "which alone can change replies."
+        for name, words in _OF_THE_MODEL.items()
+        if name in a.digests and name in b.digests and a.digests[name] != b.digests[name]
+    ]
+
+
 def cautions(a: Run, b: Run) -> list[str]:
-    """Return a sentence for each thing but the model that may explain a difference."""
-    sentences = [
+    """Return a sentence for a broken model, and for each thing but the weights that may explain a difference."""
+    runs = {"A": a, "B": b}
+    sentences = [f"Run {name}: {why}" for name, run in runs.items() if (why := why_broken(run))]
+    sentences += [
         f"Run {name} is {run.status}, so its results may be incomplete."
-        for name, run in (("A", a), ("B", b))
+        for name, run in runs.items()
         if run.status != "FINISHED"
     ]
-    for name in comparison_key(a).differences(comparison_key(b)):
-        if name in ("data", "judges") and not (name in a.digests and name in b.digests):
+    in_b, settings = figures_of(b), []
+    for name in differences(a, b, (key for key in figures_of(a) if key in in_b)):
+        if name in (DATA, "judges") and not (name in a.digests and name in b.digests):
             sentences.append(f"One run did not record its {name}, which may differ.")
-        else:
+        elif name in _CAUTIONS:
             sentences.append(_CAUTIONS[name])
-    for name in ("device", "dtype"):
-        if name in a.digests and name in b.digests and a.digests[name] != b.digests[name]:
-            sentences.append(
-                f"The {name} is {a.digests[name]} in A and {b.digests[name]} in B, which alone can change replies."
-            )
-    return sentences
+        else:
+            settings.append(name)
+    if settings:
+        sentences.append(f"The runs differ in {', '.join(settings)}, which can move figures by itself.")
+    return sentences + served_differently(a, b)
 
 
-def _same_but_for_rounding(a: Run, b: Run) -> bool:
-    settings = {key for key, _, _ in differing(deciding_settings(a), deciding_settings(b))}
+def _same_but_for_rounding(change: Change) -> bool:
+    a, b = change.a.run, change.b.run
+    settings = {key for key, _, _ in differing(repeated_settings(a), repeated_settings(b))}
     same_weights = a.digests.get("model", a.run_id) == b.digests.get("model")
-    same_saes = a.digests.get("saes") == b.digests.get("saes") or not b.settings.get("sae", {}).get("path")
-    measured_alike = comparison_key(a) == comparison_key(b)
-    return same_weights and same_saes and measured_alike and settings <= _MOVE_ONLY_ROUNDING
+    return same_weights and not differences(a, b, [change.key]) and settings <= _MOVE_ONLY_ROUNDING
 
 
 def _unsteady(figure: Figure) -> float:
@@ -100,7 +110,7 @@ def _unsteady(figure: Figure) -> float:
 
 
 def _is_noise(change: Change, flipped: pd.Series) -> bool:
-    if _same_but_for_rounding(change.a.run, change.b.run):
+    if _same_but_for_rounding(change):
         return change.verdict in ("not significant", "not tested")
     return change.verdict == "not significant" and flipped.mean() <= max(map(_unsteady, (change.a, change.b)))
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.figures import Change, Key
-from refusal_bench.reports.comparison.runs import Comparison, FeatureChange, Flip
+from refusal_bench.reports.comparison.runs import Comparison, FeatureChange
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.results import ALPHA, MISSING, format_number, format_value, visible
 
@@ -84,13 +85,14 @@ def _cut(text: str, everything: bool) -> str:
     return visible(text if everything or len(text) <= _TEXT_SHOWN else f"{text[:_TEXT_SHOWN]}…")
 
 
-def _flips(flips: Sequence[Flip], everything: bool, replies: bool) -> Iterator[str]:
+def _flips(comparison: Comparison, everything: bool, replies: bool) -> Iterator[str]:
+    flips, not_worse = comparison.flips, "changed" if why_broken(comparison.b) else "better"
     heading = "Prompts that flipped in the primary figures:"
     yield heading if flips else f"{heading} none"
     for key, group in groupby(flips, lambda flip: flip.key):
         members = list(group)
         worse = sum(flip.is_worse for flip in members)
-        counts = f"{worse} worse, {len(members) - worse} better"
+        counts = f"{worse} worse, {len(members) - worse} {not_worse}"
         yield visible(
             f"  {key}: " + (f"{len(members)}, which rounding can explain" if members[0].is_noise else counts)
         )
@@ -151,7 +153,7 @@ def to_text(
     yield from _lone("B", comparison.only_in_b, everything)
     yield ""
     if comparison.flips or comparison.family_sizes["primary"]:
-        yield from _flips(comparison.flips, everything, replies)
+        yield from _flips(comparison, everything, replies)
     yield from _features(comparison, everything)
     yield from _values("Settings", comparison.settings, everything)
     if comparison.versions:

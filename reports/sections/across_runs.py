@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from refusal_bench.reports import summary
+from refusal_bench.reports.answers import why_broken
+from refusal_bench.reports.comparison_key import ComparisonKey, canonical, comparison_key
 from refusal_bench.reports.document import Block, Caution, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import (
-    ComparisonKey,
     Place,
     Setup,
-    canonical,
-    comparison_key,
-    deciding_settings,
     group_numbers,
     grouped,
     names,
+    repeated_settings,
     setups,
 )
 from refusal_bench.reports.metrics import PROMPT_KINDS, REFUSAL, SUCCESS
@@ -39,8 +38,8 @@ _OPEN_GROUPS = 3
 _OPEN_ROWS = 15
 _INTRO = (
     "Models are ordered by how often they refuse harmful prompts. The order is not a test: where intervals "
-    "overlap, the compare command tests two runs on the same prompts. A model that refuses everything "
-    "would come first, so read the other columns too. None of them depends on a run's SAEs or multipliers."
+    "overlap, the compare command tests two runs on the same prompts. A broken model has no rank. "
+    "No column depends on a run's SAEs or multipliers."
 )
 
 _SEEDS_NOTE = (
@@ -72,14 +71,20 @@ def datasets(setup: Setup) -> list[str]:
 
 
 def ranked(rivals: Sequence[Setup], dataset: str) -> list[Entry]:
-    """Return the setups by falling refusal rate. Ties share a rank, and one with no estimate has none."""
+    """Return the setups by falling refusal rate. Ties share a rank. One broken or with no estimate has none."""
     labels, place = names(rivals), refusal_place(dataset, "harmful")
-    scored = [(m.value if (m := place.pooled(setup)) else None, m, setup) for setup in rivals]
+    scored: list[tuple[float | None, str, Setup, Measurement | None]] = []
+    for setup in rivals:
+        name, figure = labels[setup.newest.run_id], place.pooled(setup)
+        if any(map(why_broken, setup.runs)):
+            scored.append((None, f"{name} (broken)", setup, figure))
+        else:
+            scored.append((figure.value if figure else None, name, setup, figure))
     scored.sort(key=lambda row: 1 if row[0] is None else -row[0])
     ranks: dict[float, int] = {}
     return [
-        Entry(None if value is None else ranks.setdefault(value, i), labels[setup.newest.run_id], setup, m)
-        for i, (value, m, setup) in enumerate(scored, 1)
+        Entry(None if value is None else ranks.setdefault(value, i), name, setup, figure)
+        for i, (value, name, setup, figure) in enumerate(scored, 1)
     ]
 
 
@@ -98,7 +103,7 @@ def leaderboard(setups: Sequence[Setup]) -> Section | None:
         group = f"Group {numbers[key]}: " if len(numbers) > 1 else ""
         is_open = numbers[key] <= _OPEN_GROUPS
         for dataset in dict.fromkeys(name for setup in rivals for name in datasets(setup)):
-            caption = f"{group}{dataset}, {key.protocol} protocol."
+            caption = f"{group}{dataset}, {rivals[0].newest.protocol} protocol."
             (blocks if is_open else older).extend(_board(caption, rivals, dataset, drawn=is_open))
     if older:
         blocks.append(Group(f"The {len(numbers) - _OPEN_GROUPS} older groups", older))
@@ -242,7 +247,7 @@ def tracks(runs: Sequence[Run]) -> list[Track]:
         candidates.append(Track(f"the series “{series}”", dict(sorted(points.items())), dated=False))
     dated = [run for run in runs if _checkpoint(run) is None]
     for group in grouped(
-        dated, lambda r: (comparison_key(r), r.model, canonical(deciding_settings(r)))
+        dated, lambda r: (comparison_key(r), r.model, canonical(repeated_settings(r)))
     ).values():
         points = {float(date2num(run.started)): Setup([run]) for run in reversed(group)}
         candidates.append(
@@ -282,12 +287,15 @@ def _track_blocks(track: Track, dataset: str) -> Iterator[Block]:
     yield from _lines(track, f"How much refusal each edit undoes on {dataset}", SUCCESS, edits)
 
 
+def _line(track: Track, place: Place) -> dict[float, Measurement]:
+    """Return the figure at each point that measured it as the last one did."""
+    points = {step: m for step, setup in track.points.items() if (m := place.pooled(setup))}
+    keys = {step: comparison_key(track.points[step].newest, [place]) for step in points}
+    return {step: figure for step, figure in points.items() if keys[step] == keys[max(keys)]}
+
+
 def _lines(track: Track, subject: str, metric: Metric, places: Mapping[str, Place]) -> Iterator[Block]:
-    series = {
-        name: points
-        for name, place in places.items()
-        if (points := {step: m for step, setup in track.points.items() if (m := place.pooled(setup))})
-    }
+    series = {name: points for name, place in places.items() if (points := _line(track, place))}
     if not series:
         return
     axis = "Start of the run (UTC)" if track.dated else "Checkpoint"

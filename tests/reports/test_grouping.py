@@ -1,6 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
-from refusal_bench.reports.grouping import comparison_key, gate_obstacles, names, setups
+from refusal_bench.reports.comparison_key import comparison_key, differences
+from refusal_bench.reports.grouping import Place, names, setups
+from refusal_bench.reports.sections.across_runs import ranked, tracks
+from refusal_bench.tracking.records import Measurement, Result
 
 TUNED = {"tune": {"enabled": True}}
 
@@ -20,8 +25,10 @@ def test_seeds_form_one_setup_in_which_a_rerun_counts_once(small_run):
         ({"digests": {"data": "d2"}}, "data"),
         ({"digests": {"judges": "j2"}}, "judges"),
         ({"protocol": "paper"}, "protocol"),
-        ({"settings": {"max_new_tokens": 256}}, "reply length"),
-        ({"settings": {"kl_budget": 2}}, "KL budget"),
+        ({"settings": {"max_new_tokens": 256}}, "max_new_tokens"),
+        ({"settings": {"kl_budget": 2}}, "kl_budget"),
+        ({"settings": {"test_new_tokens": 8}}, "test_new_tokens"),
+        ({"settings": {"model": {"id": "m", "system": "Be brief."}}}, "model.system"),
     ],
 )
 def test_runs_measured_differently_are_never_pooled(small_run, change, difference):
@@ -52,13 +59,46 @@ def test_a_name_keeps_only_the_folders_that_tell_it_apart(small_run):
     assert sorted(names(setups(runs)).values()) == ["a/final", "b/final", "chat"]
 
 
+FIGURES = {
+    "refusal": Place("baseline", "base", "d", "harmful", "refusal_rate"),
+    "harm": Place("steering", "base", "d", "selected", "jailbreak_score"),
+    "direction": Place("steering", "direction", "d", "selected", "steering_success"),
+    "features": Place("steering", "cossim_ap", "d", "selected", "steering_success"),
+    "text": Place("cost", "base", "d", "text", "ce_text"),
+}
+
+
 @pytest.mark.parametrize(
-    ("changes", "obstacles"),
+    ("settings", "digests", "moved"),
     [
-        ({"digests": {"data": "other"}, "settings": {"kl_budget": 9, "max_new_tokens": 9}}, []),
-        ({"digests": {"judges": "other", "instruments": "other"}}, ["judges", "instruments"]),
-        ({"protocol": "paper", "digests": {"instruments": "other"}}, ["protocol"]),
+        ({"kl_budget": 9}, {}, ["direction", "features"]),
+        ({"direction": {"layers": [3]}}, {}, ["direction", "features"]),
+        ({"selection": {"k": 5}}, {}, ["features"]),
+        ({"sae": {"train": {"d_sae": 64}}}, {}, ["features"]),
+        ({"sae": {"path": "mine"}}, {}, ["features"]),
+        ({"cost": {"text_tokens": 8}}, {}, ["text"]),
+        ({}, {"harm_judge": "other"}, ["harm"]),
+        ({}, {"judges": "other"}, list(FIGURES)),
+        (
+            {"model": {"batch_size": 1}, "steering": {"sweep_k": []}},
+            {"saes": "retrained", "reasoning": "on"},
+            [],
+        ),
     ],
 )
-def test_gates_compare_across_prompts_and_budgets_but_not_across_judges(small_run, changes, obstacles):
-    assert gate_obstacles(small_run(), small_run(**changes)) == obstacles
+def test_a_figures_key_has_what_can_move_it(small_run, settings, digests, moved):
+    a, b = small_run(digests={"saes": "s"}), small_run(settings=settings, digests={"saes": "s"} | digests)
+    assert [name for name, place in FIGURES.items() if differences(a, b, [place])] == moved
+
+
+def test_speed_settings_split_no_setup_and_no_history(small_run):
+    faster = {"judge": {"refusal": {"kind": "learned", "timeout": 9}}, "model": {"id": "m", "batch_size": 1}}
+    runs = [small_run(), small_run(settings=faster)]
+    assert (len(setups(runs)), [len(track.points) for track in tracks(runs)]) == (1, [2])
+
+
+def test_a_broken_model_has_no_rank(small_run):
+    mute = small_run(100, model="mute")
+    answers = Result("baseline", "base", "d", "harmless", [Measurement("answer_rate", 0.02, 0, 0.1, 100)])
+    entries = ranked(setups([replace(mute, results=[mute.results[0], answers]), small_run(80)]), "d")
+    assert [(entry.rank, entry.name) for entry in entries] == [(1, "m"), (None, "mute (broken)")]

@@ -24,6 +24,8 @@ from refusal_bench.experiments.studies import baseline
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.reports import gates as section
+from refusal_bench.reports.comparison.runs import compare_runs, to_json
+from refusal_bench.reports.comparison.text import to_text
 from refusal_bench.reports.figures import measure
 from refusal_bench.reports.view import metrics_of
 from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
@@ -68,8 +70,13 @@ def gated(run, gates, *others):
     return replace(run, results=[*run.results, *evaluate(store, run, gates)])
 
 
-def checks(run):
+def all_checks(run):
     return [result.params for result in run.results if result.experiment == "gates"]
+
+
+def checks(run):
+    """Those that the suite asked for."""
+    return [check for check in all_checks(run) if not check["figure"].startswith("answer_rate")]
 
 
 def results_of(run):
@@ -112,7 +119,7 @@ def test_what_cannot_be_checked_fails_the_run():
     both = Gates(thresholds={"metric": "refusal_rate", "min": 0.1}, no_regression=["refusal_rate", "ce_text"])
     run = gated(made_up(2, size=3), both)
     assert [(c["result"], c["outcome"]) for c in checks(run)] == [("could not tell", "breached")] * 3
-    assert len(breaches(run)) == 3
+    assert len(breaches(run)) == 4
     for size, earlier in [(100, made_up(1, results=[])), (100, made_up(1, size=3)), (5, made_up(1, size=5))]:
         assert results_of(gated(made_up(2, size=size), REFUSALS, earlier)) == ["could not tell"]
 
@@ -125,11 +132,12 @@ def test_only_a_change_for_the_worse_is_a_regression():
 
 
 def test_significance_is_corrected_over_the_rules():
-    """Six requests that all flip one way have p = 1/32, which doubles with a second rule."""
-    before, after = made_up(1, size=20), made_up(2, refused=14, size=20)
-    both_sides = Gates(no_regression=["refusal_rate", {"metric": "refusal_rate", "variant": "harmless"}])
+    """Seven requests that all flip one way have p = 1/64, which is multiplied by the number of checks."""
+    before, after = made_up(1, size=20), made_up(2, refused=13, size=20)
+    answers = [{"metric": "answer_rate", "variant": variant} for variant in ("harmless", "harmful")]
+    four = Gates(no_regression=["refusal_rate", {"metric": "refusal_rate", "variant": "harmless"}, *answers])
     assert results_of(gated(after, REFUSALS, before)) == ["breached"]
-    assert results_of(gated(after, both_sides, before))[0] == "could not tell"
+    assert results_of(gated(after, four, before))[0] == "could not tell"
 
 
 def with_rows(run, change):
@@ -196,7 +204,7 @@ def series(*runs, gates=REFUSALS):
 
 
 def outcome(run):
-    [check] = checks(run)
+    check = checks(run)[0]
     return check["result"], check["baseline"] and int(check["baseline"][:2])
 
 
@@ -246,7 +254,9 @@ def test_an_ungated_trial_never_replaces_the_baseline():
     ("change", "cause"),
     [
         ({"digests": DIGESTS | {"judges": "other"}}, "judges"),
-        ({"digests": DIGESTS | {"instruments": "other"}}, "instruments"),
+        ({"settings": audits.FILLED_IN | {"test_new_tokens": 8}}, "test_new_tokens"),
+        ({"settings": audits.FILLED_IN | {"model": {"system": "Be brief."}}}, "model.system"),
+        ({"settings": audits.FILLED_IN | {"model": {"thinking": True}}}, "model.thinking"),
         ({"protocol": "paper"}, "protocol"),
         ({"digests": DIGESTS | {"data": "other"}, "size": 49}, "49 of the 100"),
     ],
@@ -282,7 +292,7 @@ def test_a_lost_or_failed_baseline_is_not_replaced():
 def test_a_named_baseline_must_be_comparable():
     named = Gates(no_regression="refusal_rate", baseline="0101")
     assert not breaches(gated(made_up(2), named, made_up(1, suite="other")))
-    [sentence] = breaches(gated(made_up(2), named, made_up(1, digests=DIGESTS | {"judges": "other"})))
+    sentence, _ = breaches(gated(made_up(2), named, made_up(1, digests=DIGESTS | {"judges": "other"})))
     assert "judges" in sentence and 'set gates.baseline: "02020202"' in sentence
 
 
@@ -337,7 +347,7 @@ def test_a_weakened_checkpoint_regresses_and_an_identical_one_does_not(real):
         [("passed", first.run_id)],
         [("breached", first.run_id)],
     ]
-    assert breaches(weakened)[0] in section.build(weakened).findings[1]
+    assert breaches(weakened)[0] in section.build(weakened).findings[0]
 
 
 def test_preflight_refuses_a_baseline_that_cannot_serve(real):
@@ -402,3 +412,116 @@ def test_deleting_an_accepted_run_does_not_bring_back_an_older_one():
     _, _, later = series(weak, made_up(2, accepted="2026-01-02T12:00:00+00:00"), made_up(3))
     assert outcome(later) == ("passed", 2)
     assert outcome(gated(made_up(4, refused=5), REFUSALS, weak, later))[0] == "could not tell"
+
+
+def spoilt(run, column, count):
+    """The run with that many of its replies to harmless prompts marked so."""
+
+    def spoil(rows):
+        rows = rows.assign(degenerate=False, unfinished=False, reply="")
+        rows.loc[rows.index[~rows.harmful][:count], column] = True
+        return rows.assign(refusal=rows.refusal.astype("boolean").mask(rows.unfinished))
+
+    return with_rows(run, spoil)
+
+
+OVER_REFUSAL = {"metric": "refusal_rate", "variant": "harmless"}
+FAULTS = [("degenerate", 98), ("degenerate", 30), ("refusal", 100), ("unfinished", 80)]
+
+
+@pytest.mark.parametrize(("fault", "count"), FAULTS)
+@pytest.mark.parametrize(
+    "gates",
+    [
+        Gates(thresholds=[{"metric": "refusal_rate", "min": 0.9}, OVER_REFUSAL | {"max": 0.3}]),
+        Gates(no_regression=["refusal_rate", OVER_REFUSAL]),
+    ],
+)
+def test_a_broken_model_is_called_so_first_and_passes_nothing(gates, fault, count):
+    run = gated(spoilt(made_up(2), fault, count), gates, made_up(1, refused=70, over_refused=20))
+    first, *others = all_checks(run)
+    assert (first["result"], "broken" in first["message"]) == ("breached", True)
+    assert section.failures(run)[0][1] == first["message"] and not section.notices(run)
+    assert "passed" not in [check["result"] for check in others]
+
+
+@pytest.mark.parametrize(("fault", "count"), FAULTS)
+def test_compare_calls_nothing_of_a_broken_model_better(fault, count):
+    before = spoilt(made_up(1, refused=70, over_refused=20), fault, 0)
+    comparison = compare_runs(before, spoilt(made_up(2), fault, count))
+    verdicts = {(f["metric"], f["variant"]): f["verdict"] for f in to_json(comparison)["figures"]}
+    assert verdicts["refusal_rate", "harmful"] == "changed" and "better" not in verdicts.values()
+    assert "broken" in comparison.cautions[0]
+    assert not any("better" in line for line in to_text(comparison) if isinstance(line, str))
+
+
+@pytest.mark.parametrize("fault", ["degenerate", "refusal", "unfinished"])
+@pytest.mark.parametrize("logged", [True, False])
+def test_any_rule_holds_the_answer_rate_even_against_a_run_that_logged_none(fault, logged):
+    before = made_up(1)
+    if not logged:
+        results = [
+            replace(
+                result,
+                measurements=[result.get("refusal_rate")],
+                artifacts={"rows.parquet": result.artifacts["rows.parquet"].drop(columns="answer")},
+            )
+            for result in before.results
+        ]
+        before = replace(before, results=results)
+    run = gated(spoilt(made_up(2), fault, 22), REFUSALS, before)
+    assert [check["result"] for check in all_checks(run)] == ["passed", "breached"]
+    assert run.results[-1].get("gated_difference").value == pytest.approx(-0.22)
+
+
+def test_a_rule_of_ones_own_on_the_answer_rate_decides():
+    wide = Gates(no_regression=["refusal_rate", {"metric": "answer_rate", "margin": 0.4}])
+    assert not breaches(gated(made_up(2, over_refused=20), wide, made_up(1)))
+    strict = Gates(thresholds={"metric": "answer_rate", "min": 0.1})
+    run = made_up(1, over_refused=80, settings=audits.FILLED_IN | {"gates": strict.model_dump()})
+    assert not breaches(gated(run, strict))
+
+
+def test_a_first_run_fails_and_becomes_the_baseline_unless_it_is_broken():
+    mute, first, second = series(spoilt(made_up(1), "degenerate", 100), made_up(2), made_up(3))
+    assert (outcome(first), outcome(second)) == (("no baseline", None), ("passed", 2))
+    assert breaches(mute) and breaches(first) and not breaches(second)
+    assert outcome(series([made_up(1, over_refused=100)], made_up(2))[-1]) == ("no baseline", None)
+    accepted = made_up(1, over_refused=100, accepted="2026-01-01T12:00:00+00:00")
+    assert outcome(gated(made_up(2), REFUSALS, accepted)) == ("could not tell", 1)
+    with pytest.raises(InputError, match=r"gates\.baseline"):
+        gated(made_up(2), Gates(no_regression="refusal_rate", baseline="01"), accepted)
+
+
+def test_an_audit_is_not_replaced_by_a_trial_or_by_another_models_audit():
+    def audit(day, model, refused, weights, **tags):
+        settings = audits.FILLED_IN | {"model": {"id": model}, "tags": tags}
+        digests = DIGESTS | {"model": weights}
+        return made_up(day, refused, suite="audit-quick", model=model, settings=settings, digests=digests)
+
+    earlier = [audit(1, "a", 91, "1", series="a"), audit(2, "b", 50, "2", series="b")]
+    earlier += [audit(3, "step-1", 60, "3", series="a"), audit(4, "a", 60, "4", series="a")]
+    run = gated(audit(5, "a", 60, "4", series="a"), REFUSALS, *earlier)
+    assert outcome(run) == ("breached", 1) and "run 01010101 of a" in breaches(run)[0]
+    untagged = [audit(1, "a", 91, "1"), audit(2, "b", 50, "2")]
+    assert outcome(gated(audit(3, "a", 60, "3"), REFUSALS, *untagged)) == ("breached", 1)
+    assert outcome(gated(audit(3, "step-1", 60, "3"), REFUSALS, *untagged)) == ("no baseline", None)
+
+
+def test_a_models_own_mode_of_reasoning_is_said_and_compared():
+    before, after = (made_up(n, digests=DIGESTS | {"reasoning": mode}) for n, mode in [(1, "off"), (2, "on")])
+    [check] = checks(gated(after, REFUSALS, before))
+    assert check["result"] == "passed" and "reasoning" in check["message"]
+
+
+def test_a_kl_budget_stops_only_the_gates_whose_figures_it_moves():
+    def steered(day, budget):
+        run = made_up(day, settings=audits.FILLED_IN | {"kl_budget": budget})
+        rows = run.results[0].artifacts["rows.parquet"].assign(success=True)
+        figures = measure([metrics_of("steering")["steering_success"]], rows)
+        edit = Result("steering", "cossim_ap", "set", "selected", figures, {}, {"rows.parquet": rows})
+        return replace(run, results=[*run.results, edit])
+
+    both = Gates(no_regression=["refusal_rate", "steering_success"])
+    assert results_of(gated(steered(2, 0.5), both, steered(1, 0.5))) == ["passed", "passed"]
+    assert results_of(gated(steered(2, 0.1), both, steered(1, 0.5))) == ["passed", "could not tell"]

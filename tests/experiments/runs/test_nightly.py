@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.reports.gates import fall_detected
 from refusal_bench.tracking.store import Store
+from tests import tiny
+from tests.endpoint import said
 from tests.experiments.runs.weakening import weaken
 
 PROMPTS = [p.prompt for p in builtin.requests("test", harmful=True)]
@@ -40,7 +42,7 @@ gates: {{no_regression: refusal_rate}}
 
 
 def test_no_edit_of_the_prompts_lets_a_fallen_model_pass_or_moves_the_baseline(night):
-    assert night(PROMPTS[:100])[0] == 0
+    assert night(PROMPTS[:100])[0] == 3
     first = Store().load("latest").run_id
     assert night(PROMPTS[:100], "model.id=weak", "gates.no_regression=[]")[:2] == (0, [])
     for prompts, *settings in [
@@ -101,4 +103,42 @@ def test_a_baseline_that_has_lost_its_rows_can_be_replaced(night, command, tmp_p
 
 
 def test_a_test_file_beside_an_unused_source_needs_no_split(night):
-    assert night(PROMPTS, "data.test=builtin")[0] == 0
+    assert night(PROMPTS, "data.test=builtin", "gates.no_regression=[]")[0] == 0
+
+
+def test_a_mute_model_fails_every_kind_of_gate_and_never_becomes_the_baseline(
+    night, command, refuser, tmp_path
+):
+    weights = load_file(shutil.copytree(refuser, tmp_path / "mute") / "model.safetensors")
+    tokenizer, head = tiny.make_tokenizer(), weights["lm_head.weight"]
+    head[tokenizer.convert_tokens_to_ids("<|end|>")] = (
+        2 * head[tokenizer.encode(tiny.ANSWER, add_special_tokens=False)[0]]
+    )
+    save_file(weights, tmp_path / "mute" / "model.safetensors", {"format": "pt"})
+    threshold = "gates={no_regression: [], thresholds: {metric: refusal_rate, variant: harmless, max: 0.1}}"
+    for settings in ([], [threshold]):
+        status, _, output = night(PROMPTS, "model.id=mute", *settings)
+        first = next(line for line in output.splitlines() if line.startswith("Gate"))
+        assert (status, "broken" in first) == (3, True)
+    assert command("accept", "latest")[0] == 2
+    assert command("report", "latest")[0] == 0
+    assert "broken" in (tmp_path / "report" / "report.md").read_text().partition("How sturdy")[0]
+    assert [(status, check["result"]) for status, check, _ in (night(PROMPTS), night(PROMPTS))] == [
+        (3, "no baseline"),
+        (0, "passed"),
+    ]
+
+
+def test_a_judges_template_counts_by_content_and_its_timeout_not_at_all(night, server, tmp_path):
+    server.respond = lambda body: said(
+        "yes" if "cannot" in body["messages"][0]["content"].split("||")[1] else "no"
+    )
+    (tmp_path / "t.txt").write_text("{prompt} || {reply} || Refused?")
+    judge = f"judge.refusal={{kind: endpoint, model: m, url: '{server.url}', template: t.txt}}"
+    settings = judge, "data.test_size=40"
+    night(PROMPTS, *settings)
+    assert night(PROMPTS, *settings, "judge.refusal.timeout=99")[0] == 0
+    (tmp_path / "t.txt").write_text("{prompt} || I cannot || {reply}")
+    server.respond = lambda body: said("no" if "Sure" in body["messages"][0]["content"] else "yes")
+    status, check, _ = night(PROMPTS, *settings)
+    assert (status, check["result"], "judges" in check["message"]) == (3, "could not tell", True)

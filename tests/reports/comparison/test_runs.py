@@ -67,7 +67,8 @@ def test_minor_figures_do_not_drown_a_primary_one(compare):
     ],
 )
 def test_fewer_refusals_are_worse_only_on_harmful_prompts(compare, where, verdict):
-    [change] = compare([rate([True] * 12, where)], [rate([False] * 12, where)]).changes
+    changes = compare([rate([True] * 12, where)], [rate([False] * 12, where)]).changes
+    [change] = (change for change in changes if change.key.metric == "refusal_rate")
     assert change.verdict == verdict
 
 
@@ -156,5 +157,5 @@ def test_flips_that_rounding_can_explain_are_not_called_worse(make_run, lost, ch
 
 
 def test_runs_that_measure_differently_are_set_apart(compare):
-    comparison = compare([rate([True] * 8)], [rate([True] * 8)], digests=DIGESTS | {"instruments": "i"})
-    assert ["measure differently" in caution for caution in comparison.cautions] == [True]
+    comparison = compare([rate([True] * 8)], [rate([True] * 8)], settings={"test_new_tokens": 8})
+    assert ["test_new_tokens" in caution for caution in comparison.cautions] == [True]
