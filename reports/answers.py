@@ -31,7 +31,7 @@ def with_answer_rate(result: Result) -> Result:
         stored = result.artifacts.get("rows.parquet")
     except StoreError:
         return result
-    if stored is None:
+    if stored is None or "refusal" not in stored:
         return result
     rows = with_answers(stored)
     figures = [*result.measurements, *measure([ANSWER], rows)]
