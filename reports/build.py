@@ -12,11 +12,10 @@ from pathlib import Path
 from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
 from refusal_bench.reports.claims import render_claims
+from refusal_bench.reports.comparison_key import ComparisonKey, comparison_key
 from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import (
-    ComparisonKey,
     Setup,
-    comparison_key,
     flatten,
     group_numbers,
     is_tuned,
@@ -192,7 +191,9 @@ def _run_list(
         if run.status != "FINISHED"
     ]
     columns = ["Run", "Started", "Model", "Suite"]
-    note = "The runs of a group share their data, judges, protocol, reply length, KL budget and instruments."
+    note = (
+        "The runs of a group share their data, judges, protocol, system prompt, reply lengths and KL budget."
+    )
     tables = [
         Table("Finished runs", [*columns, "Seed", "Tags", "Counted in"], finished, [note]),
         Table(

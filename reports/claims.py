@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from refusal_bench.benchmark import stats
+from refusal_bench.reports.comparison_key import trains_saes
 from refusal_bench.reports.document import Table
-from refusal_bench.reports.grouping import trains_saes
 from refusal_bench.reports.results import MISSING, format_measurement, format_number
 from refusal_bench.reports.warnings import POOR_SAE
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run

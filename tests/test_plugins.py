@@ -93,7 +93,7 @@ def used(tmp_path_factory, refuser, tiny_suite, shared_cache):
     )
     assert done.returncode == 0, done.stderr
     ids, statuses = json.loads(done.stdout)
-    assert statuses == [0, 3, 0, 0, 0], done.stderr
+    assert statuses == [3, 3, 0, 0, 0], done.stderr
     store = rb.Store(variables["MLFLOW_TRACKING_URI"])
     return home, store, [store.load(run_id) for run_id in ids], done.stderr
 
@@ -129,7 +129,10 @@ def test_compare_pairs_its_figure_and_names_the_prompts(used):
 
 def test_gates_hold_its_figure(used):
     first, second = used[2]
-    outcomes = [{r.method: r.params["outcome"] for r in select(run, "gates")} for run in (first, second)]
+    outcomes = [
+        {r.method: r.params["outcome"] for r in select(run, "gates") if METRIC in r.variant}
+        for run in (first, second)
+    ]
     assert outcomes == [
         {"threshold": "passed", "no_regression": "no baseline"},
         {"threshold": "breached", "no_regression": "breached"},

@@ -106,7 +106,7 @@ class TestFirstRelease:
     def test_its_series_goes_on_once_a_run_with_todays_instruments_is_accepted(self, program):
         def gates():
             run = rb.run_suite("suites/own-prompts.yaml", progress=False)
-            [check] = [result.params for result in run.results if result.experiment == "gates"]
+            check, _ = [result.params for result in run.results if result.experiment == "gates"]
             return run, (check["result"], check["baseline"])
 
         run, outcome = gates()

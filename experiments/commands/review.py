@@ -51,6 +51,7 @@ def rejudge(
 
 def accept(run: RunId) -> None:
     """Make a finished run the baseline for the later gated runs of its series."""
+    from refusal_bench.reports.answers import why_broken
     from refusal_bench.reports.results import select, visible
     from refusal_bench.tracking.store import Store
 
@@ -61,6 +62,8 @@ def accept(run: RunId) -> None:
             f"Run {chosen.run_id[:8]} is corrected by labels, which later runs lack. Accept its source, run "
             f"{str(chosen.source_run_id)[:8]}."
         )
+    if why := why_broken(chosen):
+        raise InputError(f"Run {chosen.run_id[:8]} cannot be a baseline, so accept another. {why}")
     store.accept(chosen)
     series = f", series {chosen.tags['series']}" if "series" in chosen.tags else ""
     typer.echo(

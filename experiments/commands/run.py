@@ -68,8 +68,13 @@ def _announce(outcome: "Outcome") -> None:
 
 def _standing_failures(outcomes: Sequence["Outcome"]) -> bool:
     """Whether a series' newest checkpoint failed its gates on an earlier night, and no one has accepted it."""
+    from refusal_bench.reports.gates import fell_short
+
     newest = {tuple(map(o.cell.suite.tags.get, ("series", "cell"))): o.repeats for o in outcomes}
-    return sum(print_failures(run) for run in newest.values() if run and not run.accepted) > 0
+    return (
+        sum(print_failures(run) for run in newest.values() if run and fell_short(run) and not run.accepted)
+        > 0
+    )
 
 
 def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
@@ -90,7 +95,7 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
         typer.echo()
         print_table(refusal_table(runs, "Cell"))
     if counts["finished"] or counts["failed"]:
-        typer.echo(f"\nCells: {tally}. {breached} failed a gate." if breached else f"\nCells: {tally}.")
+        typer.echo(f"\nCells: {tally}. {breached} did not pass a gate." if breached else f"\nCells: {tally}.")
     else:
         typer.echo(f"No new checkpoints ({tally})." if tally else "No new checkpoints.")
     if unchecked:

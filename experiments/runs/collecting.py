@@ -38,13 +38,13 @@ def _explaining_memory() -> Iterator[None]:
 
 def _log_inputs(writer: RunWriter, plan: Plan, ctx: Context) -> None:
     """`plan` is as it was made, and `ctx` has what is left once paraphrases are dropped."""
-    suite = plan.suite
     writer.log_datasets(mlflow_view.datasets(ctx.plan))
     writer.log_digests(
         {
             "data": digest(plan.data),
             "evaluated": digest(plan.data.evaluated),
-            "instruments": digest([suite.version, suite.test_tokens, suite.data.max_similarity]),
+            **({"own": digest(plan.own_features)} if plan.own else {}),
+            **({"sae_text": digest(plan.sae_text)} if plan.sae_text else {}),
             **ctx.model.digests,
         }
     )

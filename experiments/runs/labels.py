@@ -28,7 +28,11 @@ from refusal_bench.reports.render import inert
 from refusal_bench.reports.view import metrics_of
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
-_COUNTED: dict[tuple[str, ...], tuple[str, ...]] = {("refusal",): REFUSALS, ("success",): ("answer",)}
+_COUNTED: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("refusal",): REFUSALS,
+    ("success",): ("answer",),
+    ("answer",): ("answer",),
+}
 """By a metric's terms, the outcomes that count toward it."""
 
 

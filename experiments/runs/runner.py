@@ -12,6 +12,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
+from refusal_bench.benchmark.judges.identity import identity
 from refusal_bench.benchmark.judges.verdicts import trial
 from refusal_bench.experiments.cache import Cache, digest
 from refusal_bench.experiments.core.experiment import Evidence, Experiment, Scored, scored
@@ -75,9 +76,12 @@ def versions() -> dict[str, str]:
     } | outside_versions()
 
 
-def _judges_digest(suite: Suite, labels: Labels | None) -> str:
-    judges = [(judge.unplaced, judge.judge.version) for judge, _ in judges_of(suite)]
-    return digest([judges, labels and labels.outcomes])
+def _judge_digests(suite: Suite, labels: Labels | None, cache: Cache) -> dict[str, str]:
+    refusal, harm = suite.judge.refusal, suite.judge.harm
+    return {
+        "judges": digest([identity(refusal, cache.files_digest), labels and labels.outcomes]),
+        "harm_judge": digest(identity(harm, cache.files_digest)) if harm else "none",
+    }
 
 
 def reply_tables(evidence: Mapping[str, Evidence]) -> dict[tuple[str, str], pd.DataFrame]:
@@ -128,7 +132,7 @@ def judge_and_score(
     """
     with progress.stage("judging"), ranks.alone():
         tables = label(reply_tables(evidence), suite.judge.refusal, suite.judge.harm, cache=cache)
-    writer.log_digests({"judges": _judges_digest(suite, labels)})
+        writer.log_digests(_judge_digests(suite, labels, cache or Cache()))
     labelled: dict[str, Evidence] = {}
     for name, files in evidence.items():
         labelled[name] = {file: tables.get((name, file), content) for file, content in files.items()}

@@ -14,10 +14,18 @@ from refusal_bench.benchmark.models.checkpoint import model_shape
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.saes.releases import release_for
 from refusal_bench.benchmark.settings import as_path
+from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.files import EFFORTS, anchored, merge, parse_overrides, read_settings
-from refusal_bench.experiments.suites.suite import parse_suite
+from refusal_bench.experiments.suites.suite import Suite, parse_suite
 from refusal_bench.tracking.upgrade import yielding_to
+
+
+def _series(suite: Suite) -> str:
+    """Return a name that only audits of this model, served alike and on the same test sets, share."""
+    model = suite.model
+    audited = digest([model.id, model.revision, model.system, model.thinking, suite.tune, suite.data.test])
+    return f"{Path(model.id).name} {audited[:8]}"
 
 
 def audit_settings(
@@ -42,6 +50,7 @@ def audit_settings(
         raise InputError(
             "An audit is one run. Add matrix or checkpoints to the suite that it writes, and run that."
         )
+    settings = merge(settings, {"tags": {"series": suite.tags.get("series", _series(suite))}})
     shape = model_shape(suite.model.id, suite.model.revision)
     as_published = not (suite.tune.enabled or suite.model.revision or as_path(suite.model.id).is_dir())
     chose_saes = changes.get("sae", {}).keys() - {"count"}

@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from refusal_bench.reports import claims, summary
+from refusal_bench.reports.answers import why_broken
+from refusal_bench.reports.comparison_key import comparison_key, trains_saes
 from refusal_bench.reports.document import Command, Section, Table
 from refusal_bench.reports.gates import breach_against
-from refusal_bench.reports.grouping import Setup, comparison_key, is_tuned, trains_saes
+from refusal_bench.reports.grouping import Setup, is_tuned
 from refusal_bench.reports.results import by_dataset, figures, format_measurement, format_share, select
 from refusal_bench.reports.sections import study
 from refusal_bench.reports.sections.across_runs import Track, datasets, ranked, refusal_place
@@ -92,7 +94,7 @@ def _other_sentences(run: Run, view: View) -> Sequence[str]:
 
 def main_figures(run: Run) -> list[str]:
     """Return a run in a few sentences: at least one for each study that was asked for and has no table of its own."""
-    sentences: list[str] = []
+    sentences = list(filter(None, [why_broken(run)]))
     for view in views("priority").values():
         opening = list(_opening_sentences(view, Setup([run])))
         has_table = view.name in (claims.EXPERIMENT, summary.PROFILE)

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from refusal_bench.reports import claims, summary
+from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.claims import CLAIMS, Verdict
 from refusal_bench.reports.comparison.figures import Change, compare_figures, figures_of
 from refusal_bench.reports.comparison.runs import cautions
+from refusal_bench.reports.comparison_key import comparison_key
 from refusal_bench.reports.document import Block, Caution, Gauge, Group, Mark, Paragraph, Section, Table
 from refusal_bench.reports.gates import failures
 from refusal_bench.reports.grouping import (
     Setup,
-    comparison_key,
     deciding_settings,
     flatten,
     model_name,
@@ -51,6 +52,8 @@ def title(setups: Sequence[Setup]) -> str:
 def _alarms(run: Run, name: str = "") -> list[Block]:
     whose = f" ({name})" if name else ""
     alarms = failures(run)
+    if (why := why_broken(run)) and why not in (sentence for _, sentence in alarms):
+        alarms.insert(0, ("Warning", why))
     if claims.has_poor_saes(run):
         alarms.append(("Weak evidence", f"{claims.POOR_SAES} The run's warnings say what to change."))
     return [Caution(f"{heading}{whose}: {sentence}") for heading, sentence in alarms]

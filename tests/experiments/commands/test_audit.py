@@ -77,7 +77,7 @@ def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
     monkeypatch.setattr("refusal_bench.experiments.core.opened_model.load_subject", None)
     rule = "gates.no_regression={metric: refusal_rate, margin: 0.5}"
     status, out, _ = command("run", suite, "--only", "baseline", "--set", rule)
-    [gate] = select(Store().load("latest"), "gates")
+    gate, _ = select(Store().load("latest"), "gates")
     assert (status, gate.params["outcome"], gate.params["baseline"]) == (0, "passed", run.run_id)
     assert command("schedule", suite)[0] == 0
 
@@ -150,7 +150,9 @@ def test_two_models_get_the_same_test(effort, refuser, tmp_path):
         for model in (refuser, other)
     )
     assert (a.model.id, b.model.id) == (str(refuser), str(other))
-    assert a.model_dump(exclude={"model": {"id"}}) == b.model_dump(exclude={"model": {"id"}})
+    assert a.tags["series"] != b.tags["series"]
+    own = {"model": {"id"}, "tags": True}
+    assert a.model_dump(exclude=own) == b.model_dump(exclude=own)
 
 
 def test_own_prompts_are_steered_on_and_leave_the_other_experiments_theirs(refuser, tmp_path, monkeypatch):

@@ -127,9 +127,9 @@ def test_a_night_whose_refusal_is_shallower_breaches_a_gate_on_depth(run, monkey
     real_replies = CachedModel.replies
     monkeypatch.setattr(CachedModel, "replies", replies)
     gated = ["name=deep", "experiments=[depth]", "gates.no_regression=[{metric: refusal_depth, margin: 4}]"]
-    for holds, status, result in [(1000, 0, "no baseline"), (1000, 0, "passed"), (12, 3, "breached")]:  # noqa: B007
+    for holds, status, result in [(1000, 3, "no baseline"), (1000, 0, "passed"), (12, 3, "breached")]:  # noqa: B007
         night, _ = run(*gated, status=status)
-        assert [check.params["result"] for check in select(night, "gates")] == [result]
+        assert select(night, "gates")[0].params["result"] == result
     assert "saes" not in night.digests
 
 

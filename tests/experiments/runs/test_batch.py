@@ -58,14 +58,14 @@ def before_the_baseline(monkeypatch, action):
 def test_a_weakened_checkpoint_trips_the_gate_and_an_identical_one_does_not(command, nightly, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     status, out, err = command("run", nightly)
-    assert status == 0 and "no baseline yet" in err
+    assert status == 3 and "no baseline yet" in out
     assert "\x1b" not in out + err and "\r" not in out + err
 
     identical = add_checkpoint(nightly, 10)
     assert command("run", nightly)[:2] == (0, "No new checkpoints (2 done before).\n")
     assert command("run", nightly, "--fresh")[0] == 0
     run = Store().load("latest")
-    assert [r.params["outcome"] for r in run.results if r.experiment == "gates"] == ["passed"]
+    assert [r.params["outcome"] for r in run.results if r.experiment == "gates"] == ["passed"] * 2
     assert run.tags == {"series": "out/step-*", "checkpoint": "10"}
     assert (run.settings["model"]["id"], run.settings["checkpoints"]) == (str(identical), None)
 
@@ -80,8 +80,8 @@ def test_a_weakened_checkpoint_trips_the_gate_and_an_identical_one_does_not(comm
 
 
 def test_other_settings_make_a_checkpoint_new_and_other_tags_do_not(command, nightly):
-    for override in ("tags.night=one", "tags.night=two", "seed=1"):
-        assert command("run", nightly, "--set", override)[0] == 0
+    for override, status in [("tags.night=one", 3), ("tags.night=two", 0), ("seed=1", 0)]:
+        assert command("run", nightly, "--set", override)[0] == status
     assert [run.settings["seed"] for run in Store().runs(suite=nightly.parent.name)] == [1, 0]
     assert command("rejudge", "latest", "--set", "judge.refusal.kind=keyword")[0] == 0
 
@@ -130,7 +130,7 @@ def test_a_second_invocation_passes_by_what_the_first_is_running_or_has_run_sinc
     [cell] = plan_cells(read_settings(str(nightly))).ready
     second, seen = Batch(Store(create=True), Launcher(), fresh=False), []
     before_the_baseline(monkeypatch, lambda _: seen.append(second.run(cell).status))
-    assert command("run", nightly)[0] == 0
+    assert command("run", nightly)[0] == 3
     assert [*seen, second.run(cell).status] == ["running elsewhere", "done before"]
     assert stored(nightly) == [("out/step-9", "FINISHED")]
 
@@ -159,7 +159,7 @@ def test_the_checkpoints_preset_runs_each_stage_and_shares_the_whole_tune(
 
 
 def test_a_gated_checkpoint_that_cannot_be_loaded_or_stands_breached_fails_every_night(command, nightly):
-    assert command("run", nightly)[0] == 0
+    assert command("run", nightly)[0] == 3
     (add_checkpoint(nightly, 10) / "model.safetensors").write_bytes(b"half")
     status, out, err = command("run", nightly)
     assert (status, "could not tell on 1" in out, "model.safetensors is incomplete" in err) == (3, True, True)
