@@ -16,7 +16,7 @@ from sqlalchemy import URL
 from refusal_bench.tracking import layout
 from refusal_bench.tracking.records import StoreError
 
-_BUSY_SECONDS = 20
+BUSY_SECONDS = 20
 _PARENT_TAGS = """
     SELECT runs.run_uuid, name, status, start_time, artifact_uri, tags.key, tags.value
     FROM tags AS kind
@@ -39,6 +39,11 @@ def artifact_folder(path: Path, run_id: str) -> Path:
     return artifact_root(path) / run_id / "artifacts"
 
 
+def is_artifact_root(location: str) -> bool:
+    """Return whether that is an `artifact_root`, here or before a move. A user's own experiment has another."""
+    return location.startswith("file:") and location.endswith("/mlruns/refusal-bench")
+
+
 def prepare(path: Path, *, create: bool) -> None:
     """Make sure that `path` is an MLflow database, since MLflow would add its tables to any other file."""
     if create and _is_blank(path):
@@ -58,7 +63,7 @@ def parents(path: Path, experiment_id: str) -> list[Run]:
     MLflow's search also loads every metric and param. For 365 runs with 533 and 120 of them it took 7.7 s, and this
     query 0.02 s.
     """
-    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as db:
+    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db:
         rows = db.execute(_PARENT_TAGS, (layout.KIND, experiment_id)).fetchall()
     return [
         Run(
@@ -75,7 +80,7 @@ def follow_move(path: Path, experiment_id: str) -> None:
     Its client cannot change them. A run whose files did not come along keeps its old path.
     """
     root = artifact_root(path).as_uri()
-    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as db, db:
+    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db, db:
         elsewhere = db.execute(
             "SELECT run_uuid FROM runs WHERE experiment_id = ? AND instr(artifact_uri, ?) != 1",
             (experiment_id, f"{root}/"),
@@ -112,5 +117,5 @@ def _create(path: Path) -> None:
 
 
 def _tables(path: Path) -> set[str]:
-    with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as db:
+    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db:
         return {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}

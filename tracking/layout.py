@@ -201,6 +201,12 @@ def key_part(text: str, limit: int = _PART_LENGTH) -> str:
     return text if plain and not re.search(r"--[0-9a-f]{8}$", text) else _hashed(text, text, limit)
 
 
+def file_key(key: str, folders: int = 0) -> str:
+    """Return a key for MLflow's file store. There keys are paths, so `METRIC` and `METRIC/n` cannot both exist."""
+    *parents, name = key.split("/", folders)
+    return "/".join([*parents, name.replace("/", ":")])
+
+
 def _hashed(likeness: str, original: str, limit: int) -> str:
     digest = hashlib.sha256(original.encode(errors="surrogatepass")).hexdigest()[:8]
     readable = re.sub(r"^\.|[^\w.-]+", "_", likeness, flags=re.ASCII)

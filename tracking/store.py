@@ -18,20 +18,24 @@ from refusal_bench.tracking.records import Result, Run, StoreError
 from refusal_bench.tracking.writer import RunWriter, attach, attach_report, open_run
 
 _SHOWN = 5
-_ELSEWHERE = "If your runs are in another store, set MLFLOW_TRACKING_URI to it."
+_ELSEWHERE = "If your runs are elsewhere, set MLFLOW_TRACKING_URI or MLFLOW_EXPERIMENT_NAME."
 
 
 class Store:
     """The store at `uri`, else at MLFLOW_TRACKING_URI, else `mlflow.db` in the working folder.
 
+    Its runs are those of one `experiment`: MLFLOW_EXPERIMENT_NAME, else `refusal-bench`.
     Nothing is created unless `create` is set. The `uri` attribute is for display: it holds no password.
     """
 
     def __init__(self, uri: str | None = None, *, create: bool = False) -> None:
         self._connection = Connection(uri, create=create)
         self.uri = self._connection.uri
+        self.experiment = self._connection.experiment_name
         if create:
-            with self._connection.errors("write to", "Check that you may write there."):
+            with self._connection.errors(
+                "write to", "Check that you may write there, and MLFLOW_EXPERIMENT_NAME."
+            ):
                 self._connection.prepare_to_write()
 
     def start_run(
@@ -92,13 +96,17 @@ class Store:
         """Replace the page that a run's description links to."""
         attach_report(self._connection, run, page)
 
+    @property
+    def _place(self) -> str:
+        return f"the experiment {self.experiment} of {self.uri}"
+
     def _latest(self) -> entities.Run:
         for run in self._connection.search(
             f"{layout.PARENTS} AND attributes.status = 'FINISHED'", page_size=1
         ):
             return run
         raise StoreError(
-            f"There is no finished run in {self.uri}. Run a suite first, or give a run's id. {_ELSEWHERE}"
+            f"There is no finished run in {self._place}. Run a suite first, or give a run's id. {_ELSEWHERE}"
         )
 
     def _find(self, ref: str) -> entities.Run:
@@ -112,7 +120,7 @@ class Store:
             parent_id = children[0].data.tags[layout.PARENT]
             raise StoreError(f"{ref!r} is one result inside a run. Give the id of its parent: {parent_id}.")
         raise StoreError(
-            f"There is no run {ref!r} in {self.uri}. Give a run id, a unique start of one, or 'latest'. "
+            f"There is no run {ref!r} in {self._place}. Give a run id, a unique start of one, or 'latest'. "
             f"`refusal-bench ui` lists the runs. {_ELSEWHERE}"
         )
 

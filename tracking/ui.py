@@ -1,5 +1,6 @@
 """MLflow's web interface for a store: one worker, no job runners, on loopback only."""
 
+import logging
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import partial
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -18,6 +19,7 @@ from refusal_bench.tracking import layout, process
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.records import StoreError
 
+_LOG = logging.getLogger(__name__)
 _HOST = "127.0.0.1"
 _START_SECONDS = 180
 _STOP_SECONDS = 10
@@ -32,26 +34,37 @@ def serve(port: int, announce: Callable[[str, bool], None]) -> None:
     connection = Connection(None, create=False)
     with connection.errors("read"):
         page = f"/{layout.parents_link(connection.experiment())}"
-    if connection.database is None:
+    if connection.address.kind == "server":
         announce(connection.uri + page, False)
         return
+    if connection.address.kind == "service":
+        raise StoreError(
+            f"{connection.uri} has a web interface of its own. Open the experiment {connection.experiment_name} there."
+        )
     _require_free(port)
-    with suppress(StoreError), connection.writing():  # a read-only store can still be browsed
+    # A read-only store can still be browsed.
+    with suppress(StoreError), process.signals_postponed(), connection.errors("write to"):
         connection.follow_move()
+    if connection.copy:
+        _LOG.warning(
+            "Note: the store is an older MLflow's, so this shows a copy, and changes made in it are not kept. "
+            "The next run brings the store up to date."
+        )
     with (
         process.signals_collected(_STOP_SIGNALS) as stops,
         TemporaryFile() as log,
-        _server(connection.uri, connection.database.parent, port, log) as server,
+        _server(connection, port, log) as server,
     ):
+        tail = partial(_tail, connection, log)
         address, deadline = f"http://{_HOST}:{port}", time.monotonic() + _START_SECONDS
         while not stops and not _answers(address):
-            _pause(server, log)
+            _pause(server, tail)
             if time.monotonic() > deadline:
-                raise StoreError(f"The MLflow UI did not start in {_START_SECONDS} seconds. {_tail(log)}")
+                raise StoreError(f"The MLflow UI did not start in {_START_SECONDS} seconds. {tail()}")
         if not stops:
             announce(address + page, True)
         while not stops:
-            _pause(server, log)
+            _pause(server, tail)
 
 
 def _require_free(port: int) -> None:
@@ -63,13 +76,18 @@ def _require_free(port: int) -> None:
 
 
 @contextmanager
-def _server(uri: str, folder: Path, port: int, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+def _server(connection: Connection, port: int, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
     """Yield the server in a process group of its own, all of which is gone on leaving."""
-    options = ["--backend-store-uri", uri, "--host", _HOST, "--port", str(port), "--workers", "1"]
+    options = ["--host", _HOST, "--port", str(port), "--workers", "1"]
+    settings = {
+        "MLFLOW_BACKEND_STORE_URI": connection.backend,  # any user can read a command's arguments
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONSAFEPATH": "1",
+    }
     server = subprocess.Popen(
         [sys.executable, "-m", "mlflow", "server", *options],
-        cwd=folder,
-        env={**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"},
+        cwd=connection.database.parent if connection.database else None,
+        env={**os.environ, **settings},
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
@@ -93,12 +111,13 @@ def _answers(address: str) -> bool:
         return False
 
 
-def _pause(server: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+def _pause(server: subprocess.Popen[bytes], tail: Callable[[], str]) -> None:
     time.sleep(0.2)
     if server.poll() is not None:
-        raise StoreError(f"The MLflow UI stopped with status {server.returncode}. {_tail(log)}")
+        raise StoreError(f"The MLflow UI stopped with status {server.returncode}. {tail()}")
 
 
-def _tail(log: IO[bytes]) -> str:
+def _tail(connection: Connection, log: IO[bytes]) -> str:
     log.seek(0)
-    return "Its last output was:\n" + "\n".join(log.read().decode(errors="replace").splitlines()[-5:])
+    lines = log.read().decode(errors="replace").splitlines()[-5:]
+    return "Its last output was:\n" + connection.address.hide("\n".join(lines))

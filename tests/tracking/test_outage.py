@@ -10,9 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+from sqlalchemy import NullPool, create_engine, inspect, text
 
 from refusal_bench.experiments.commands import cli
 from refusal_bench.reports.view import views
+from refusal_bench.tracking.records import StoreError
 from refusal_bench.tracking.store import Store
 
 
@@ -68,6 +70,22 @@ def test_an_unreachable_server_is_reported_before_any_computing(
 
 
 @pytest.mark.system
+def test_postgresql_takes_runs_directly_and_is_never_changed_by_opening(postgres, folder, start):
+    engine = create_engine(postgres, poolclass=NullPool)
+    with pytest.raises(StoreError, match="no tracking store"):
+        Store(postgres)
+    assert inspect(engine).get_table_names() == []
+    with start(Store(postgres, create=True)) as writer:
+        pass
+    run = Store(postgres).load(writer.run_id[:8])
+    assert (run.status, run.replies_withheld) == ("FINISHED", True)
+    with engine.begin() as db:
+        db.execute(text("UPDATE alembic_version SET version_num = 'other'"))
+    with pytest.raises(StoreError, match="mlflow db upgrade"):
+        Store(postgres, create=True)
+
+
+@pytest.mark.system
 def test_a_server_on_postgresql_drops_mid_run_and_no_stage_is_lost(
     command, tiny_suite, postgres, server, folder, monkeypatch, caplog
 ):
@@ -75,7 +93,15 @@ def test_a_server_on_postgresql_drops_mid_run_and_no_stage_is_lost(
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.address)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     steering = views()["steering"]
-    arguments = ["run", tiny_suite, "--only", "steering", "--set", "tags.team=é'%"]
+    arguments = [
+        "run",
+        tiny_suite,
+        "--only",
+        "steering",
+        "--set",
+        "tags.team=é'%",
+        "--set=upload_replies=true",
+    ]
 
     def collect(*given):
         server.kill()

@@ -1,3 +1,4 @@
+import getpass
 import multiprocessing
 import shutil
 import sqlite3
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 import pytest
 
+from refusal_bench.tracking import address
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.records import Measurement, Result, StoreError
 from refusal_bench.tracking.store import Store
@@ -60,7 +62,12 @@ def test_other_files_are_left_alone(folder, create):
         ("mlflow.db", "sqlite:///PATH"),
         ("sqlite://mlflow.db", "sqlite:///PATH"),
         ("sqlite:///:memory:", "sqlite:///PATH"),
-        ("postgresql://me:hunter2@127.0.0.1:{port}/runs", "mlflow server"),
+        ("postgresql+psycopg2://me:hunter2@127.0.0.1:{port}/runs", "Connection refused"),
+        ("postgresql+psycopg2://me@127.0.0.1:{port}/runs?password=hunter2", "Connection refused"),
+        ("postgresql+psycopg2://me:a@hunter2@127.0.0.1:{port}/runs", "not a valid database address"),
+        ("postgresql+psycopg2://me:hunter2/runs", "not a valid database address"),
+        ("postgress://me:hunter2@127.0.0.1:{port}/runs", "MLFLOW_TRACKING_URI"),
+        ("me:hunter2@127.0.0.1:{port}", "MLFLOW_TRACKING_URI"),
         ("http://me:hunter2/x@127.0.0.1:{port}", "not a valid server address"),
         ("http://me:hunter2@127.0.0.1:{port}", "Connection refused"),
     ],
@@ -217,6 +224,83 @@ def test_tags_cannot_replace_ours_and_follow_changes_made_in_mlflow(store, start
     del tags["b"]
     tags |= {"a": "changed", "added/later": "yes"}
     assert [run.tags for run in store.runs(tags=tags)] == [tags]
+
+
+def test_a_missing_database_driver_is_named(folder, free_port, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymysql", None)
+    with pytest.raises(StoreError, match="pip install pymysql") as raised:
+        Store(f"mysql+pymysql://me:hunter2@127.0.0.1:{free_port}/runs", create=True)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_missing_artifact_driver_is_named_before_a_run_starts(client, monkeypatch):
+    experiment_id = client.create_experiment("team", "s3://bucket/runs")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "team")
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(StoreError, match="pip install boto3") as raised:
+        Store(create=True)
+    assert (type(raised.value), client.search_runs([experiment_id])) == (StoreError, [])
+
+
+def test_a_named_experiment_has_its_own_runs_and_keeps_its_own_folder(
+    store, start, client, tmp_path, monkeypatch
+):
+    with start(store) as usual:
+        pass
+    theirs = client.create_experiment("theirs", (tmp_path / "theirs").as_uri())
+    for name in ("new", "theirs"):
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", name)
+        with start(Store(create=True)) as writer:
+            writer.log_result(RESULT)
+        [run] = Store().runs()
+        assert (run.run_id, run.results[0].artifacts["x.json"]) == (writer.run_id, [1])
+        assert client.get_experiment(client.get_run(run.run_id).info.experiment_id).name == name
+    assert client.get_experiment(theirs).artifact_location == (tmp_path / "theirs").as_uri()
+    assert len(list((tmp_path / "theirs").rglob("x.json"))) == 1
+    with pytest.raises(StoreError, match="MLFLOW_EXPERIMENT_NAME"):
+        Store().load(usual.run_id)
+
+
+def test_runs_name_their_user_and_source(store, start, client, children):
+    with start(store) as writer:
+        writer.log_result(RESULT)
+    for run in (client.get_run(writer.run_id), *children(writer.run_id)):
+        assert run.info.user_id == run.data.tags["mlflow.user"] == getpass.getuser()
+        assert run.data.tags["mlflow.source.name"] == sys.argv[0]
+    assert store.load("latest").tags == {}
+
+
+def test_a_file_store_works_where_mlflow_allows_it(folder, start, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    with pytest.raises(StoreError, match="no tracking store"):
+        Store("runs")
+    assert list(folder.iterdir()) == []
+    with start(Store("runs", create=True)) as writer:
+        writer.log_result(RESULT)
+    assert Store((folder / "runs").as_uri()).load(writer.run_id[:6]).results[0].artifacts["x.json"] == [1]
+
+
+def test_another_process_is_told_the_store_and_the_experiment_but_no_login(monkeypatch):
+    monkeypatch.setenv(
+        "MLFLOW_TRACKING_URI", "postgresql://me:hunter2@127.0.0.1/runs?sslmode=require&password=x"
+    )
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "team")
+    told = address.environment()
+    assert told == {
+        "MLFLOW_TRACKING_URI": "postgresql://127.0.0.1/runs?sslmode=require",
+        "MLFLOW_EXPERIMENT_NAME": "team",
+    }
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "me")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "a@b")
+    assert (
+        address.resolve(told["MLFLOW_TRACKING_URI"]).full
+        == "postgresql://me:a%40b@127.0.0.1/runs?sslmode=require"
+    )
+
+
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile"])
+def test_a_databricks_address_is_left_as_it_is(uri):
+    assert address.resolve(uri) == address.Address("service", uri, uri)
 
 
 def test_a_deleted_run_is_left_out(store, start, client):
