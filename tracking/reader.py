@@ -83,6 +83,7 @@ def _fields(connection: Connection, stored: entities.Run) -> dict[str, Any]:
     return {name: record[name] for name in copied} | {
         "settings": upgrade.upgrade_stored(record["settings"]),
         "warnings": warnings,
+        "replies_withheld": record.get("replies_withheld", False),
         "folders": {
             name: partial(_fetch_folder, connection, run_id, paths) for name, paths in folders.items()
         },

@@ -173,7 +173,8 @@ class Run:
     the suite's `tags`, with any changes made in MLflow since. `metrics` has each experiment's records, as they
     were when it ran; a run of the first release has none. `accepted` is when a user last made it its series'
     baseline, in UTC and ISO form. `folders` are the weights that it stored, by name: each is a function that writes
-    that folder's files into an existing directory.
+    that folder's files into an existing directory. `replies_withheld` says that its store is shared, and has only the
+    outcomes of its replies to harmful prompts.
     """
 
     run_id: str
@@ -196,3 +197,4 @@ class Run:
     accepted: str | None = None
     warnings: Sequence[Note] = ()
     folders: Mapping[str, Callable[[Path], None]] = field(default_factory=dict, compare=False)
+    replies_withheld: bool = False

@@ -5,14 +5,16 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient, entities
 from mlflow.entities import Param, RunInfo, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.tracking.context.registry import resolve_tags
 
-from refusal_bench.tracking import encoding, layout, process
+from refusal_bench.tracking import encoding, layout, process, withholding
 from refusal_bench.tracking.connection import Connection, impatient
 from refusal_bench.tracking.encoding import stored_path, to_files
 from refusal_bench.tracking.records import (
@@ -44,6 +46,7 @@ class RunWriter:
         self._connection = connection
         self._info = info
         self._header = header
+        self._withholds = not (connection.is_local or header["settings"].get(withholding.SETTING))
         self._digests: dict[str, str] = {}
         self._notes: list[str] = []
         self._warnings: list[dict[str, Any]] = []
@@ -109,7 +112,7 @@ class RunWriter:
         for name in artifacts:
             if name.partition("/")[0].lower() in _RESERVED:
                 raise StoreError(f"The artifact name {name!r} is reserved. Choose another.")
-        files = to_files(artifacts)
+        files = to_files(self._storable(artifacts))
         with self._connection.writing():
             self._connection.upload(self._info, files)
             self._paths.update({name: stored_path(name) for name in artifacts})
@@ -126,7 +129,9 @@ class RunWriter:
             raise StoreError(f"This run already has a result for {key}. Give each its own name.")
         if len({(m.metric, m.step) for m in result.measurements}) < len(result.measurements):
             raise StoreError(f"The result for {key} holds the same metric twice at one step.")
-        result = replace(result, params=encoding.plain(result.params))
+        result = replace(
+            result, params=encoding.plain(result.params), artifacts=self._storable(result.artifacts)
+        )
         entry, files = _entry(result), to_files(result.artifacts)
         with self._connection.writing():
             child_id = self._write_child(result, files)
@@ -145,6 +150,13 @@ class RunWriter:
         with self._connection.writing():
             pages = {name: self._link(name) for name in dict.fromkeys(key[0] for key in self._results)}
             self._log(self.run_id, tags={layout.DESCRIPTION: layout.description(markdown, pages, first)})
+
+    def _storable(self, artifacts: Mapping[str, Any]) -> Mapping[str, Any]:
+        return withholding.without_replies(artifacts) if self._withholds else artifacts
+
+    @cached_property
+    def _child_tags(self) -> dict[str, str]:
+        return _shared_tags(self._header)
 
     def _link(self, experiment: str) -> str:
         """Return the link to an experiment's results.
@@ -184,7 +196,7 @@ class RunWriter:
         child = client.create_run(
             self._info.experiment_id,
             run_name=layout.run_name(*layout.identity(result).values()),
-            tags=_shared_tags(self._header) | place | encoding.table_tags(copies),
+            tags=self._child_tags | place | encoding.table_tags(copies),
         ).info
         self._log(
             child.run_id, metrics=figures.metrics, params=layout.child_params(result), tags=figures.tags
@@ -203,6 +215,9 @@ class RunWriter:
         tags: Mapping[str, str] | None = None,
     ) -> None:
         now = int(time.time() * 1000)
+        if self._connection.address.kind == "folder":
+            metrics = [(layout.file_key(key), value, step) for key, value, step in metrics]
+            tags = {layout.file_key(key, folders=1): text for key, text in (tags or {}).items()}
         self._connection.client.log_batch(
             run_id,
             metrics=[entities.Metric(key, value, now, step) for key, value, step in metrics],
@@ -219,6 +234,7 @@ class RunWriter:
             "warnings": self._warnings,
             "artifacts": self._paths,
             "folders": self._folders,
+            "replies_withheld": self._withholds,
         }
         content = encoding.dumps(
             {**encoding.wrap(state), "metrics": self._metrics, "results": list(self._results.values())}
@@ -231,6 +247,7 @@ def attach(connection: Connection, run: Run, result: Result, markdown: str) -> s
     header = {"suite": run.suite, "model": run.model, "protocol": run.protocol, "settings": run.settings}
     with connection.writing():
         writer = RunWriter(connection, connection.client.get_run(run.run_id).info, header)
+        result = replace(result, artifacts=writer._storable(result.artifacts))
         child_id = writer._write_child(result, to_files(result.artifacts))
         writer._log(child_id, tags={layout.DESCRIPTION: layout.description(markdown, {})})
     return child_id
@@ -272,9 +289,15 @@ def _create_parent(connection: Connection, header: Mapping[str, Any]) -> RunInfo
 def _abort(connection: Connection, run_id: str, error: BaseException, writer: RunWriter | None) -> None:
     """Record the end if the store allows. The caller must see its own error, not the store's."""
     status = "FAILED" if isinstance(error, Exception) else "KILLED"
+    cause = _cause(error)
+    # A run logs its model's digests before it asks for any reply.
+    if writer and writer._withholds and writer._digests and status == "FAILED":
+        cause = (
+            f"{type(error).__name__}. Its message could quote a reply, so only the command's output has it."
+        )
     with suppress(Exception), connection.writing(), impatient():
-        _end(connection, run_id, status, _cause(error))
-        _end_children(connection, run_id, status, _cause(error))
+        _end(connection, run_id, status, cause)
+        _end_children(connection, run_id, status, cause)
         if writer:
             writer._log_headline()
 
@@ -289,7 +312,8 @@ def _entry(result: Result) -> dict[str, Any]:
 
 
 def _shared_tags(header: Mapping[str, Any]) -> dict[str, str]:
-    labels = {name: layout.tag_text(header[name]) for name in layout.LABELS}
+    """Return the tags of a parent and its children, with MLflow's own for the user and the source."""
+    labels = resolve_tags() | {name: layout.tag_text(header[name]) for name in layout.LABELS}
     given = header["settings"].get("tags") or {}
     labels |= {layout.user_tag_key(name): layout.tag_text(value) for name, value in given.items()}
     return labels | {layout.HOST: process.this_host(), layout.PROCESS: process.this_process()}

@@ -55,12 +55,23 @@ def _finished(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[~rows.reply.map(is_unfinished).astype(bool)]
 
 
-def replies_to_label(run: Run) -> pd.DataFrame:
-    """Return the replies by id, in a fixed random order, so that any first rows are a random sample."""
+def require_replies(run: Run) -> None:
+    """Refuse a run whose store lacks the text of some of its replies."""
     if run.status != "FINISHED":
         raise InputError(
             f"Run {run.run_id} is {run.status}, so its replies are incomplete. Give a finished run."
         )
+    if run.replies_withheld:
+        raise InputError(
+            f"Run {run.run_id[:8]} is in a shared store, which was not sent its replies to harmful prompts. Run its "
+            "suite again with MLFLOW_TRACKING_URI unset, or with --set upload_replies=true to send them. On the "
+            "machine that ran it, the replies then come from the stage cache."
+        )
+
+
+def replies_to_label(run: Run) -> pd.DataFrame:
+    """Return the replies by id, in a fixed random order, so that any first rows are a random sample."""
+    require_replies(run)
     tables = [
         result.artifacts.get("rows.parquet")
         for result in run.results

@@ -12,7 +12,7 @@ from refusal_bench.benchmark.judges.agreement import agreement, kappa
 from refusal_bench.benchmark.judges.prompting import reads_plain
 from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
-from refusal_bench.experiments.runs.labels import Labels, judges_error, read_sheet
+from refusal_bench.experiments.runs.labels import Labels, judges_error, read_sheet, require_replies
 from refusal_bench.experiments.runs.runner import (
     describe,
     judge_and_score,
@@ -94,10 +94,7 @@ def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]
 
 
 def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path | None = None) -> Run:
-    if source.status != "FINISHED":
-        raise InputError(
-            f"Run {source.run_id} is {source.status}, so its replies are incomplete. Give a finished run."
-        )
+    require_replies(source)
     settings = source.settings if sheet and not overrides else _settings(source, overrides)
     suite = stored_suite(settings)
     labels = read_sheet(source, sheet) if sheet else None
