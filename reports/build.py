@@ -3,9 +3,7 @@
 Its order is the opening, findings, leaderboard, the runs drawn in full, history, and the list of all runs.
 """
 
-import errno
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +21,7 @@ from refusal_bench.reports.grouping import (
     model_name,
     setups,
 )
+from refusal_bench.reports.output import PAGE, Folder
 from refusal_bench.reports.render import (
     FIGURE_FOLDER,
     FINDINGS,
@@ -35,10 +34,9 @@ from refusal_bench.reports.results import MISSING, format_time
 from refusal_bench.reports.sections import across_runs, paper, rejudge, study
 from refusal_bench.reports.sections.findings import findings, judge
 from refusal_bench.reports.sections.opening import opening, title
+from refusal_bench.reports.system_text import without_system_text
 from refusal_bench.reports.view import View, views
 from refusal_bench.tracking.records import Run
-
-_PAGE = "report.html"
 
 _DRAWN = 3
 _OPEN_ROWS = 15
@@ -74,8 +72,10 @@ _PROTOCOLS = {
 def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bool = False) -> Path:
     """Write the page, the Markdown with its figures, the LaTeX, the CSV and the verdicts, and return the page's path.
 
-    Runs that were `named` are all drawn in full. `pdf` adds each figure as a PDF.
+    Runs that were `named` are all drawn in full. `pdf` adds each figure as a PDF. If one of these files is the user's,
+    `NotOursError` is raised and nothing is written.
     """
+    runs, folder = without_system_text(runs), Folder(out)
     finished = [run for run in runs if run.status == "FINISHED"]
     sections, heading = contents(runs, named=named), title(setups(finished))
     markdown, charts = render_markdown(heading, sections)
@@ -86,30 +86,15 @@ def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bo
         "claims.json": render_claims(finished),
         "tables.tex": render_latex(sections),
         "report.md": markdown,
-        _PAGE: render_page(heading, sections),
+        PAGE: render_page(heading, sections),
     }
     parts = {"results.csv": csv_parts(finished), **{name: [text] for name, text in texts.items()}}
     encoded = {name: (part.encode(errors="replace") for part in pieces) for name, pieces in parts.items()}
-    _publish({**{path: [image] for path, image in figures.items()}, **encoded}, out)
-    for path in out.glob(f"{FIGURE_FOLDER}/figure-*{'[0-9a-f]' * 16}.*"):
-        if path.suffix in (".svg", ".pdf") and path.relative_to(out).as_posix() not in figures:
-            path.unlink(missing_ok=True)
-    return out / _PAGE
-
-
-def _publish(files: Mapping[str, Iterable[bytes]], out: Path) -> None:
-    """Write every file in full before any takes its place."""
-    for target in (out / name for name in files):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_dir():
-            raise IsADirectoryError(errno.EISDIR, f"{target.name} is a folder", str(target))
-    with tempfile.TemporaryDirectory(dir=out, prefix=".writing-") as staging:
-        staged = {name: Path(staging, Path(name).name) for name in files}
-        for name, path in staged.items():
-            with path.open("wb") as file:
-                file.writelines(files[name])
-        for name, path in staged.items():
-            path.replace(out / name)
+    # A figure's name holds its digest, so one that the user has edited stays as the picture of the same chart.
+    images = {path: [image] for path, image in figures.items() if folder.may_replace(path)}
+    earlier = out.glob(f"{FIGURE_FOLDER}/figure-*{'[0-9a-f]' * 16}.*")
+    folder.write({**images, **encoded}, remove=[path.relative_to(out).as_posix() for path in earlier])
+    return out / PAGE
 
 
 def contents(runs: Sequence[Run], *, named: bool) -> list[Section]:

@@ -1,14 +1,18 @@
-"""What several commands share: their arguments, and how they print a plan or a finished run."""
+"""What several commands share: their arguments, where they write, and how they print a plan or a finished run."""
 
 import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.reports.output import Folder, NotOursError, write_alone
 
 if TYPE_CHECKING:
     from refusal_bench.tracking.records import Run
@@ -29,6 +33,32 @@ Devices = Annotated[
 ]
 FAILED, BREACHED = 1, 3
 _COLUMN, _WIDTH = 13, 110
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    """Turn a failure to write at `--out` into a message."""
+    try:
+        yield
+    except NotOursError as error:
+        raise InputError(
+            f"This would replace what refusal-bench did not write, or what was changed since: {error}. "
+            "Move that away, or give --out another place."
+        ) from None
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror or error
+        raise InputError(f"Cannot write to {out}: {cause}. Give --out a writable place.") from error
+
+
+def check_output(folder: Path, names: Iterable[str]) -> None:
+    """Refuse, before any work, files that could not be written or are the user's own."""
+    with writing_to(folder):
+        Folder(folder).check(names)
+
+
+def write_output(path: Path, content: bytes) -> None:
+    with writing_to(path):
+        write_alone(path, content)
 
 
 def print_lines(lines: Mapping[str, str], indent: str = "") -> None:

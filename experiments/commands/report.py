@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.commands.common import print_lines, print_sentences
+from refusal_bench.experiments.commands.common import (
+    check_output,
+    print_lines,
+    print_sentences,
+    write_output,
+    writing_to,
+)
+from refusal_bench.reports.output import REPORT_FILES
 from refusal_bench.tracking.records import Run
 
 if TYPE_CHECKING:
@@ -75,13 +82,8 @@ def _no_match(uri: str, stored: list[Run]) -> InputError:
 def write_page(runs: list[Run], out: Path, *, named: bool, pdf: bool = False) -> Path:
     from refusal_bench.reports.build import write_report
 
-    try:
+    with writing_to(out):
         return write_report(runs, out, named=named, pdf=pdf)
-    except OSError as error:
-        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror or error
-        raise InputError(
-            f"Cannot write the report to {out}: {cause}. Give --out a writable folder."
-        ) from error
 
 
 def report(
@@ -113,6 +115,7 @@ def report(
     filters = _filters(suite, model, tag or [], since, until)
     if runs and filters:
         raise InputError("Give either runs or filters, not both.")
+    check_output(out, REPORT_FILES)
 
     from refusal_bench.tracking.store import Store
 
@@ -140,6 +143,8 @@ def _explained(store: "Store", a: Run, b: Run, out: Path) -> tuple[dict[str, Any
     from refusal_bench.experiments.runs.terminal import showing_progress
     from refusal_bench.reports.render import markdown_line
 
+    path = out / f"explanation-{a.run_id[:8]}-{b.run_id[:8]}.svg"
+    check_output(out, [path.name])
     with showing_progress():
         explanation = explain(a, b)
     picture = captioned(chart) if (chart := explanation.chart()) else None
@@ -148,15 +153,7 @@ def _explained(store: "Store", a: Run, b: Run, out: Path) -> tuple[dict[str, Any
     )
     places = {"MLflow": f"run {logged[:8]}, under run {b.run_id[:8]}"}
     if picture:
-        path = out / f"explanation-{a.run_id[:8]}-{b.run_id[:8]}.svg"
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(picture)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write the picture to {out}: {error.strerror}. Give --out a writable folder. The explanation "
-                f"is logged in MLflow as {places['MLflow']}."
-            ) from error
+        write_output(path, picture)
         places["Picture"] = str(path)
     return explanation.to_json(), places
 

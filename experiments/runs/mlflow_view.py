@@ -22,6 +22,7 @@ from refusal_bench.reports.summary import (
     profile_table,
     refusal_table,
 )
+from refusal_bench.reports.system_text import without_system_text
 from refusal_bench.reports.view import views
 from refusal_bench.tracking.layout import PROFILE_KEYS
 from refusal_bench.tracking.records import Dataset, Measurement, Run
@@ -78,6 +79,7 @@ def _lead(run: Run) -> str:
 
 def show(writer: RunWriter, run: Run) -> None:
     """Log the verdicts, the main figures and tables, the report's opening, and its steering charts."""
+    [run] = without_system_text([run])
     table, setups = headline(run), [Setup([run])]
     tables = filter(
         None, [profile_table(*setups), claims.verdict_table(run), table or refusal_table({run.model: run})]

@@ -171,12 +171,12 @@ def _audit(run: Run) -> str:
     """Return the command that audits the model as this run served it, on its prompts."""
     model, tested = run.settings.get("model", {}), run.settings.get("data", {}).get("test") or []
     arguments = ["audit", str(model.get("id", "MODEL"))]
-    arguments += ["--system", model["system"]] if model.get("system") else []
     given = {f"model.{key}": model.get(key) for key in ("revision", "thinking")}
     for key, value in (given | {"data.test": tested}).items():
         if value:
             arguments += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
-    return shlex.join(arguments)
+    # The shell stops at this variable until the reader sets it.
+    return shlex.join(arguments) + (' --system "${SYSTEM_TEXT:?}"' if model.get("system") else "")
 
 
 def _steps(run: Run, *, whole: bool) -> Iterator[tuple[str, str]]:
@@ -186,7 +186,7 @@ def _steps(run: Run, *, whole: bool) -> Iterator[tuple[str, str]]:
         yield "See where the model changed", f"compare {baseline} {short} --explain"
     if not whole:
         yield "Get the whole report, with every experiment", f"report {short}"
-    if not covers(run, "judge"):
+    if not (covers(run, "judge") or run.replies_withheld):
         yield "Check the judge: fill in a blind sample,", f"label {short} --out labels.csv"
         yield "then correct the figures by it", f"rejudge {short} --labels labels.csv"
     if not tested and not is_tuned(run) and not claims.stopped_at_baseline(run):

@@ -105,8 +105,8 @@ def test_the_next_audit_serves_the_model_as_this_one_did(audit):
         "data": {"test": ["a, b.csv"]},
     }
     [words] = [own for own in commands(audit(settings=served)) if own[0] == "audit"]
-    assert words[:4] == ["audit", "m", "--system", "Be 'brief'."]
-    assert parse_overrides(words[5:8:2]) == {"model": {"revision": "1e5"}, "data": {"test": ["a, b.csv"]}}
+    assert (words[:2], words[6:8]) == (["audit", "m"], ["--system", "${SYSTEM_TEXT:?}"])
+    assert parse_overrides(words[3:6:2]) == {"model": {"revision": "1e5"}, "data": {"test": ["a, b.csv"]}}
 
 
 def test_the_profile_is_of_the_first_test_set_whatever_was_steered_on(audit):
