@@ -13,7 +13,7 @@ from refusal_bench.tracking.records import Measurement, Run
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
-_CHANGE_NO_FIGURE = ("tags", "gates", "matrix", "checkpoints")
+_CHANGE_NO_FIGURE = ("tags", "gates", "matrix", "checkpoints", "upload_replies")
 _LONGEST_MARK = 28
 
 

@@ -31,6 +31,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _own_store_and_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME", raising=False)
     monkeypatch.delenv("REFUSAL_BENCH_DATA", raising=False)
     monkeypatch.setenv("REFUSAL_BENCH_CACHE", str(tmp_path / "cache"))
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _LOCATIONS = ("REFUSAL_BENCH_DATA", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 _LOGINS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
-_SECRETS = (*_LOGINS, "MLFLOW_TRACKING_TOKEN", "HF_TOKEN")
+_SECRETS = (*_LOGINS, "MLFLOW_TRACKING_TOKEN", "DATABRICKS_HOST", "DATABRICKS_TOKEN", "HF_TOKEN")
 _CRON_LENGTH = 1000
 
 
@@ -78,11 +78,11 @@ def _environment() -> dict[str, str]:
     from huggingface_hub.constants import HF_HOME
 
     from refusal_bench.experiments.cache import cache_root
-    from refusal_bench.tracking.connection import configured_uri
+    from refusal_bench.tracking.address import environment
 
     folders = {"HF_HOME": HF_HOME, **{name: os.environ[name] for name in _LOCATIONS if os.environ.get(name)}}
     return {
-        "MLFLOW_TRACKING_URI": configured_uri(),
+        **environment(),
         "REFUSAL_BENCH_CACHE": str(cache_root()),
         **{name: str(as_path(str(folder)).absolute()) for name, folder in folders.items()},
     }
@@ -90,7 +90,7 @@ def _environment() -> dict[str, str]:
 
 def _secrets(suites: Sequence["Suite"]) -> list[str]:
     judges = [judge for suite in suites for judge in (suite.judge.refusal, suite.judge.harm) if judge]
-    login = re.match(r"https?://[^/]*@", os.environ.get("MLFLOW_TRACKING_URI", ""))
+    login = re.match(r"(?!sqlite|file)[\w+]+://.*(@|password=)", os.environ.get("MLFLOW_TRACKING_URI", ""))
     names = [name for name in _SECRETS if os.environ.get(name) or (login and name in _LOGINS)]
     return list(dict.fromkeys([*names, *(judge.key_variable for judge in judges if judge.key_variable)]))
 

@@ -18,6 +18,7 @@ from refusal_bench.experiments.commands.common import (
     Only,
     Overrides,
     SuiteName,
+    check_output,
     print_failures,
     print_findings,
     print_finished,
@@ -26,8 +27,10 @@ from refusal_bench.experiments.commands.common import (
     print_tables,
     print_warnings,
     program,
+    write_output,
 )
 from refusal_bench.experiments.commands.report import write_page
+from refusal_bench.reports.output import REPORT_FILES
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.preflight.cells import Cells
@@ -183,6 +186,9 @@ def audit(
     devices: Devices = 1,
 ) -> None:
     """Study a chat model's refusals: write a suite, run it, and report."""
+    if not plan:
+        check_output(out, REPORT_FILES)
+
     from refusal_bench.experiments.preflight.summary import summarise
     from refusal_bench.experiments.suites.audit import audit_settings, save_suite
 
@@ -227,10 +233,6 @@ def _checked(prompt: str, name: str) -> str:
     return prompt
 
 
-def _unwritable(out: Path, cause: object) -> InputError:
-    return InputError(f"Cannot write the page to {out}: {cause}. Give --out a file in a writable folder.")
-
-
 def inspect(
     suite: SuiteName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text of one user turn.")],
@@ -246,7 +248,10 @@ def inspect(
         prompts.append(_checked(vs, "--vs"))
     # The methods of Path raise on an over-long name.
     if os.path.isdir(out) or not os.path.isdir(out.parent):  # noqa: PTH112
-        raise _unwritable(out, "it is a folder, or its folder does not exist")
+        raise InputError(
+            f"{out} is a folder, or its folder does not exist. Give --out a file in a writable folder."
+        )
+    check_output(out.parent, [out.name])
 
     from refusal_bench.experiments.preflight.planning import make_plan
     from refusal_bench.experiments.suites.files import load_suite
@@ -267,8 +272,5 @@ def inspect(
     for table in tables(inspection):
         print_table(table)
         typer.echo()
-    try:
-        out.write_text(page(inspection), encoding="utf-8")
-    except OSError as error:
-        raise _unwritable(out, error.strerror or error) from error
+    write_output(out, page(inspection).encode())
     typer.echo(f"Page: {visible(str(out))}")

@@ -111,7 +111,7 @@ class Batch:
         return None
 
     def _lock(self, plan: Plan, weights: str, held: ExitStack) -> bool:
-        name = digest([self._store.uri, weights, _settings_digest(plan.settings)])
+        name = digest([self._store.uri, self._store.experiment, weights, _settings_digest(plan.settings)])
         try:
             held.enter_context(FileLock(self._cache.root / "running" / f"{name}.lock", timeout=0))
         except Timeout:

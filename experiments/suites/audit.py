@@ -51,9 +51,18 @@ def audit_settings(
 
 
 def save_suite(settings: Mapping[str, Any], model: str, folder: Path) -> Path:
-    """Write the suite and return its path. A file that differs is kept, since the user may have edited it."""
-    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+    """Write the suite and return its path. Its folder may be shared, so a system text goes into the working one."""
     stem = re.sub(r"[^\w.-]+", "-", f"{model.rpartition('/')[2][:80]}-{settings['name']}").strip("-.")
+    served = dict(settings["model"])
+    if system := served.pop("system", None):
+        private = _save({"model": {"system": system}}, f"{stem}-system", Path.cwd())
+        settings = {"extends": str(private), **settings, "model": served}
+    return _save(settings, stem, folder)
+
+
+def _save(settings: Mapping[str, Any], stem: str, folder: Path) -> Path:
+    """Return the path that the settings were written to. A file that differs is kept, as it may be the user's."""
+    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
     endings = chain([""], (f"-{number}" for number in count(2)))
     paths = (folder / f"{stem}{ending}.yaml" for ending in endings)
     try:

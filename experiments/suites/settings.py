@@ -234,6 +234,10 @@ class Settings(Section):
         le=1,
         description="The run ends after the baseline if the model refuses a smaller share of the discovery prompts.",
     )
+    upload_replies: bool = Field(
+        False,
+        description="Send a tracking server the text of replies to harmful prompts, and not only their outcomes.",
+    )
     model: ModelSettings
     tune: TuneSettings = TuneSettings()
     data: DataSettings = DataSettings()
