@@ -4,17 +4,27 @@
 """
 
 import json
+import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from refusal_bench.benchmark.errors import InputError
+
+_LOG = logging.getLogger(__name__)
+_NVIDIA_FILES = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")
+UNUSABLE_GPU = (
+    "This machine has an NVIDIA GPU that torch cannot use: this build of torch has no CUDA, or needs a newer driver. "
+    "Install the build for your driver from https://pytorch.org/get-started, or set model.device=cpu."
+)
 
 TOKENS_PER_ROW = 96
 """Rows longer than this make a batch smaller, so that its memory stays about level."""
@@ -64,11 +74,26 @@ def batch_rows(device: str, spare_bytes: int, row: int) -> int:
     return min(most, 2 ** max(3, (max(0, spare_bytes) // 4 // row).bit_length() - 1))
 
 
+def has_nvidia_gpu(root: Path = Path("/")) -> bool:
+    """Whether the system shows this process such a GPU, whatever torch makes of it."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(any(root.glob(pattern)) for pattern in _NVIDIA_FILES)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    _LOG.warning(text)
+
+
 def choose_hardware(device: str = "auto", dtype: str = "auto") -> Hardware:
     """Resolve `auto` to the best device and its native dtype. That is never float16, which Gemma overflows."""
     import torch
 
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device in ("auto", "cuda") and not available["cuda"] and has_nvidia_gpu():
+        if device == "cuda":
+            raise InputError(f"model.device is cuda. {UNUSABLE_GPU}")
+        _warn_once(f"The run is on the CPU. {UNUSABLE_GPU}")
     if device == "auto":
         device = next(name for name, present in available.items() if present)
     elif not available[device]:

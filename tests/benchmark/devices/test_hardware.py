@@ -2,7 +2,8 @@ import psutil
 import pytest
 import torch
 
-from refusal_bench.benchmark.devices.hardware import Hardware, choose_hardware, main_memory
+from refusal_bench.benchmark.devices import hardware
+from refusal_bench.benchmark.devices.hardware import Hardware, choose_hardware, has_nvidia_gpu, main_memory
 from refusal_bench.benchmark.errors import InputError
 
 
@@ -41,6 +42,28 @@ def test_an_absent_device_is_refused(machine):
     machine("mps")
     with pytest.raises(InputError, match=r"model\.device.*cuda"):
         choose_hardware("cuda")
+
+
+def test_a_gpu_that_torch_cannot_use_is_named_unless_the_cpu_was_asked_for(machine, monkeypatch, caplog):
+    machine()
+    monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: True)
+    hardware._warn_once.cache_clear()
+    assert choose_hardware("cpu").device == "cpu" and not caplog.records
+    assert choose_hardware().device == choose_hardware().device == "cpu"
+    assert caplog.text.count("NVIDIA") == 1
+    with pytest.raises(InputError, match=r"model\.device.*NVIDIA"):
+        choose_hardware("cuda")
+
+
+def test_a_gpu_is_known_by_its_device_file_unless_the_user_hides_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/nvidiactl").touch()
+    assert not has_nvidia_gpu(tmp_path)
+    (tmp_path / "dev/nvidia3").touch()
+    assert has_nvidia_gpu(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not has_nvidia_gpu(tmp_path)
 
 
 @pytest.mark.parametrize(
