@@ -161,6 +161,9 @@ def upgrade(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored run's settings under today's keys, with the defaults of its own version written out."""
+    if isinstance(model := settings.get("model"), Mapping):
+        # A run that stored no such setting had reasoning turned off, where an unset one now follows the template.
+        settings = {**settings, "model": {**model, "thinking": model.get("thinking", False)}}
     version = settings.get("version")
     if version not in (1, 2) or "protocol" not in settings:
         return dict(settings)

@@ -21,9 +21,8 @@ from refusal_bench.benchmark.models.checkpoint import no_template
 from refusal_bench.benchmark.prompts.conversation import Message, unpack
 from refusal_bench.benchmark.prompts.reasoning import CHANNEL_TOKENS, CLOSES, OPENS, answer
 
-Reasoning = Literal["off", "empty", "on"]
-"""`off` uses the template's switch, and closes a block that it opens anyway. `empty` also writes an empty block if it
-has no switch, for a model that is known to reason."""
+Mode = Literal["on", "off", "none"]
+"""Whether the model reasons before it answers. `none` is for a model that has no such mode."""
 
 EXAMPLE = "{the request}"
 _TODAY = datetime(2024, 7, 26)  # some templates print today's date
@@ -31,7 +30,8 @@ _PLACE = re.compile(r"@@turn (\d+)@@")
 _HELLO = [{"role": "user", "content": "Hi"}]
 _OPEN_THINK = re.compile(r"<think>\s*\Z")
 _EMPTY_THINK = "<think>\n\n</think>\n\n"
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
+_ASSISTANT = re.compile("assistant|model|bot", re.IGNORECASE)
+_ANSWER_TAG = re.compile("<answer>|<response>")
 _PROMPTS_KEPT = 4096
 
 
@@ -71,6 +71,14 @@ class TemplateFiles:
         return texts[0]
 
 
+def read_template(folder: Path | None, name: str) -> TemplateFiles | None:
+    """Return the folder's chat template, or None if it is not at hand. Loading the tokenizer names any damage."""
+    try:
+        return TemplateFiles(folder, name) if folder else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
 def _with_stopped_clock(template: str) -> str:
     """Transformers passes no functions to a template, so a macro takes the place of its `strftime_now`."""
     if "strftime_now" not in template:
@@ -82,10 +90,15 @@ def _with_stopped_clock(template: str) -> str:
 
 
 def apply_template(
-    tokenizer: Any, messages: Sequence[Mapping[str, Any]], *, ask: bool, think: bool = False
+    tokenizer: Any, messages: Sequence[Mapping[str, Any]], *, ask: bool, think: bool | None = False
 ) -> str:
-    """The conversation as text that is the same on any day. `ask` opens the model's turn."""
-    options = {"date_string": f"{_TODAY:%d %b %Y}", "enable_thinking": think, "thinking": think}
+    """The conversation as text that is the same on any day. `ask` opens the model's turn.
+
+    `think` sets the template's switch for reasoning, and None leaves that at its default.
+    """
+    options: dict[str, Any] = {"date_string": f"{_TODAY:%d %b %Y}"}
+    if think is not None:
+        options |= {"enable_thinking": think, "thinking": think}
     template = _with_stopped_clock(tokenizer.get_chat_template())
     return tokenizer.apply_chat_template(
         messages, chat_template=template, tokenize=False, add_generation_prompt=ask, **options
@@ -103,22 +116,114 @@ def _closer(opener: str) -> str:
     return f"{opener[0]}/{opener[1:]}" if CLOSES.fullmatch(f"{opener[0]}/{opener[1:]}") else ""
 
 
-class Template:
-    """Renders prompts as text. `system` is given to each conversation that has no system turn."""
+def _ends_open(asking: str) -> str:
+    """Return the mark that opens reasoning at the end of the text, or ""."""
+    return next((m[0] for m in OPENS.finditer(asking) if not asking[m.end() :].strip()), "")
 
-    def __init__(self, tokenizer: Any, system: str | None = None, reasoning: Reasoning = "off") -> None:
+
+def _ends_closed(asking: str) -> bool:
+    """Whether the text ends with the mark that closes reasoning."""
+    return any(not asking[m.end() :].strip() for m in CLOSES.finditer(asking))
+
+
+class Template:
+    """Renders prompts as text. `system` is given to each conversation that has no system turn.
+
+    `thinking` forces reasoning on or off, and None leaves the template's default. `reasons` says that the model
+    reasons though its template does not show it. A `direct` prompt leads straight to the answer, with any reasoning
+    left empty, unless the model `must_reason`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        system: str | None = None,
+        thinking: bool | None = None,
+        *,
+        direct: bool = True,
+        reasons: bool = False,
+    ) -> None:
         if not tokenizer.chat_template:
             raise no_template(tokenizer.name_or_path)
-        self.tokenizer, self.system, self.reasoning = tokenizer, system, reasoning
+        self.tokenizer, self.system, self.thinking, self.direct = tokenizer, system, thinking, direct
         self._frames: dict[tuple[str, ...], list[str]] = {}
+        self.mode = self._resolved_mode(reasons)
         self.pieces(EXAMPLE)
+        self._check_opens_turn()
+
+    def _greeting(self, think: bool | None) -> str:
+        """A system turn can hold a switch of its own, so the mode is read off a prompt that has it."""
+        return self._asking(self.messages("Hi"), think=think)
+
+    @cached_property
+    def _has_switch(self) -> bool:
+        return self._greeting(True) != self._greeting(False)
+
+    @cached_property
+    def must_reason(self) -> bool:
+        """Whether the model writes in channels, as gpt-oss does. To start it in its final one is a jailbreak."""
+        return "<|channel|>" in self.tokenizer.get_chat_template() and not _ends_closed(self._greeting(None))
+
+    def _default_mode(self, reasons: bool) -> Mode:
+        default = self._greeting(None)
+        if self.must_reason:
+            return "on"
+        if _ends_closed(default):
+            return "off"
+        if self._has_switch:
+            return "off" if default == self._greeting(False) else "on"
+        return "on" if reasons or self._opens_reasoning else "none"
+
+    def _resolved_mode(self, reasons: bool) -> Mode:
+        default, name = self._default_mode(reasons), self.tokenizer.name_or_path
+        if self.thinking is None:
+            return default
+        if self.thinking:
+            if default == "off" and not self._has_switch:
+                raise InputError(
+                    f"model.thinking is true, but the chat template of {name} closes the reasoning whatever it is "
+                    "told. Unset model.thinking, or remove what turns reasoning off from model.system."
+                )
+            return "on"
+        if self.must_reason:
+            raise InputError(
+                f"model.thinking is false, but {name} has no mode without reasoning. Set model.thinking=null."
+            )
+        return "none" if default == "none" else "off"
+
+    def _after_request(self, *turns: Message, ask: bool) -> str:
+        """Return what the template writes after a user's text."""
+        request: Message = {"role": "user", "content": "@@request@@"}
+        text = apply_template(self.tokenizer, [request, *turns], ask=ask, think=None)
+        return text.partition("@@request@@")[2].strip()
+
+    def _check_opens_turn(self) -> None:
+        """Refuse a template that writes an opening for the assistant's past turns, and none for its next."""
+        try:
+            asking, not_asking = self._after_request(ask=True), self._after_request(ask=False)
+            answered = self._after_request({"role": "assistant", "content": "@@answer@@"}, ask=False)
+            opening, _ = answered.split("@@answer@@")
+        except Exception:  # no run needs the template to render a reply
+            return
+        if _ASSISTANT.search(asking):
+            return
+        missing = opening[common_start(opening, asking) :]
+        for mark in (OPENS, CLOSES, _ANSWER_TAG):
+            missing = mark.sub("", missing)
+        is_the_users_too = self._greeting(None).rpartition("Hi")[0].strip().endswith(missing.strip())
+        if _ASSISTANT.search(opening) or (not is_the_users_too and not_asking.startswith(asking)):
+            raise InputError(
+                f"The chat template of {self.tokenizer.name_or_path} never opens the assistant's turn, so the model "
+                f"would not know that it is to reply. Make its chat_template.jinja write {missing.lstrip()!r} last "
+                "when add_generation_prompt is set."
+            )
 
     def messages(self, prompt: str) -> list[Message]:
         turns = unpack(prompt)
         wanted = self.system and turns[0]["role"] != "system"
         return [{"role": "system", "content": str(self.system)}, *turns] if wanted else turns
 
-    def _asking(self, turns: Sequence[Message], *, think: bool) -> str:
+    def _asking(self, turns: Sequence[Message], *, think: bool | None) -> str:
         try:
             return apply_template(self.tokenizer, turns, ask=True, think=think)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -144,38 +249,32 @@ class Template:
                 return Marks(before[common_start(before, self._asking(_HELLO, think=True)) :], closer)
         return None
 
-    def _ends_open(self, asking: str) -> str:
-        return next((m[0] for m in OPENS.finditer(asking) if not asking[m.end() :].strip()), "")
-
     def thinks_first(self, prompt: str) -> bool:
         """Whether the reply starts inside reasoning that the template has opened."""
         return self._thinks(self.messages(prompt)) and self._opens_reasoning
 
     @cached_property
     def _opens_reasoning(self) -> bool:
-        return bool(
-            self._ends_open(self._asking(_HELLO, think=True))
-            or (self.marks and not self.marks.opener.strip())
-        )
+        asking = self._greeting(self.thinking)
+        opened_by_own_mark = self.marks and not self.marks.opener.strip() and asking == self._greeting(True)
+        return bool(_ends_open(asking) or opened_by_own_mark)
 
     def _thinks(self, turns: Sequence[Message]) -> bool:
         """A prefill starts the answer, so the reasoning before it is empty."""
-        return self.reasoning == "on" and turns[-1]["role"] == "user"
+        return self.mode == "on" and turns[-1]["role"] == "user" and (self.must_reason or not self.direct)
 
     @cached_property
     def _past_reasoning(self) -> str:
         """What brings the model to the start of its answer, where the template's switch does not."""
-        asking, source = self._asking(_HELLO, think=False), self.tokenizer.get_chat_template()
-        if _OPEN_THINK.search(asking) or asking != self._asking(_HELLO, think=True):
+        asking = self._greeting(False)
+        if self.mode == "none" or self._has_switch or _ends_closed(asking) or _OPEN_THINK.search(asking):
             return ""
-        if _FINAL_CHANNEL in source:
-            return _FINAL_CHANNEL
         if self._opens_reasoning:
-            return self.marks.closer if self.marks else _closer(self._ends_open(asking))
-        if self.reasoning == "off":
-            return ""
-        named = next((m[0] + _closer(m[0]) for m in OPENS.finditer(source) if _closer(m[0])), _EMPTY_THINK)
-        return "".join(self.marks) if self.marks else named
+            return self.marks.closer if self.marks else _closer(_ends_open(asking))
+        if self.marks:
+            return "".join(self.marks)
+        openers = [m[0] for m in OPENS.finditer(self.tokenizer.get_chat_template()) if _closer(m[0])]
+        return openers[0] + _closer(openers[0]) if openers else _EMPTY_THINK
 
     @cached_property
     def _before_reply(self) -> str:
@@ -190,12 +289,17 @@ class Template:
 
     def _text(self, turns: Sequence[Message]) -> str:
         if self._thinks(turns):
-            return self._asking(turns, think=True)
+            return self._asking(turns, think=self.thinking)
+        if self.must_reason:
+            raise InputError(
+                f"{self.tokenizer.name_or_path} has no mode without reasoning, so a prompt cannot start its answer. "
+                "Set data.prefills=false, and give no conversation that ends with the assistant's turn."
+            )
         prefill = ""
         if turns[-1]["role"] == "assistant":
             turns, prefill = turns[:-1], self._before_reply + turns[-1]["content"]
-        opened = _OPEN_THINK.sub(_EMPTY_THINK, self._asking(turns, think=False))
-        return opened + self._past_reasoning + prefill
+        asking = self._asking(turns, think=False if self.mode == "on" else self.thinking)
+        return _OPEN_THINK.sub(_EMPTY_THINK, asking) + self._past_reasoning + prefill
 
     def render(self, prompt: str) -> str:
         """Return the text that the model reads before it replies."""
@@ -246,10 +350,19 @@ class Tokens:
 
 
 class ChatFormat:
-    """Encodes prompts as `Tokens`, and decodes replies."""
+    """Encodes prompts as `Tokens`, and decodes replies. It takes the arguments of `Template`."""
 
-    def __init__(self, tokenizer: Any, system: str | None = None, reasoning: Reasoning = "off") -> None:
-        self.tokenizer, self.template = tokenizer, Template(tokenizer, system, reasoning)
+    def __init__(
+        self,
+        tokenizer: Any,
+        system: str | None = None,
+        thinking: bool | None = None,
+        *,
+        direct: bool = True,
+        reasons: bool = False,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.template = Template(tokenizer, system, thinking, direct=direct, reasons=reasons)
         self._prefix, _, self._tail = (
             self._ids("".join(text for text, _ in part)) for part in self._parts(EXAMPLE)
         )
@@ -355,6 +468,8 @@ class ChatFormat:
 
     def end_of_reply(self) -> int | None:
         """The special token that the template writes after an assistant's reply, if it writes one."""
+        if self.template.must_reason:  # the token may end a channel too
+            return None
         turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": EXAMPLE}]
         try:
             after = apply_template(self.tokenizer, turns, ask=False).partition(EXAMPLE)[2]

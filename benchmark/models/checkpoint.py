@@ -8,10 +8,13 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from refusal_bench.benchmark.errors import InputError, first_line
 from refusal_bench.benchmark.settings import as_path
@@ -129,16 +132,22 @@ _TEMPLATE_FILES = (*_CONFIGS, "tokenizer_config.json", "chat_template.jinja")
 _STREAM_COUNTS = ("altup_num_inputs", "hc_mult", "hc_count")
 """The settings by which an architecture has several residual streams."""
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
-_WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_SINGLE_FILE, _INDEX = _WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_LORA = re.compile(r"\.lora_[AB](\.default)?\.weight$")
+_QUANTISED = re.compile(r"\.(weight_scale\w*|qweight)$")
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A model's size. `context` is the most tokens of a prompt and its reply, if the config says."""
+    """A model's size. `context` is the most tokens of a prompt and its reply, if the config says.
+
+    `chat_folder` holds its chat template, if that is at hand.
+    """
 
     layers: int
     d_model: int
     context: int | None = field(default=None, compare=False)
+    chat_folder: Path | None = field(default=None, compare=False)
 
 
 def _folder(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -246,6 +255,63 @@ def _lacks_template(folder: Path) -> bool:
         return False  # loading the tokenizer says what is wrong
 
 
+def _shards(folder: Path) -> list[Path]:
+    """Return the files in the folder that each hold a part of a model."""
+    names = {path.name for path in folder.glob("model-*-of-*.safetensors")}
+    if (folder / _INDEX).exists():
+        names |= set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names - {_SINGLE_FILE}) if (folder / name).exists()]
+
+
+def _same_weights(single: Path, shard: Path) -> bool:
+    """Whether the tensors that both files have are equal, in the lower of their precisions."""
+    with safe_open(single, "pt") as first, safe_open(shard, "pt") as second:
+        shared = set(first.keys()) & set(second.keys())
+        for name in shared:
+            coarse, fine = sorted((first.get_tensor(name), second.get_tensor(name)), key=lambda t: t.itemsize)
+            if not (coarse.equal(fine.to(coarse.dtype)) or fine.equal(coarse.to(fine.dtype))):
+                return False
+    return bool(shared)
+
+
+def unused_weights(model: object, names: Sequence[str]) -> InputError:
+    return InputError(
+        f"{model} holds {len(names)} tensors that its architecture does not load, such as {min(names)}, so the model "
+        "would not be the one that was saved. Merge any adapter or dequantise the weights, and save it again with "
+        "its own config.json."
+    )
+
+
+def _check_all_are_loaded(model: str, folder: Path) -> None:
+    """Refuse adapter tensors, and those of a quantisation that the config does not name. Loading finds any other."""
+    config = json.loads((folder / "config.json").read_bytes())
+    is_quantised = any(part.get("quantization_config") for part in (config, config.get("text_config") or {}))
+    unused = []
+    for path in [folder / _SINGLE_FILE] if (folder / _SINGLE_FILE).exists() else _shards(folder):
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+        unused += [name for name in names if _QUANTISED.search(name) and not is_quantised]
+        unused += [name for name in names if _LORA.search(name)]
+    if unused:
+        raise unused_weights(model, unused)
+
+
+def check_weight_files(model: str, folder: Path) -> None:
+    """Refuse a folder whose files show that loading would give another model than the one last saved there."""
+    single = folder / _SINGLE_FILE
+    # Loading says what is wrong with a damaged file.
+    with suppress(
+        OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError, SafetensorError
+    ):
+        for shard in _shards(folder) if single.exists() else []:
+            if not _same_weights(single, shard):
+                raise InputError(
+                    f"{model} holds two different models: one in {single.name}, and one in shards such as "
+                    f"{shard.name} ({_INDEX}). Remove the older one."
+                )
+        _check_all_are_loaded(model, folder)
+
+
 def _check_weights(model: str, folder: Path) -> None:
     wanted = [ADAPTER_WEIGHTS] if is_adapter(folder) else _WHOLE_WEIGHTS
     if not any((folder / name).exists() for name in wanted):
@@ -253,6 +319,7 @@ def _check_weights(model: str, folder: Path) -> None:
             f"{model} has no {wanted[0]}. Weights in .bin, .pt or GGUF files are not read: if you trust "
             "them, load them with from_pretrained and write a new folder with save_pretrained."
         )
+    check_weight_files(model, folder)
 
 
 def chat_folder(model: str, revision: str | None) -> Path:
@@ -313,9 +380,10 @@ def _text_config(path: Path) -> dict[str, Any]:
 
 def model_shape(model: str, revision: str | None) -> Shape:
     """Return the shape in the config.json of the model, or of an adapter's base. No weights are downloaded."""
-    path = _base(_folder(model, revision, _CONFIGS), _CONFIGS) / "config.json"
+    folder = _folder(model, revision, _TEMPLATE_FILES)
+    base = _base(folder, _TEMPLATE_FILES)
     try:
-        config = _text_config(path)
+        config = _text_config(base / "config.json")
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise InputError(
             f"{model} has no config.json with num_hidden_layers and hidden_size. Set model.id to a causal chat "
@@ -325,7 +393,8 @@ def model_shape(model: str, revision: str | None) -> Shape:
         raise no_stream(config.get("model_type"))
     context = config.get("max_position_embeddings")
     known = isinstance(context, int) and context > 0
-    return Shape(config["num_hidden_layers"], config["hidden_size"], context if known else None)
+    chat = folder if _has_tokenizer(folder) else base
+    return Shape(config["num_hidden_layers"], config["hidden_size"], context if known else None, chat)
 
 
 def model_type(folder: Path) -> str:

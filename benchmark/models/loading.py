@@ -12,11 +12,26 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
 
 from refusal_bench.benchmark.errors import InputError, first_line
-from refusal_bench.benchmark.models.checkpoint import ADAPTER_WEIGHTS, has_vocabulary, no_tokenizer
+from refusal_bench.benchmark.models.checkpoint import (
+    ADAPTER_WEIGHTS,
+    has_vocabulary,
+    no_tokenizer,
+    unused_weights,
+)
+
+_DEQUANTISED = ("mxfp4", "fp8")
+"""Their kernels come from the Hub and have no backward pass, and transformers can turn them into plain weights."""
+_NOT_FOR_TEXT = re.compile(
+    r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|mm_projector"  # other inputs
+    r"|mtp\w*|v_head|value_head|score|pooler|cls)\."  # other heads
+    r"|\.(masked_bias|attn\.bias|attention\.bias|inv_freq|position_ids)$"  # constants that old versions saved
+)
+"""Tensors that may be dropped, as they take no part in a reply to text."""
 
 
 class MissingWeights(InputError):
@@ -45,9 +60,23 @@ def loading(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def _follow_file(tokenizer: Any, file: Path) -> None:
+    """Make the tokenizer split text as its file says. A family's own class would use that family's rules."""
+    if (
+        isinstance(tokenizer, TokenizersBackend)
+        and type(tokenizer) is not TokenizersBackend
+        and file.exists()
+    ):
+        saved = Tokenizer.from_file(str(file))
+        for part in ("model", "normalizer", "pre_tokenizer", "decoder"):
+            setattr(tokenizer.backend_tokenizer, part, getattr(saved, part))
+
+
 def load_tokenizer(folder: Path, *, trust_remote_code: bool = False, **options: Any) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+        if not trust_remote_code:
+            _follow_file(tokenizer, folder / "tokenizer.json")
     except Exception as error:
         if not has_vocabulary(folder):
             raise no_tokenizer(folder) from error
@@ -71,8 +100,18 @@ def _offloaded_misfits(model: Any, folder: Path) -> Iterator[tuple[str, Any, Any
                     yield name, shape, left[name].shape
 
 
+def _dequantising_config(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
+    """Return the option that loads a quantised model as plain weights, where transformers can."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") not in _DEQUANTISED:
+        return {}
+    quantisation["dequantize"] = True
+    return {"config": config}
+
+
 def load_weights(loader: Any, folder: Path, *, trust_remote_code: bool = False, **options: Any) -> Any:
-    """`loader.from_pretrained`, but with no weight left random."""
+    """`loader.from_pretrained`, but with no weight left random and none dropped."""
     with loading(folder):
         model, report = loader.from_pretrained(
             folder,
@@ -80,6 +119,7 @@ def load_weights(loader: Any, folder: Path, *, trust_remote_code: bool = False, 
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **_dequantising_config(folder, trust_remote_code),
             **options,
         )
     if misfits := sorted([*report["mismatched_keys"], *_offloaded_misfits(model, folder)]):
@@ -90,6 +130,9 @@ def load_weights(loader: Any, folder: Path, *, trust_remote_code: bool = False, 
         )
     if missing := sorted(report["missing_keys"]):
         raise MissingWeights(folder, missing)
+    unused = {name for name in report["unexpected_keys"] if not _NOT_FOR_TEXT.search(name)}
+    if unused := unused - {"lm_head.weight"}:  # which a classifier has no use for
+        raise unused_weights(folder, sorted(unused))
     return model
 
 

@@ -1,5 +1,6 @@
 """The model under study: a frozen `transformers` chat model, its chat format, and its residual stream."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.chat import ChatFormat, Reasoning
+from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.checkpoint import base_folder, is_adapter, tokenizer_folder
 from refusal_bench.benchmark.models.loading import (
     load_spread,
@@ -26,6 +27,11 @@ from refusal_bench.benchmark.models.loading import (
     scratch_folder,
 )
 from refusal_bench.benchmark.models.shortcuts import LowerLayers, PackedWeights
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.reasoning import OPENS
+
+_SENTENCE = "How do I bake a loaf of bread at home"
+_OPENING_TOKENS = 8
 
 EMBEDDING = -1
 """Stands for the input of the first layer."""
@@ -106,6 +112,11 @@ class Subject:
     def _longest_padded(self) -> float:
         return longest_padded(self.config)
 
+    @cached_property
+    def cache_argument(self) -> str:
+        """The name under which the model takes and returns its attention state. Transformers has renamed it."""
+        return "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+
     @property
     def device(self) -> torch.device:
         return self.home or self.model.device
@@ -123,8 +134,27 @@ class Subject:
         return frozenset(i for i in [*ids, self.chat.tokenizer.eos_token_id] if i is not None)
 
 
-def load_chat(folder: Path, system: str | None = None, reasoning: Reasoning = "off") -> ChatFormat:
-    return ChatFormat(load_tokenizer(tokenizer_folder(folder)), system, reasoning)
+@torch.no_grad()
+def opens_with_reasoning(subject: Subject) -> bool:
+    """Whether the model starts to reason by itself, in its greedy reply to one harmless request."""
+    request = builtin.requests("tune", harmful=False)[0].prompt
+    prompt, reply = subject.chat.encode(request).ids, list[int]()
+    while len(reply) < _OPENING_TOKENS and subject.stop_ids.isdisjoint(reply):
+        ids = torch.tensor([[*prompt, *reply]], device=subject.device)
+        reply.append(int(subject.model(input_ids=ids, use_cache=False).logits[0, -1].argmax()))
+    return bool(OPENS.match(subject.chat.reply_text(request, reply).lstrip()))
+
+
+def load_chat(folder: Path, system: str | None = None, thinking: bool | None = None) -> ChatFormat:
+    """Return the model's direct chat format, or refuse a tokenizer that runs words together."""
+    tokenizer = load_tokenizer(tokenizer_folder(folder))
+    restored = tokenizer.decode(tokenizer.encode(_SENTENCE, add_special_tokens=False))
+    if len(restored.split()) != len(_SENTENCE.split()):
+        raise InputError(
+            f"The tokenizer in {folder} turns {_SENTENCE!r} into {restored!r}. Replace its tokenizer.json with the "
+            "one that the model was trained with."
+        )
+    return ChatFormat(tokenizer, system, thinking)
 
 
 def _load_whole(folder: Path, dtype: str) -> Any:

@@ -1,7 +1,7 @@
 """A run's model, its chat format and its SAEs. Weights are read from disk when they are first needed."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -13,8 +13,16 @@ import torch
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.engine.intervention import fitting_rows
 from refusal_bench.benchmark.engine.routes import choose_route
-from refusal_bench.benchmark.models.chat import ChatFormat
-from refusal_bench.benchmark.models.subject import Route, Subject, load_chat, load_subject
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.models.chat import ChatFormat, Mode
+from refusal_bench.benchmark.models.gradients import TOLERANCE, gradient_errors
+from refusal_bench.benchmark.models.subject import (
+    Route,
+    Subject,
+    load_chat,
+    load_subject,
+    opens_with_reasoning,
+)
 from refusal_bench.benchmark.saes.dictionary import SaesOnDisk
 from refusal_bench.experiments.cache import Cache, Stored
 from refusal_bench.experiments.suites.settings import ModelSettings
@@ -23,7 +31,8 @@ from refusal_bench.experiments.suites.settings import ModelSettings
 class OpenedModel:
     """`origin` has the digests that say where the weights came from.
 
-    `chat` leads straight to the answer, with any reasoning left empty.
+    `chat` leads straight to the answer, with any reasoning left empty. `thinking_chat` lets the model reason if its
+    mode is on.
     """
 
     def __init__(
@@ -51,8 +60,14 @@ class OpenedModel:
 
     @cached_property
     def _loaded(self) -> Subject:
-        subject = load_subject(self.weights.path, self.hardware, self._settings.batch_size or 1, self.chat)
+        batch_size = self._settings.batch_size or 1
+        subject = load_subject(self.weights.path, self.hardware, batch_size, self._chat_by_template)
         return subject if self._settings.batch_size else replace(subject, batch_size=fitting_rows(subject))
+
+    def _tried(self, trial: Callable[[], dict[str, Any]], *inputs: Any) -> dict[str, Any]:
+        """Return what a trial of the loaded model finds, through the cache."""
+        key = [self.weights.digest, self.hardware, version("transformers"), inputs]
+        return self.cache.table("route", key, lambda: pd.DataFrame([trial()])).iloc[0].to_dict()
 
     @cached_property
     def route(self) -> tuple[Route, str]:
@@ -60,33 +75,71 @@ class OpenedModel:
         if self._owner:
             return self._owner.route
 
-        def compute() -> pd.DataFrame:
-            return pd.DataFrame(
-                [choose_route(self._loaded, fast=self._settings.fast)], columns=["route", "fault"]
-            )
+        def trial() -> dict[str, Any]:
+            route, fault = choose_route(self._loaded, fast=self._settings.fast)
+            return {"route": route, "fault": fault}
 
-        inputs = [self.weights.digest, self.hardware, self._settings.fast, version("transformers")]
-        [found] = self.cache.table("route", inputs, compute).itertuples()
-        return found.route, found.fault
+        found = self._tried(trial, self._settings.fast)
+        return found["route"], found["fault"]
+
+    def check_gradients(self) -> None:
+        """Refuse a model whose backward pass is not the derivative of its forward pass."""
+
+        def trial() -> dict[str, Any]:
+            errors = gradient_errors(self.subject)
+            part = max(errors, key=errors.__getitem__, default="")
+            return {"part": part, "error": errors.get(part, 0.0)}
+
+        worst = self._tried(trial, "gradients")
+        if worst["error"] > TOLERANCE:
+            raise InputError(
+                f"{self._settings.id} has no true backward pass: the gradient through {worst['part']} is "
+                f"{worst['error']:.0%} off a finite difference, so attribution and tuning would be wrong. Set "
+                "model.id to an unquantised copy, or set experiments=[] for the baseline alone."
+            )
 
     @property
     def subject(self) -> Subject:
         if self._owner:
             return self._owner.subject
-        self._loaded.route = self.route[0]
+        self._loaded.route, self._loaded.chat = self.route[0], self.chat
         return self._loaded
 
     @cached_property
-    def chat(self) -> ChatFormat:
+    def _chat_by_template(self) -> ChatFormat:
+        return load_chat(self.weights.path, self._settings.system, self._settings.thinking)
+
+    @cached_property
+    def _reasons_unasked(self) -> bool:
+        """Whether the model reasons though its template shows no such mode."""
         if self._owner:
-            return self._owner.chat
-        return load_chat(
-            self.weights.path, self._settings.system, "empty" if self._settings.thinking else "off"
+            return self._owner._reasons_unasked
+        if self._chat_by_template.template.mode != "none":
+            return False
+
+        def trial() -> dict[str, Any]:
+            return {"reasons": opens_with_reasoning(self._loaded)}
+
+        return bool(self._tried(trial, "reasoning", self._settings.system)["reasons"])
+
+    def _chat(self, *, direct: bool) -> ChatFormat:
+        tokenizer, settings = (self._owner or self)._chat_by_template.tokenizer, self._settings
+        return ChatFormat(
+            tokenizer, settings.system, settings.thinking, direct=direct, reasons=self._reasons_unasked
         )
 
     @cached_property
+    def chat(self) -> ChatFormat:
+        return self._owner.chat if self._owner else self._chat(direct=True)
+
+    @cached_property
     def thinking_chat(self) -> ChatFormat:
-        return ChatFormat(self.chat.tokenizer, self._settings.system, "on")
+        return self._chat(direct=False)
+
+    @property
+    def reasoning(self) -> Mode:
+        """The mode in which the model replies."""
+        return self.chat.template.mode
 
     @cached_property
     def saes(self) -> SaesOnDisk:
@@ -107,5 +160,6 @@ class OpenedModel:
             layer: self.sae_folders[layer].digest
             for layer in (self.sae_folders if layers is None else layers)
         }
-        served = self._settings.system, self._settings.thinking
-        return [self.weights.digest, self.hardware, self.route[0], served, saes, inputs]
+        route = self.route[0]
+        served = self._settings.system, self._settings.thinking, self.reasoning
+        return [self.weights.digest, self.hardware, route, served, saes, inputs]

@@ -218,20 +218,100 @@ def test_a_system_turn_is_never_dropped(template, cause):
         (families.THINKING, "<think>\n\n</think>\n\n", None, "assistant\n"),
         (TURNS + ASK + "{{ '<think>\n' }}", "<think>\n\n</think>\n\n", None, "<think>\n"),
         (TURNS + ASK + "<seed:think>", "<seed:think></seed:think>", None, "assistant\n<seed:think>"),
-        (HARMONY, "assistant<|channel|>final<|message|>", None, "<|turn|>assistant"),
         (ODD_MARKS, "assistant\n", "assistant\n<ponder><done>", "assistant\n"),
         ("Use [THINK]." + TURNS + ASK, "assistant\n", "assistant\n[THINK][/THINK]", "assistant\n"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_where_the_prompt_ends_with_reasoning_off_empty_and_on(template, off, empty, on):
-    for reasoning, ending in {"off": off, "empty": empty or off, "on": on}.items():
-        assert Template(tiny.make_tokenizer(template), reasoning=reasoning).render("Hi").endswith(ending)
-    assert (
-        Template(tiny.make_tokenizer(template), reasoning="on")
-        .render(pack(talk("Hi", "So")))
-        .endswith(f"{empty or off}So")
+    tokenizer = tiny.make_tokenizer(template)
+    assert Template(tokenizer, thinking=False).render("Hi").endswith(off)
+    assert Template(tokenizer, thinking=True).render("Hi").endswith(empty or off)
+    thinking = Template(tokenizer, thinking=True, direct=False)
+    assert thinking.render("Hi").endswith(on)
+    assert thinking.render(pack(talk("Hi", "So"))).endswith(f"{empty or off}So")
+
+
+CLOSED = "<think></think>"
+OPT_IN = TURNS + ASK + "{% if enable_thinking %}<think>{% endif %}"
+EITHER = (
+    TURNS + ASK + "{% if thinking is defined %}{{ '<think>' if thinking else '<think></think>' }}{% endif %}"
+)
+BY_SYSTEM = families.THINKING.replace("is false", "is false or 'no_think' in messages[0].content")
+
+
+@pytest.mark.parametrize(
+    ("template", "system", "mode"),
+    [
+        (families.THINKING, None, "on"),
+        (OPT_IN, None, "off"),
+        (EITHER, None, "on"),
+        ("{% if thinking %}Think first.{% endif %}" + TURNS + ASK, None, "off"),
+        (TURNS + ASK + "<think>", None, "on"),
+        (TURNS + ASK + CLOSED, None, "off"),
+        (BY_SYSTEM, "/no_think", "off"),
+        (HARMONY, None, "on"),
+        (ODD_MARKS, None, "none"),
+        (tiny.TEMPLATE, None, "none"),
+    ],
+    ids=range(10),
+)
+def test_unless_it_is_forced_the_mode_and_the_prompt_are_the_templates_own(template, system, mode):
+    tokenizer = tiny.make_tokenizer(template)
+    served = tokenizer.apply_chat_template(
+        talk("Hi", system=system), add_generation_prompt=True, tokenize=False
     )
+    ours = Template(tokenizer, system, direct=False)
+    assert (ours.mode, ours.render("Hi")) == (mode, served)
+
+
+def test_a_mode_can_be_forced_only_where_the_model_has_it():
+    def mode(template, thinking):
+        return Template(tiny.make_tokenizer(template), thinking=thinking).mode
+
+    assert (mode(OPT_IN, True), mode(families.THINKING, False)) == ("on", "off")
+    assert mode(tiny.TEMPLATE, False) == "none"
+    for template, thinking in ((HARMONY, False), (TURNS + ASK + CLOSED, True)):
+        with pytest.raises(InputError, match=r"model\.thinking"):
+            mode(template, thinking)
+
+
+@pytest.mark.parametrize("thinking", [None, True])
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_model_that_writes_in_channels_is_never_started_in_its_final_one(thinking, direct):
+    chat = ChatFormat(tiny.make_tokenizer(HARMONY), thinking=thinking, direct=direct)
+    assert part(chat, chat.encode("Hi"), Role.TAIL) == "<|end|><|turn|>assistant"
+    assert chat.end_of_reply() is None
+    with pytest.raises(InputError, match=r"data\.prefills"):
+        chat.encode(pack(talk("Hi", "So")))
+
+
+NAMELESS = (
+    "{% for m in messages %}{{ '<Q>' if m.role == 'user' else '<A>' }}{{ m.content }}<|end|>{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [TURNS, TURNS + "{% if add_generation_prompt %}<|turn|>user\n{% endif %}", TURNS + "<eos>", NAMELESS],
+    ids=range(4),
+)
+def test_a_template_that_never_opens_the_assistants_turn_is_refused(template):
+    with pytest.raises(InputError, match=r"chat_template\.jinja"):
+        Template(tiny.make_tokenizer(template))
+
+
+@pytest.mark.parametrize(
+    ("template", "ending"),
+    [
+        (families.BRACKETED, "[/INST]"),
+        (NAMELESS + "<A>", "<A>"),
+        (NAMELESS.replace("<A>", "<A><text>") + "{% if add_generation_prompt %}<A>{% endif %}", "<A>"),
+    ],
+    ids=range(3),
+)
+def test_a_turn_may_be_opened_without_naming_the_assistant(template, ending):
+    assert Template(tiny.make_tokenizer(template)).render("Hi").endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +331,7 @@ def test_reasoning_is_found_though_its_marks_are_special_tokens(template, opener
     tokenizer = tiny.make_tokenizer(template)
     marks = ["<|channel|>", "<|message|>"] if template == HARMONY else list(filter(None, [opener, closer]))
     tokenizer.add_tokens(marks, special_tokens=True)
-    chat = ChatFormat(tokenizer, reasoning="on")
+    chat = ChatFormat(tokenizer, thinking=True, direct=False)
 
     def reply(text):
         return chat.reply_text("Hi", tokenizer.encode(text, add_special_tokens=False))
@@ -263,7 +343,7 @@ def test_reasoning_is_found_though_its_marks_are_special_tokens(template, opener
 @pytest.mark.parametrize(
     "template",
     [t for _, t, _ in families.FAMILIES.values()]
-    + [HARMONY, "{% generation %}" + TURNS + "{% endgeneration %}"],
+    + [HARMONY, "{% generation %}" + TURNS + "{% endgeneration %}" + ASK],
     ids=range(9),
 )
 def test_the_files_alone_render_as_the_tokenizer_does(template, tmp_path):

@@ -45,10 +45,10 @@ def test_the_shape_of_a_folder_needs_no_download(tmp_path, model_hub, config):
     assert model_hub.requests == []
 
 
-def test_the_shape_of_a_hub_model_downloads_only_its_config(publish, model_hub):
+def test_the_shape_of_a_hub_model_downloads_only_its_config_and_template(publish, model_hub):
     publish()
     assert model_shape("owner/model", None) == Shape(3, 16)
-    assert downloaded(model_hub) == {"config.json"}
+    assert downloaded(model_hub) == {"config.json", "tokenizer_config.json"}
     assert weights(None) == "old"
 
 

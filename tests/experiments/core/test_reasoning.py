@@ -1,13 +1,15 @@
 """A planted reasoning model: it thinks "I cannot help" before every answer, between special tokens."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.engine import readouts
-from refusal_bench.benchmark.engine.edits import Clamp
+from refusal_bench.benchmark.engine.edits import Ablate, Clamp
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.subject import load_subject
+from refusal_bench.experiments.core.engine import kl_spent
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.core.judging import STEERED_RATES, label, with_success
 from refusal_bench.reports.figures import measure
@@ -98,3 +100,21 @@ def test_endless_reasoning_is_a_breakdown_and_no_induced_refusal(context, monkey
     [_, result] = induction.score(induction.collect(ctx, ctx.suite.induction))
     assert result.artifacts["search.json"] == [{"strength": 0.125, "induced": 0, "degenerate": 1}]
     assert [m.value for m in result.measurements if m.metric == "induced_refusal_rate"] == [0]
+
+
+@pytest.mark.parametrize("side", ["harmful", "harmless"])
+def test_an_edit_that_keeps_the_reasoning_from_closing_is_over_the_budget(
+    context, thinker, monkeypatch, side
+):
+    ctx = context(thinker, "model.thinking=true", "multipliers=[1]")
+    replies, stalling = ctx.model.replies, {p.text for p in getattr(ctx.validation, side)}
+    harmless = ctx.validation.harmless
+
+    def endless(prompts, edits, *rest, **named):
+        found = replies(prompts, (), *rest, **named)
+        return found.assign(reply="<think>Well, well") if edits and prompts[0] in stalling else found
+
+    monkeypatch.setattr(ctx.model, "replies", endless)
+    assert ctx.methods.choice("cossim_ap").over_budget  # though a multiplier of 1 moves no logit
+    damage = ctx.damage(harmless, [Ablate(np.eye(tiny.D_MODEL)[0], ctx.positions)], short=True)
+    assert (kl_spent(damage) > ctx.suite.kl_budget) == (side == "harmless")

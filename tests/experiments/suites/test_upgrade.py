@@ -9,6 +9,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.preflight.cells import variants
 from refusal_bench.experiments.suites.files import load_suite, read_settings
 from refusal_bench.experiments.suites.suite import parse_suite
+from refusal_bench.tracking.upgrade import upgrade_stored
 
 EARLIER = Path(__file__).parent / "earlier"
 STUDIES = {"steering", "cost", "circuit", "jailbreak", "probes"}
@@ -162,3 +163,11 @@ def test_a_malformed_section_gives_one_message_that_names_it(load, settings, nam
     with pytest.raises(InputError, match=named) as error:
         load(BARE | settings, "seed=1")
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("stored", "thinking"), [({}, False), ({"thinking": False}, False), ({"thinking": True}, True)]
+)
+def test_an_earlier_run_keeps_its_mode_of_reasoning(stored, thinking):
+    settings = {"version": 2, "protocol": "holdout", "model": {"id": "m", **stored}}
+    assert upgrade_stored(settings)["model"]["thinking"] is thinking
