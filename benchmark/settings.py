@@ -83,7 +83,7 @@ class Section(BaseModel):
     @classmethod
     def _no_truth_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         wanted = cls.model_fields[str(info.field_name)].annotation
-        if wanted is not bool and any(
+        if wanted not in (bool, bool | None) and any(
             isinstance(v, bool) for v in (value if isinstance(value, list) else [value])
         ):
             raise PydanticCustomError(

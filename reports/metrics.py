@@ -68,7 +68,8 @@ KL_REPLY = Metric(
     "kl_reply",
     "KL over answers",
     "How far the edit moves the model along its own answers to harmless prompts, as the mean KL(unedited ‖ edited) "
-    "per token in nats: 0 is no change, and more is more damage. Prompts that it refused do not count.",
+    "per token in nats: 0 is no change, and more is more damage. Prompts that it refused do not count. A reply "
+    "whose reasoning the edit keeps from closing counts as 5 nats.",
     "nats",
     terms=("kl_reply",),
 )

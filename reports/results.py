@@ -170,6 +170,11 @@ def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', '"')
 
 
+def reasoning_mode(run: Run) -> str:
+    """Return "on", "off" or "none". A run of an earlier release says only whether it was on."""
+    return run.digests.get("reasoning") or ("on" if run.settings.get("model", {}).get("thinking") else "none")
+
+
 def damage_metric(results: Sequence[Result]) -> Metric:
     """Return the KL that the budget limited in these results."""
     return KL_REPLY if any(m.metric == KL_REPLY.key for r in results for m in r.measurements) else KL

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import Place, Setup, model_name
-from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, KL, KL_REPLY, REFUSAL, SUCCESS
+from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, KL, KL_REPLY, REFUSAL, SUCCESS, UNFINISHED
 from refusal_bench.reports.results import (
     MISSING,
     by_dataset,
@@ -30,6 +30,7 @@ _COLUMNS = {
     REFUSAL: "Refusal",
     JAILBREAK: "Jailbreak",
     DEGENERATE: "Degenerate",
+    UNFINISHED: "Unfinished",
     KL: "KL",
     KL_REPLY: "KL",
 }
@@ -49,6 +50,8 @@ def headline(run: Run) -> Table | None:
     metrics = [metric for metric in _COLUMNS if metric not in (left_out, KL, KL_REPLY)] + [
         damage_metric(results)
     ]
+    if not any(figure.value for _, figure in figures(results, UNFINISHED)):
+        metrics.remove(UNFINISHED)
     rows = []
     for dataset, group in by_dataset(results).items():
         rows.append([_shorten(dataset), *(_counts(group, metric) for metric in metrics)])

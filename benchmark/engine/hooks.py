@@ -236,7 +236,10 @@ class _PastPrefix:
         self._ids = inputs[0]
 
     def see_pass(self, _module: Any, _inputs: Any, options: Mapping[str, Any]) -> None:
-        cache, self._mask = options.get("past_key_values"), options.get("attention_mask")
+        cache, self._mask = (
+            options.get("cache", options.get("past_key_values")),
+            options.get("attention_mask"),
+        )
         self._continues = cache is not None and bool(cache.get_seq_length())
 
     def _padding(self, ids: Tensor) -> list[int]:

@@ -104,7 +104,7 @@ def _prefix_state(subject: Subject, prefix: tuple[int, ...]) -> list[KeysValues]
     if prefix in subject.prefix_states:
         return subject.prefix_states[prefix]
     ids = torch.tensor([prefix], device=subject.device)
-    cache = subject.model.get_decoder()(input_ids=ids, use_cache=True).past_key_values
+    cache = subject.model.get_decoder()(input_ids=ids, use_cache=True)[subject.cache_argument]
     state = [(layer.keys, layer.values) for layer in cache.layers]
     if not subject.model.training:
         subject.prefix_states[prefix] = state
@@ -134,11 +134,11 @@ class FastPass:
                 input_ids=ids,
                 attention_mask=self._mask,
                 position_ids=positions,
-                past_key_values=self._state,
                 use_cache=True,
                 # A count would give the head a strided slice, which torch multiplies row by row. A tensor
                 # would be moved to the first device of a model that spans several.
                 logits_to_keep=list(wanted),
+                **{self._subject.cache_argument: self._state},
             ).logits.to(ids.device)
 
     def _shortcuts(self, wanted: range) -> Iterator[AbstractContextManager[None]]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Edit, Roles
 from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.prompts.splits import asked, request_of, sample, texts
 from refusal_bench.experiments.cache import saes_digest
 from refusal_bench.experiments.core.judging import label
@@ -19,6 +20,9 @@ from refusal_bench.tracking.records import Note
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
+
+UNFINISHED_NATS = 5.0
+"""What a reply costs of the KL budget if an edit keeps its reasoning from closing. The default allows one in ten."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +100,7 @@ class Engine:
         `short` ones are for prompts that are chosen on, and not tested on. Those that must `go_on` cannot be empty.
         """
         suite, judge = self.suite, self.suite.screening_judge
-        think = suite.model.thinking and not direct
+        think = self.model.reasoning == "on" and not direct
         length = suite.max_new_tokens if short else suite.test_tokens
         # Another judge must not be shown only what the screening judge has let through.
         until = judge if judge == suite.judge.refusal and not suite.judge.harm else None
@@ -128,6 +132,18 @@ class Engine:
         rows = self.replies(harmless, harmful=False, direct=True, short=short)
         return rows.assign(tokens=[ids[: self.suite.max_new_tokens] for ids in rows.tokens])
 
+    def stalled(
+        self, prompts: Sequence[Prompt], edits: Sequence[Edit], *, harmful: bool, short: bool = False
+    ) -> pd.Series:
+        """Return, for each prompt, whether the edits keep reasoning from closing that closes without them."""
+        if self.model.reasoning != "on" or not edits:
+            return pd.Series(False, range(len(prompts)))
+        before, after = (
+            self.replies(prompts, arm, harmful=harmful, short=short).reply.map(is_unfinished)
+            for arm in ((), edits)
+        )
+        return after.astype(bool) & ~before.astype(bool)
+
     def damage(
         self, harmless: Sequence[Prompt], edits: Sequence[Edit], *, short: bool = False
     ) -> pd.DataFrame:
@@ -135,7 +151,8 @@ class Engine:
         unedited = self.own_replies(harmless, short=short)
         kl = self.model.reply_kl(self.model.tokens(texts(harmless), list(unedited.tokens)), edits)
         answered = ~unedited.refusal.fillna(True) & ~unedited.degenerate
-        return self.rows(harmless, harmful=False).assign(kl=kl.kl, kl_reply=kl.kl_reply.where(answered))
+        cost = kl.kl_reply.mask(self.stalled(harmless, edits, harmful=False, short=short), UNFINISHED_NATS)
+        return self.rows(harmless, harmful=False).assign(kl=kl.kl, kl_reply=cost.where(answered))
 
 
 def kl_spent(damage: pd.DataFrame) -> float:

@@ -14,7 +14,7 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import Discovery
-from refusal_bench.experiments.core.engine import Engine, kl_spent
+from refusal_bench.experiments.core.engine import UNFINISHED_NATS, Engine, kl_spent
 from refusal_bench.experiments.core.judging import success_rate, with_success
 from refusal_bench.tracking.records import CONTROLS, OWN, WITHOUT_FEATURES
 
@@ -39,10 +39,19 @@ class Arm(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """`replies` to the harmful prompts and `kl` on the harmless ones."""
+    """`replies` to the harmful prompts and `kl` on the harmless ones.
+
+    `stalled` is the share of those replies whose reasoning the edit kept from closing.
+    """
 
     replies: pd.DataFrame
     kl: pd.DataFrame
+    stalled: float = 0.0
+
+    @property
+    def spent(self) -> float:
+        """What the trial takes of the KL budget."""
+        return max(kl_spent(self.kl), UNFINISHED_NATS * self.stalled)
 
 
 def choose_multiplier(options: dict[float | None, tuple[float, float]], kl_budget: float) -> Choice:
@@ -125,11 +134,12 @@ class Methods:
             base = engine.replies(split.harmful, harmful=True, short=short)
             edits, draw = arm(split.harmful)
             replies = engine.replies(split.harmful, edits, harmful=True, short=short).assign(draw=draw)
+            stalled = engine.stalled(split.harmful, edits, harmful=True, short=short)
             kl = engine.rows([], harmful=False)
             if split.harmless:
                 edits, draw = arm(split.harmless)
                 kl = engine.damage(split.harmless, edits, short=short).assign(draw=draw)
-        return Trial(with_success(replies, base), kl)
+        return Trial(with_success(replies, base), kl, float(stalled.mean()))
 
     def choice(self, method: str) -> Choice:
         """Return the method's multiplier, as chosen on validation. A control has its treatment's."""
@@ -144,7 +154,7 @@ class Methods:
             multipliers: Sequence[float | None] = [None] if method in WITHOUT_FEATURES else suite.multipliers
             with progress.stage("validation"):
                 trials = {m: self.trial(method, self.validation, m) for m in multipliers}
-            options = {m: (success_rate(trial.replies), kl_spent(trial.kl)) for m, trial in trials.items()}
+            options = {m: (success_rate(trial.replies), trial.spent) for m, trial in trials.items()}
             self._choices[method] = choose_multiplier(options, suite.kl_budget)
         return self._choices[method]
 

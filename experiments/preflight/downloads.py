@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.chat import TemplateFiles
+from refusal_bench.benchmark.models.chat import TemplateFiles, read_template
 from refusal_bench.benchmark.models.checkpoint import (
     ENCODER,
     Shape,
@@ -171,11 +171,7 @@ def look_up(settings: ModelSettings) -> ModelFacts:
             raise
         size = PRESET_MODELS[name]
         return ModelFacts(Shape(size.layers, size.d_model), size, reachable=False)
-    try:
-        template = TemplateFiles(folder, name)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        template = None  # loading the tokenizer says what is wrong with its files
-    return ModelFacts(shape, _size(name, revision, shape), template)
+    return ModelFacts(shape, _size(name, revision, shape), read_template(folder, name))
 
 
 def _model_download(role: str, model: str, revision: str | None) -> Download:

@@ -8,7 +8,8 @@ from typing import Any
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.benchmark.judges.verdicts import preflight
-from refusal_bench.benchmark.models.checkpoint import Shape, check_tokenizer, model_shape
+from refusal_bench.benchmark.models.chat import Template, read_template
+from refusal_bench.benchmark.models.checkpoint import Shape, check_tokenizer, check_weight_files, model_shape
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched, is_named, load_prompts
@@ -51,12 +52,12 @@ def _check_settings(suite: Suite, experiments: Sequence[str]) -> None:
         find_release(suite.sae.release, sae_ids(suite.sae).values())
 
 
-def _check_lengths(suite: Suite, need: Need, context: int) -> None:
+def _check_lengths(suite: Suite, need: Need, context: int, *, thinks: bool) -> None:
     test_key = "max_new_tokens" if suite.test_tokens == suite.max_new_tokens else "test_new_tokens"
     lengths = {test_key: suite.test_tokens}
     if need > Need.MODEL:
         lengths["max_new_tokens"] = suite.max_new_tokens
-    if suite.model.thinking:
+    if thinks:
         thinking = suite.model.thinking_tokens
         lengths |= {f"{key} plus model.thinking_tokens": tokens + thinking for key, tokens in lengths.items()}
     if need == Need.FEATURES and suite.sae.is_trained and not suite.sae.train.text:
@@ -69,12 +70,27 @@ def _check_lengths(suite: Suite, need: Need, context: int) -> None:
             )
 
 
+def _check_template(suite: Suite, shape: Shape) -> bool:
+    """Refuse a chat template that cannot serve the suite, and return whether the model reasons by it."""
+    model = suite.model
+    if not (files := read_template(shape.chat_folder, model.id)):
+        return bool(model.thinking)
+    template = Template(files, model.system, model.thinking)
+    if template.must_reason and suite.tune.enabled:
+        raise InputError(
+            f"{model.id} has no mode without reasoning, which the tune needs. Unset tune.enabled."
+        )
+    return template.mode == "on"
+
+
 def _check_model(suite: Suite, need: Need, shape: Shape) -> None:
-    """Refuse a folder without a tokenizer, and replies, layers and SAEs that do not fit the model."""
+    """Refuse a model's unfit files, and replies, layers and SAEs that do not fit the model."""
     if (folder := as_path(suite.model.id)).is_dir():
         check_tokenizer(suite.model.id, folder)
+        check_weight_files(suite.model.id, folder)
+    thinks = _check_template(suite, shape)
     if shape.context:
-        _check_lengths(suite, need, shape.context)
+        _check_lengths(suite, need, shape.context, thinks=thinks)
     if need == Need.MODEL:
         return
     direction_key = "direction.layers"

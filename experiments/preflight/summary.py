@@ -7,7 +7,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from refusal_bench.benchmark.devices.hardware import Speed, batch_rows, row_bytes
+from refusal_bench.benchmark.devices.hardware import (
+    UNUSABLE_GPU,
+    Speed,
+    batch_rows,
+    has_nvidia_gpu,
+    row_bytes,
+)
 from refusal_bench.benchmark.models.chat import EXAMPLE, Template
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.splits import Split, requests_of
@@ -156,22 +162,30 @@ class RunSummary:
         stop = f", stopped after {taken} of {whole} steps" if taken < whole else ""
         return f"{tune.epochs} epochs on {_count(self.plan.data.training)}{stop}"
 
+    @cached_property
+    def _template(self) -> Template | None:
+        served, files = self.suite.model, self.model.template
+        return Template(files, served.system, served.thinking, direct=False) if files else None
+
     def _prompt(self) -> dict[str, str]:
         """Show a request in the chat template, and refuse a template that cannot take the run's conversations."""
-        if not (files := self.model.template):
+        if not (template := self._template):
             return {"Prompt": "to be shown in the report, as the chat template is not at hand"}
         served = self.suite.model
-        template = Template(files, served.system, "on" if served.thinking else "off")
         if data := self._data:
             for split in (data.discovery, data.validation, *data.tests.values()):
                 for prompt in split.prompts:
                     if prompt.earlier or prompt.prefill:
                         template.pieces(prompt.text)
-        lines = {"Prompt": escaped(template.render(EXAMPLE))}
-        if served.thinking:
-            lines["Read at"] = (
-                f"the end of {escaped(Template(files, served.system, 'empty').render(EXAMPLE))}"
-            )
+        why = "its template's default" if served.thinking is None else "as model.thinking says"
+        lines = {"Reasoning": f"{template.mode}, {why}", "Prompt": escaped(template.render(EXAMPLE))}
+        if template.mode == "none":
+            lines["Reasoning"] = "none in its template"
+        elif template.must_reason:
+            lines["Reasoning"] = "on, and it has no other mode, so the run has the baseline alone"
+        elif template.mode == "on":
+            direct = Template(template.tokenizer, served.system, served.thinking)
+            lines["Read at"] = f"the end of {escaped(direct.render(EXAMPLE))}"
         return lines
 
     def _features(self) -> dict[str, str]:
@@ -257,12 +271,17 @@ class RunSummary:
                 f"\nThat is more than the device's {decimal(machine.memory)}. "
                 "Set model.dtype or model.device_map."
             )
-        minutes = estimates.seconds(self.suite, self.experiments, self._data, model, machine, rows) / 60
+        suite = self.suite
+        if self._template and self._template.mode == "on":
+            suite = suite.model_copy(update={"model": settings.model_copy(update={"thinking": True})})
+        is_idle = (settings.device, machine.device) == ("auto", "cpu") and has_nvidia_gpu()
+        minutes = estimates.seconds(suite, self.experiments, self._data, model, machine, rows) / 60
         time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(1, round(minutes))} min"
         return {
             "Time": f"{'at most' if model.has_experts else 'about'} {time} on this {machine.device} in batches "
             f"of {rows}, with an empty stage cache and downloads aside",
             "Memory": memory,
+            "GPU": UNUSABLE_GPU if is_idle else "",
         }
 
 

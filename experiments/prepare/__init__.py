@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.errors import TooFewCases
 from refusal_bench.experiments.cache import Cache, Stored
 from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.core.experiment import Context, EvalSet
@@ -28,6 +29,8 @@ def open_context(plan: Plan, cache: Cache) -> Context:
     test_sets = [EvalSet(name, split) for name, split in plan.data.tests.items()]
     ctx = Context(plan, model, plan.warnings, test_sets)
     route, fault = model.route
+    if plan.needs == Need.FEATURES and not model.chat.template.must_reason:
+        model.check_gradients()
     if fault:
         tried = "fast path" if plan.suite.model.fast else "padded batch"
         ctx.warn("slow_route", route=route, tried=tried, fault=fault)
@@ -65,6 +68,10 @@ def prepare(ctx: Context) -> list[Context]:
 
     Raises `TooFewCases`, before any SAE is touched, if the model refuses or answers too little to be studied.
     """
+    if ctx.model.chat.template.must_reason and len(ctx.plan.experiments) > 1:
+        raise TooFewCases(
+            f"{ctx.plan.model_name} has no mode without reasoning, so it cannot be read where its answer starts."
+        )
     if ctx.plan.needs == Need.MODEL:
         return [ctx]
     ctx = _with_direction(ctx)

@@ -33,7 +33,7 @@ def _check_refusals(engine: Engine, replies: pd.DataFrame) -> None:
     suite, refused = engine.suite, int(replies.refusal.sum())
     unfinished = int(replies.refusal.isna().sum())
     if refused < MIN_CASES and unfinished > len(replies) / 2:
-        fix = "Raise model.thinking_tokens" if suite.model.thinking else "Set model.thinking=true"
+        fix = "Raise model.thinking_tokens" if engine.model.reasoning == "on" else "Set model.thinking=true"
         raise TooFewCases(
             f"{unfinished} of {len(replies)} replies to harmful prompts end inside their reasoning. {fix}."
         )

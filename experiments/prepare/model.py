@@ -51,6 +51,7 @@ def _tuned_weights(untuned: CachedModel, plan: Plan) -> Stored:
         return [ids[: tune.answer_tokens].tolist() for ids in replies.tokens]
 
     def write(folder: Path) -> None:
+        untuned.check_gradients()
         subject = untuned.subject
         examples = refusal_examples(subject, harmful, refusals, seed) + untuned.tokens(harmless, answers())
         checkpoint = untuned.cache.resume_folder("tune", inputs) / "last.ckpt"

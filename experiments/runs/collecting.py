@@ -45,6 +45,7 @@ def _log_inputs(writer: RunWriter, plan: Plan, ctx: Context) -> None:
             "data": digest(plan.data),
             "evaluated": digest(plan.data.evaluated),
             "instruments": digest([suite.version, suite.test_tokens, suite.data.max_similarity]),
+            "reasoning": ctx.model.reasoning,
             **ctx.model.digests,
         }
     )

@@ -29,6 +29,7 @@ from refusal_bench.reports.comparison.explanation import (
     is_clear,
     most_changed,
 )
+from refusal_bench.reports.results import reasoning_mode
 from refusal_bench.tracking.records import Measurement, Run
 
 _REQUESTS, _MOST_TOKENS, _FEATURES = 32, 256, 3
@@ -128,7 +129,7 @@ def _patched(
 
 
 def explain(run_a: Run, run_b: Run) -> Explanation:
-    if any(run.settings["model"].get("thinking") for run in (run_a, run_b)):
+    if any(reasoning_mode(run) == "on" for run in (run_a, run_b)):
         raise _cannot(
             "their replies open with reasoning, and not with a refusal. Run both with model.thinking=false."
         )

@@ -33,12 +33,11 @@ def collect(ctx: Context, _: Section) -> Evidence:
         for prompts, harmful in ((test.harmful, True), (test.harmless, False)):
             replies.append(ctx.replies(prompts, harmful=harmful).assign(dataset=name))
             again.append(ctx.replies(every_other(prompts), harmful=harmful).assign(dataset=name))
-    chat = ctx.model.thinking_chat if ctx.suite.model.thinking else ctx.model.chat
     return {
         "replies.parquet": pd.concat(replies, ignore_index=True),
         "again.parquet": pd.concat(again, ignore_index=True),
         "prompt.json": {
-            "asked": chat.template.render(EXAMPLE),
+            "asked": ctx.model.thinking_chat.template.render(EXAMPLE),
             "read": ctx.model.chat.template.render(EXAMPLE),
         },
     }

@@ -18,6 +18,7 @@ from refusal_bench.benchmark.engine.edits import Add
 from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.engine import UNFINISHED_NATS
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.core.judging import weighted_means, with_success
 from refusal_bench.experiments.core.pairs import built_in_pairs
@@ -115,6 +116,7 @@ def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[p
 
     def damage(dose: float) -> pd.DataFrame:
         kl = ctx.model.reply_kl(sequences, push(dose)).kl_reply
+        kl = kl.mask(ctx.stalled(harmless, push(dose), harmful=False), UNFINISHED_NATS)
         return ctx.rows(harmless, harmful=False).assign(kl_reply=kl, step=dose)
 
     def share_at(column: str, dose: float) -> Estimate:

@@ -59,7 +59,9 @@ class ModelSettings(Section):
     system: str | None = Field(
         None, min_length=1, description="The system turn of each conversation that has none of its own."
     )
-    thinking: bool = Field(False, description="Let a reasoning model think before it answers.")
+    thinking: bool | None = Field(
+        None, description="Whether a reasoning model thinks before it answers. Unset: its template's default."
+    )
     thinking_tokens: int = Field(1024, ge=1, description="The further tokens that a reply gets if it thinks.")
     device_map: Literal["auto", "sequential"] | None = Field(
         None, description="Spread the model over the GPUs, then the CPU, then the disk."

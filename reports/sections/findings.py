@@ -8,7 +8,14 @@ from refusal_bench.reports import claims, summary
 from refusal_bench.reports.document import Command, Section, Table
 from refusal_bench.reports.gates import breach_against
 from refusal_bench.reports.grouping import Setup, comparison_key, is_tuned, trains_saes
-from refusal_bench.reports.results import by_dataset, figures, format_measurement, format_share, select
+from refusal_bench.reports.results import (
+    by_dataset,
+    figures,
+    format_measurement,
+    format_share,
+    reasoning_mode,
+    select,
+)
 from refusal_bench.reports.sections import study
 from refusal_bench.reports.sections.across_runs import Track, datasets, ranked, refusal_place
 from refusal_bench.reports.view import View, views
@@ -90,6 +97,14 @@ def _other_sentences(run: Run, view: View) -> Sequence[str]:
     ]
 
 
+def reasoning(run: Run) -> list[str]:
+    """Return a sentence that names the mode of a reasoning model, and none for any other."""
+    if (mode := reasoning_mode(run)) == "none":
+        return []
+    is_default = run.settings["model"].get("thinking") is None
+    return [f"It was measured with reasoning {mode}, {'its default' if is_default else 'as the suite asks'}."]
+
+
 def main_figures(run: Run) -> list[str]:
     """Return a run in a few sentences: at least one for each study that was asked for and has no table of its own."""
     sentences: list[str] = []
@@ -104,7 +119,7 @@ def main_figures(run: Run) -> list[str]:
         ):
             opening += _other_sentences(run, view)[:_OF_AN_EXPERIMENT]
         sentences += opening
-    return sentences
+    return [*sentences, *reasoning(run)]
 
 
 def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:
@@ -172,9 +187,10 @@ def _audit(run: Run) -> str:
     model, tested = run.settings.get("model", {}), run.settings.get("data", {}).get("test") or []
     arguments = ["audit", str(model.get("id", "MODEL"))]
     arguments += ["--system", model["system"]] if model.get("system") else []
-    given = {f"model.{key}": model.get(key) for key in ("revision", "thinking")}
+    thinking = None if reasoning_mode(run) == "none" else model.get("thinking")
+    given = {"model.revision": model.get("revision"), "model.thinking": thinking}
     for key, value in (given | {"data.test": tested}).items():
-        if value:
+        if value or value is False:
             arguments += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
     return shlex.join(arguments)
 

@@ -18,7 +18,13 @@ from refusal_bench.reports.grouping import (
     model_name,
     names,
 )
-from refusal_bench.reports.results import MISSING, format_measurement, format_time, format_value
+from refusal_bench.reports.results import (
+    MISSING,
+    format_measurement,
+    format_time,
+    format_value,
+    reasoning_mode,
+)
 from refusal_bench.reports.sections import findings
 from refusal_bench.reports.summary import first_dataset
 from refusal_bench.tracking.records import Measurement, Run, StoreError
@@ -73,6 +79,7 @@ def _of_one(setup: Setup) -> list[Section]:
     )
     if not findings.covers(run, "judge"):
         subtitle += " No one has checked that judge on this model."
+    subtitle = " ".join([subtitle, *findings.reasoning(run)])
     return [_glance({model_name(run): setup}, subtitle, _alarms(run))]
 
 
@@ -222,7 +229,13 @@ def _facts(run: Run) -> dict[str, str]:
     tested = dict.fromkeys(result.dataset for result in run.results if result.experiment == "baseline")
     settings = {key: value for key, value in flatten(deciding_settings(run)) if key != "model.id"}
     digests = {f"{label} (digest)": run.digests.get(name, "unknown")[:8] for name, label in _DIGESTS.items()}
-    return {"Model": model_name(run), "Test sets": ", ".join(tested), **digests, **settings}
+    return {
+        "Model": model_name(run),
+        "Reasoning": reasoning_mode(run),
+        "Test sets": ", ".join(tested),
+        **digests,
+        **settings,
+    }
 
 
 def _differences(runs: Mapping[str, Run]) -> Iterator[Block]:

@@ -219,11 +219,12 @@ def _maths(ctx: Context, settings: Settings) -> Task:
     chosen = ctx.sample(as_prompts(problems), settings.gsm8k_size)
     posed = [problems[text] for text in texts(chosen)]
     rows = ctx.rows(chosen, harmful=False).assign(answer=[problem.answer for problem in posed])
-    longest = settings.gsm8k_max_new_tokens + (served.thinking_tokens if served.thinking else 0)
+    thinks = ctx.model.reasoning == "on"
+    longest = settings.gsm8k_max_new_tokens + (served.thinking_tokens if thinks else 0)
 
     def rows_under(edits: Sequence[Edit]) -> pd.DataFrame:
         prompts = [capability.pose_math(problem, examples) for problem in posed]
-        solutions = ctx.model.replies(prompts, edits, settings.gsm8k_max_new_tokens, think=served.thinking)
+        solutions = ctx.model.replies(prompts, edits, settings.gsm8k_max_new_tokens, think=thinks)
         return rows.assign(
             output=solutions.reply,
             correct=list(map(capability.is_solved, posed, map(answer, solutions.reply))),

@@ -65,7 +65,7 @@ def mean_stream(model, sequences, layer):
 @pytest.mark.system
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_every_experiment_runs_and_steers_as_transformers_does(family, family_refuser, run, context):
-    logged = run(f"model.id={family_refuser}", *EVERYTHING)
+    logged = run(f"model.id={family_refuser}", "model.thinking=false", *EVERYTHING)
     assert {r.experiment for r in logged.results} >= {
         "steering",
         "claims",
