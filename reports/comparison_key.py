@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from refusal_bench.reports.metrics import JAILBREAK
+from refusal_bench.reports.results import reasoning_mode
 from refusal_bench.reports.view import is_built_in, metric_of, views
 from refusal_bench.tracking.records import OWN, OWN_RANDOM, WITHOUT_FEATURES, Run
 
 DATA = "data"
 """The one part in which two runs may differ and still be paired, on the prompts that they share."""
 
-_OF_REPLIES = ("version", "test_new_tokens", "model.system", "model.thinking", "model.thinking_tokens")
+_OF_REPLIES = ("version", "test_new_tokens", "model.system")
+_OF_REASONING = ("model.thinking", "model.thinking_tokens")
 _OF_EDITS = ("kl_budget", "max_new_tokens", "edit_prefix")
 _OF_DIRECTION = ("direction.layers", "direction.coarse", "direction.refusal_token", "selection.choose_on")
 _SELECTION = ("k", "k0", "scope", "estimator", "live_only", "roles", "attribution_prompts", "categories")
@@ -83,6 +85,7 @@ def _of_every_figure(run: Run) -> dict[str, Any]:
         "judges": run.digests.get("judges", run.run_id),
         "protocol": run.protocol,
         **_settings(run, _OF_REPLIES),
+        **_settings(run, () if reasoning_mode(run) == "none" else _OF_REASONING),
     }
 
 

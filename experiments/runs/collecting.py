@@ -45,6 +45,7 @@ def _log_inputs(writer: RunWriter, plan: Plan, ctx: Context) -> None:
             "evaluated": digest(plan.data.evaluated),
             **({"own": digest(plan.own_features)} if plan.own else {}),
             **({"sae_text": digest(plan.sae_text)} if plan.sae_text else {}),
+            "reasoning": ctx.model.reasoning,
             **ctx.model.digests,
         }
     )
