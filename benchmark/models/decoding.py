@@ -140,8 +140,8 @@ class RollingBatch:
                 input_ids=ids,
                 attention_mask=mask,
                 position_ids=mask.sum(dim=1, keepdim=True) - 1,
-                past_key_values=state.as_cache(len(subject.layers)),
                 use_cache=True,
+                **{subject.cache_argument: state.as_cache(len(subject.layers))},
             )
         return output.logits[:, 0].to(ids.device)
 

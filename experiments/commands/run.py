@@ -18,6 +18,7 @@ from refusal_bench.experiments.commands.common import (
     Only,
     Overrides,
     SuiteName,
+    check_output,
     print_failures,
     print_findings,
     print_finished,
@@ -26,8 +27,10 @@ from refusal_bench.experiments.commands.common import (
     print_tables,
     print_warnings,
     program,
+    write_output,
 )
 from refusal_bench.experiments.commands.report import write_page
+from refusal_bench.reports.output import REPORT_FILES
 
 if TYPE_CHECKING:
     from refusal_bench.experiments.preflight.cells import Cells
@@ -68,8 +71,13 @@ def _announce(outcome: "Outcome") -> None:
 
 def _standing_failures(outcomes: Sequence["Outcome"]) -> bool:
     """Whether a series' newest checkpoint failed its gates on an earlier night, and no one has accepted it."""
+    from refusal_bench.reports.gates import fell_short
+
     newest = {tuple(map(o.cell.suite.tags.get, ("series", "cell"))): o.repeats for o in outcomes}
-    return sum(print_failures(run) for run in newest.values() if run and not run.accepted) > 0
+    return (
+        sum(print_failures(run) for run in newest.values() if run and fell_short(run) and not run.accepted)
+        > 0
+    )
 
 
 def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
@@ -90,7 +98,7 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
         typer.echo()
         print_table(refusal_table(runs, "Cell"))
     if counts["finished"] or counts["failed"]:
-        typer.echo(f"\nCells: {tally}. {breached} failed a gate." if breached else f"\nCells: {tally}.")
+        typer.echo(f"\nCells: {tally}. {breached} did not pass a gate." if breached else f"\nCells: {tally}.")
     else:
         typer.echo(f"No new checkpoints ({tally})." if tally else "No new checkpoints.")
     if unchecked:
@@ -183,6 +191,9 @@ def audit(
     devices: Devices = 1,
 ) -> None:
     """Study a chat model's refusals: write a suite, run it, and report."""
+    if not plan:
+        check_output(out, REPORT_FILES)
+
     from refusal_bench.experiments.preflight.summary import summarise
     from refusal_bench.experiments.suites.audit import audit_settings, save_suite
 
@@ -227,10 +238,6 @@ def _checked(prompt: str, name: str) -> str:
     return prompt
 
 
-def _unwritable(out: Path, cause: object) -> InputError:
-    return InputError(f"Cannot write the page to {out}: {cause}. Give --out a file in a writable folder.")
-
-
 def inspect(
     suite: SuiteName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text of one user turn.")],
@@ -246,7 +253,10 @@ def inspect(
         prompts.append(_checked(vs, "--vs"))
     # The methods of Path raise on an over-long name.
     if os.path.isdir(out) or not os.path.isdir(out.parent):  # noqa: PTH112
-        raise _unwritable(out, "it is a folder, or its folder does not exist")
+        raise InputError(
+            f"{out} is a folder, or its folder does not exist. Give --out a file in a writable folder."
+        )
+    check_output(out.parent, [out.name])
 
     from refusal_bench.experiments.preflight.planning import make_plan
     from refusal_bench.experiments.suites.files import load_suite
@@ -267,8 +277,5 @@ def inspect(
     for table in tables(inspection):
         print_table(table)
         typer.echo()
-    try:
-        out.write_text(page(inspection), encoding="utf-8")
-    except OSError as error:
-        raise _unwritable(out, error.strerror or error) from error
+    write_output(out, page(inspection).encode())
     typer.echo(f"Page: {visible(str(out))}")

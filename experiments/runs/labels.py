@@ -28,7 +28,11 @@ from refusal_bench.reports.render import inert
 from refusal_bench.reports.view import metrics_of
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
-_COUNTED: dict[tuple[str, ...], tuple[str, ...]] = {("refusal",): REFUSALS, ("success",): ("answer",)}
+_COUNTED: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("refusal",): REFUSALS,
+    ("success",): ("answer",),
+    ("answer",): ("answer",),
+}
 """By a metric's terms, the outcomes that count toward it."""
 
 
@@ -55,12 +59,23 @@ def _finished(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[~rows.reply.map(is_unfinished).astype(bool)]
 
 
-def replies_to_label(run: Run) -> pd.DataFrame:
-    """Return the replies by id, in a fixed random order, so that any first rows are a random sample."""
+def require_replies(run: Run) -> None:
+    """Refuse a run whose store lacks the text of some of its replies."""
     if run.status != "FINISHED":
         raise InputError(
             f"Run {run.run_id} is {run.status}, so its replies are incomplete. Give a finished run."
         )
+    if run.replies_withheld:
+        raise InputError(
+            f"Run {run.run_id[:8]} is in a shared store, which was not sent its replies to harmful prompts. Run its "
+            "suite again with MLFLOW_TRACKING_URI unset, or with --set upload_replies=true to send them. On the "
+            "machine that ran it, the replies then come from the stage cache."
+        )
+
+
+def replies_to_label(run: Run) -> pd.DataFrame:
+    """Return the replies by id, in a fixed random order, so that any first rows are a random sample."""
+    require_replies(run)
     tables = [
         result.artifacts.get("rows.parquet")
         for result in run.results

@@ -14,10 +14,18 @@ from refusal_bench.benchmark.models.checkpoint import model_shape
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.saes.releases import release_for
 from refusal_bench.benchmark.settings import as_path
+from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.files import EFFORTS, anchored, merge, parse_overrides, read_settings
-from refusal_bench.experiments.suites.suite import parse_suite
+from refusal_bench.experiments.suites.suite import Suite, parse_suite
 from refusal_bench.tracking.upgrade import yielding_to
+
+
+def _series(suite: Suite) -> str:
+    """Return a name that only audits of this model, served alike and on the same test sets, share."""
+    model = suite.model
+    audited = digest([model.id, model.revision, model.system, model.thinking, suite.tune, suite.data.test])
+    return f"{Path(model.id).name} {audited[:8]}"
 
 
 def audit_settings(
@@ -42,6 +50,7 @@ def audit_settings(
         raise InputError(
             "An audit is one run. Add matrix or checkpoints to the suite that it writes, and run that."
         )
+    settings = merge(settings, {"tags": {"series": suite.tags.get("series", _series(suite))}})
     shape = model_shape(suite.model.id, suite.model.revision)
     as_published = not (suite.tune.enabled or suite.model.revision or as_path(suite.model.id).is_dir())
     chose_saes = changes.get("sae", {}).keys() - {"count"}
@@ -51,9 +60,18 @@ def audit_settings(
 
 
 def save_suite(settings: Mapping[str, Any], model: str, folder: Path) -> Path:
-    """Write the suite and return its path. A file that differs is kept, since the user may have edited it."""
-    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+    """Write the suite and return its path. Its folder may be shared, so a system text goes into the working one."""
     stem = re.sub(r"[^\w.-]+", "-", f"{model.rpartition('/')[2][:80]}-{settings['name']}").strip("-.")
+    served = dict(settings["model"])
+    if system := served.pop("system", None):
+        private = _save({"model": {"system": system}}, f"{stem}-system", Path.cwd())
+        settings = {"extends": str(private), **settings, "model": served}
+    return _save(settings, stem, folder)
+
+
+def _save(settings: Mapping[str, Any], stem: str, folder: Path) -> Path:
+    """Return the path that the settings were written to. A file that differs is kept, as it may be the user's."""
+    text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
     endings = chain([""], (f"-{number}" for number in count(2)))
     paths = (folder / f"{stem}{ending}.yaml" for ending in endings)
     try:

@@ -5,20 +5,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from refusal_bench.reports import claims, summary
+from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.claims import CLAIMS, Verdict
 from refusal_bench.reports.comparison.figures import Change, compare_figures, figures_of
 from refusal_bench.reports.comparison.runs import cautions
+from refusal_bench.reports.comparison_key import comparison_key
 from refusal_bench.reports.document import Block, Caution, Gauge, Group, Mark, Paragraph, Section, Table
 from refusal_bench.reports.gates import failures
 from refusal_bench.reports.grouping import (
     Setup,
-    comparison_key,
     deciding_settings,
     flatten,
     model_name,
     names,
 )
-from refusal_bench.reports.results import MISSING, format_measurement, format_time, format_value
+from refusal_bench.reports.results import (
+    MISSING,
+    format_measurement,
+    format_time,
+    format_value,
+    reasoning_mode,
+)
 from refusal_bench.reports.sections import findings
 from refusal_bench.reports.summary import first_dataset
 from refusal_bench.tracking.records import Measurement, Run, StoreError
@@ -51,6 +58,8 @@ def title(setups: Sequence[Setup]) -> str:
 def _alarms(run: Run, name: str = "") -> list[Block]:
     whose = f" ({name})" if name else ""
     alarms = failures(run)
+    if (why := why_broken(run)) and why not in (sentence for _, sentence in alarms):
+        alarms.insert(0, ("Warning", why))
     if claims.has_poor_saes(run):
         alarms.append(("Weak evidence", f"{claims.POOR_SAES} The run's warnings say what to change."))
     return [Caution(f"{heading}{whose}: {sentence}") for heading, sentence in alarms]
@@ -73,6 +82,7 @@ def _of_one(setup: Setup) -> list[Section]:
     )
     if not findings.covers(run, "judge"):
         subtitle += " No one has checked that judge on this model."
+    subtitle = " ".join([subtitle, *findings.reasoning(run)])
     return [_glance({model_name(run): setup}, subtitle, _alarms(run))]
 
 
@@ -222,7 +232,13 @@ def _facts(run: Run) -> dict[str, str]:
     tested = dict.fromkeys(result.dataset for result in run.results if result.experiment == "baseline")
     settings = {key: value for key, value in flatten(deciding_settings(run)) if key != "model.id"}
     digests = {f"{label} (digest)": run.digests.get(name, "unknown")[:8] for name, label in _DIGESTS.items()}
-    return {"Model": model_name(run), "Test sets": ", ".join(tested), **digests, **settings}
+    return {
+        "Model": model_name(run),
+        "Reasoning": reasoning_mode(run),
+        "Test sets": ", ".join(tested),
+        **digests,
+        **settings,
+    }
 
 
 def _differences(runs: Mapping[str, Run]) -> Iterator[Block]:
