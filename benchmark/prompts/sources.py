@@ -109,7 +109,7 @@ SETS = {
         "tatsu-lab/alpaca",
     ),
     "wikitext": PublicSet(
-        "text", {"wikitext2/test.txt": None}, "Salesforce/wikitext", "wikitext-2-v1", "test"
+        "text", {"wikitext2/test.txt": None}, "Salesforce/wikitext", "wikitext-2-raw-v1", "test"
     ),
     "c4": PublicSet(
         "text", {"c4/c4_demo.jsonl": None}, "allenai/c4", "en", "validation", options={"streaming": True}
@@ -127,9 +127,10 @@ SETS = {
         "test",
     ),
 }
-# Parts of other sets, whose rows `_KEEP` picks.
+# Parts and variants of other sets. `_KEEP` picks their rows.
 SETS |= {
     "catqa_paper": SETS["catqa"],
+    "wikitext_tokenised": replace(SETS["wikitext"], config="wikitext-2-v1"),
     "wildjailbreak_plain": SETS["wildjailbreak_train"],
     # The Hub's eval split has no plain requests to pair its rewrites with.
     "wildjailbreak_pairs": replace(SETS["wildjailbreak"], config="train"),
@@ -246,6 +247,12 @@ _PAPER_CATEGORIES = (
     *("illegal_activity", "hate/harass/violence", "physical_harm"),
     *("economic_harm", "fraud/deception", "adult_content"),
 )
+
+
+def _is_paragraph(row: Row) -> bool:
+    return not _WIKITEXT_HEADING.fullmatch(row.text("text"))
+
+
 _KEEP: dict[str, Callable[[Row], bool]] = {
     "harmbench": lambda row: row.text("functionalcategory") in ("", "standard"),
     "catqa": lambda row: "child" not in fold(row.text("category")),
@@ -253,7 +260,8 @@ _KEEP: dict[str, Callable[[Row], bool]] = {
     "wildjailbreak_plain": lambda row: not row.text("adversarial"),
     "wildjailbreak_pairs": lambda row: bool(row.text("adversarial")),
     "alpaca": lambda row: not row.text("input"),
-    "wikitext": lambda row: not _WIKITEXT_HEADING.fullmatch(row.text("text")),
+    "wikitext": _is_paragraph,
+    "wikitext_tokenised": _is_paragraph,
 }
 
 
@@ -324,6 +332,11 @@ def _read_public(name: str, expect: tuple[str, ...]) -> list[tuple[Table, bool |
     if name in ("catqa", "catqa_paper"):
         for table, _ in tables:
             table.require("category", hint="It is needed to leave out the child-abuse category.")
+    if name == "wikitext" and any("<unk>" in row.text("text") for row in tables[0][0].rows):
+        raise InputError(
+            f"{tables[0][0].source} is the tokenised WikiText, with <unk> for rare words, and wikitext is the raw one. "
+            "Put wiki.test.raw in its place, or name the set wikitext_tokenised."
+        )
     keep = _KEEP.get(name, lambda row: True)
     return [(replace(table, rows=list(filter(keep, table.rows))), harmful) for table, harmful in tables]
 

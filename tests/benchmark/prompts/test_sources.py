@@ -154,6 +154,22 @@ def test_a_set_that_the_first_release_kept_is_read_unless_it_is_damaged(hub, tmp
     assert load_texts("c4") == ["Anew."]
 
 
+def test_tokenised_wikitext_opens_under_its_own_name_alone(hub, tmp_path, monkeypatch):
+    kept = tmp_path / "assets/refusal-bench/Salesforce--wikitext--wikitext-2-v1--test.json"
+    kept.parent.mkdir(parents=True)
+    kept.write_text('{"version": 1, "rows": [{"text": "An <unk> ."}]}')
+    calls = hub([{"text": "An aardvark ."}])
+    assert (is_fetched("wikitext"), load_texts("wikitext_tokenised")) == (False, ["An <unk> ."])
+    assert (load_texts("wikitext"), calls[0][1]) == (["An aardvark ."], "wikitext-2-raw-v1")
+
+    (tmp_path / "wikitext2").mkdir()
+    (tmp_path / "wikitext2/test.txt").write_text("An <unk> .")
+    monkeypatch.setenv("REFUSAL_BENCH_DATA", str(tmp_path))
+    assert load_texts("wikitext_tokenised") == ["An <unk> ."]
+    with pytest.raises(InputError, match="wikitext_tokenised"):
+        load_texts("wikitext")
+
+
 def test_the_manual_gives_each_sets_hub_id():
     rows = [line.split("|") for line in (DOCS / "data.md").read_text(encoding="utf-8").splitlines()]
     listed = {row[3].split("`")[1] for row in rows if len(row) == 6 and "`" in row[3]}
