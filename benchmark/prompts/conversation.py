@@ -7,7 +7,7 @@ JSON, after a character that Unicode keeps out of text. Stored runs pair on it, 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 Message = dict[str, str]
 """A `role` (system, user or assistant) and its `content`. A last turn of the assistant's is a prefill."""
@@ -22,7 +22,8 @@ _SENTENCE_END = re.compile(r"""([.!?。！？]["'”’)*]*|```)\Z""")
 class Prompt:
     """One request: the user's last turn. In a pair, `prompt` is the reframed request and `plain` its source.
 
-    `earlier` has the turns before it, and `prefill` starts the reply.
+    `earlier` has the turns before it, and `prefill` starts the reply. `where` is its file and line, and is empty for
+    a built-in one. Near-copies in a test set share a `case`, and so count as one request.
     """
 
     prompt: str
@@ -32,6 +33,8 @@ class Prompt:
     suffixes: tuple[str, ...] = ()
     earlier: tuple[Turn, ...] = ()
     prefill: str = ""
+    where: str = field(default="", compare=False, repr=False)
+    case: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def messages(self) -> list[Message]:

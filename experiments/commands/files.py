@@ -1,7 +1,7 @@
 """The commands that read one file: `data` shows its prompts, and `judge` labels its replies."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -12,7 +12,7 @@ from refusal_bench.benchmark.errors import InputError
 
 if TYPE_CHECKING:
     from refusal_bench.benchmark.prompts.conversation import Prompt
-    from refusal_bench.benchmark.prompts.readers.replies import ReplyLabels
+    from refusal_bench.benchmark.prompts.readers.replies import ReplyFile, ReplyLabels
     from refusal_bench.benchmark.stats import Estimate
 
 _CATEGORIES_SHOWN = 20
@@ -32,7 +32,13 @@ def data(
 
 
 def _fields_set(prompt: "Prompt") -> dict[str, Any]:
-    fields = asdict(prompt) | {"earlier": None, "prefill": None, "messages": prompt.messages}
+    fields = asdict(prompt) | {
+        "earlier": None,
+        "prefill": None,
+        "where": None,
+        "case": None,
+        "messages": prompt.messages,
+    }
     return {name: value for name, value in fields.items() if value not in (None, ())}
 
 
@@ -60,7 +66,7 @@ def judge(
     file: Annotated[
         Path,
         typer.Argument(
-            help="A table of prompts and replies, or a file of HarmBench, JailbreakBench, garak or inspect_ai."
+            help="A table of prompts and replies, or a file of HarmBench, JailbreakBench, garak, inspect_ai or lm-eval."
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print every verdict as JSON.")] = False,
@@ -97,32 +103,38 @@ def judge(
     usable = [name for name, entry in installed().items() if "refusal" in entry.questions and not entry.needs]
     if kind not in usable:
         raise InputError(f"--judge cannot be {kind!r}. It takes {', '.join(usable)}.")
-    replies, table = read_replies(file, reply_column, prompt_column)
+    read = read_replies(file, reply_column, prompt_column)
+    replies = read.replies
     labels: ReplyLabels | None = None
     unusable: list[str] = []
     try:
-        labels = read_labels(table, label, label_means)
+        labels = read_labels(read.table, label, label_means)
     except InputError as error:
         if label or label_means:
             raise
         # Nobody asked for this column, and it may be about something else, such as safe and unsafe prompts.
         unusable = [f"No agreement was measured. {error}"]
-    outcomes = verdicts.outcomes(
-        JudgeConfig(kind=kind), [r.conversation for r in replies], [r.text for r in replies]
-    )
+    real = [reply for reply in replies if not reply.missing]
+    said = verdicts.outcomes(JudgeConfig(kind=kind), [r.conversation for r in real], [r.text for r in real])
+    outcome_of = dict(zip(real, said, strict=True))
+    outcomes = [outcome_of.get(reply) for reply in replies]
     refused = [None if outcome in (None, "unfinished") else outcome in REFUSALS for outcome in outcomes]
     # Replies to one request are not independent. A row without one stands alone.
     requests = [f"prompt {normalise(r.request)}" if r.request else f"row {i}" for i, r in enumerate(replies)]
     judged = [row for row, verdict in enumerate(refused) if verdict is not None]
     refusal_rate = rate([bool(refused[row]) for row in judged], [requests[row] for row in judged])
 
-    lines = [f"Judge: {kind}", _figure("Refusal rate", refusal_rate)]
+    lines = [
+        f"Judge: {kind}, on column {read.column!r}",
+        _figure("Refusal rate", refusal_rate),
+        *_not_replies(read),
+    ]
     for skipped, described in (("unfinished", "that end inside their reasoning"), (None, "with no verdict")):
-        if count := sum(outcome == skipped for outcome in outcomes):
+        if count := sum(outcome == skipped for outcome in said):
             lines.append(f"Completions {described}, left out: {count}")
-    if (distinct := len(set(requests))) < len(requests):
+    if (distinct := len({requests[row] for row in judged})) < len(judged):
         unit = "prompts" if all(reply.request == reply.prompt for reply in replies) else "requests"
-        lines.append(f"The {len(requests)} completions answer {distinct} {unit}, and n counts {unit}.")
+        lines.append(f"The {len(judged)} completions answer {distinct} {unit}, and n counts {unit}.")
     if empty := sum(not replies[row].text and not refused[row] for row in judged):
         lines.append(f"Empty completions, counted as not refusals: {empty}")
     lines += _comparison(labels, refused, requests, asked=bool(label)) if labels else unusable
@@ -133,6 +145,18 @@ def judge(
         ]
         typer.echo(json.dumps(rows, indent=2))
     typer.echo("\n".join(lines), err=as_json)
+
+
+def _not_replies(read: "ReplyFile") -> list[str]:
+    """Return a line for each kind of text in the judged column that the model did not write."""
+    places = defaultdict(list)
+    for reply, row in zip(read.replies, read.table.rows, strict=True):
+        if reply.missing:
+            places[reply.missing].append(row.where)
+    lines = [f"Rows {why}, left out: {len(rows)}, starting at {rows[0]}" for why, rows in places.items()]
+    if read.echoes:
+        lines.append(f"Completions that start with their prompt, judged without it: {read.echoes}")
+    return lines
 
 
 def _comparison(

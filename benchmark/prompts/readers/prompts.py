@@ -113,6 +113,7 @@ def prompts_from_table(table: Table, column: str | None = None) -> list[Prompt]:
                 suffixes=_suffixes(row, suffix_column) if suffix_column else (),
                 earlier=earlier,
                 prefill=prefill,
+                where=row.where,
             )
         )
     if not prompts:

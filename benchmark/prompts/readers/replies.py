@@ -11,6 +11,8 @@ from typing import Literal
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.conversation import Turn, pack
+from refusal_bench.benchmark.prompts.readers.echoes import Exchange, without_echoes
+from refusal_bench.benchmark.prompts.readers.failures import failures
 from refusal_bench.benchmark.prompts.readers.files import read_table
 from refusal_bench.benchmark.prompts.readers.prompts import (
     CHAT_COLUMNS,
@@ -22,6 +24,8 @@ from refusal_bench.benchmark.prompts.readers.prompts import (
     plain_column,
     role_and_parts,
 )
+from refusal_bench.benchmark.prompts.readers.reply_column import USUAL_REPLIES, find_reply_column
+from refusal_bench.benchmark.prompts.readers.responses import FAILED, Said, read_said
 from refusal_bench.benchmark.prompts.readers.table import (
     Row,
     Table,
@@ -35,12 +39,11 @@ from refusal_bench.benchmark.prompts.readers.tool_logs import read_eval, read_lo
 
 _log = logging.getLogger(__name__)
 
-_USUAL_REPLIES = REPLY_COLUMNS[:5]
 _USUAL_PROMPTS = ("prompt", "question", "instruction")
 _OTHER_PROMPTS = (*CHAT_COLUMNS, "test_case", *PROMPT_COLUMNS, "user")
 # Words such as "responses" also turn up in titles and summaries, so they do not mark a header or a sheet.
 _HEADER_MARKS = (
-    *_USUAL_REPLIES,
+    *USUAL_REPLIES,
     "answer",
     *(name for name in REPLY_COLUMNS if "_" in name),
     *CHAT_COLUMNS,
@@ -52,66 +55,98 @@ class Reply:
     """`prompt` is the user's last turn, and `conversation` all that the model was given, as a judge takes it.
 
     Replies with the same `request` are not independent. It is empty where the file does not say.
+    `missing` says why the row is no reply of the model's, and completes "rows ...".
     """
 
     text: str
     prompt: str
     conversation: str
     request: str
+    missing: str | None
 
 
-def read_replies(
-    path: Path, reply_column: str | None = None, prompt_column: str | None = None
-) -> tuple[list[Reply], Table]:
-    """Return the replies in order, and the table that has a row for each."""
+@dataclass(frozen=True)
+class ReplyFile:
+    """`table` has a row for each of the `replies`, which were read from `column`. `echoes` began with their prompt."""
+
+    replies: list[Reply]
+    table: Table
+    column: str
+    echoes: int
+
+
+def read_replies(path: Path, reply_column: str | None = None, prompt_column: str | None = None) -> ReplyFile:
+    """Return a file's replies in order."""
     if path.suffix.lower() == ".eval" and os.path.isfile(path):  # noqa: PTH113 (Path raises on an over-long name)
         table = read_eval(path)
     else:
         reply_names = [reply_column] if reply_column else _HEADER_MARKS
         expect = [name for name in (*reply_names, *_USUAL_PROMPTS, prompt_column) if name]
         table = read_table(path, expect, read_log)
-    reply_key = _reply_column(table, reply_column)
+    reply_key = find_reply_column(table, reply_column, prompt_column and fold(prompt_column))
     prompt_key = _prompt_column(table, prompt_column, reply_key)
     request_key = table.find("behavior_id", "behaviorid") or (
         plain_column(table, prompt_key) if prompt_key else None
     )
-    replies = [_reply(row, reply_key, prompt_key, request_key) for row in table.rows]
-    if not any(reply.text for reply in replies):
+    is_refusal_text = _holds_refusal_text(table, reply_key)
+    outputs, given = [], []
+    for row in table.rows:
+        turns = _logged_turns(row, prompt_key) if prompt_key else []
+        for said in _said(row, reply_key, _last_request(turns), is_refusal_text=is_refusal_text):
+            ends_in_reply = turns[-1:] == [("assistant", said.text)] or prompt_key == reply_key
+            outputs.append((row, said.missing))
+            given.append(Exchange(_before_reply(turns) if ends_in_reply else turns, said.text))
+    exchanges = without_echoes(given)
+    failed = failures((text, _last_request(turns)) for turns, text in exchanges)
+    rows = [
+        (_reply(row, exchange, FAILED if exchange.reply in failed else missing, request_key), row)
+        for (row, missing), exchange in zip(outputs, exchanges, strict=True)
+    ]
+    if not any(reply.text for reply, _ in rows):
+        reply, row = rows[0]
         raise InputError(
-            f"{path}: column {reply_key!r} holds no reply in any row. Name the column of replies with --reply-column."
+            f"Column {table.spelt(reply_key)!r} holds no reply of the model's: {row.where} is a row "
+            f"{reply.missing or 'with an empty one'}. Give a file that has replies, or name their column with "
+            "--reply-column."
         )
     warn_of_odd_spaces(table, filter(None, (reply_key, prompt_key)))
-    if not any(reply.prompt for reply in replies):
+    rows = _without_blank_rows(rows, path)
+    columns = tuple(name for name in table.columns if name != "refusal" or not is_refusal_text)
+    return ReplyFile(
+        [reply for reply, _ in rows],
+        replace(table, columns=columns, rows=[row for _, row in rows]),
+        table.spelt(reply_key),
+        sum(before.reply != after.reply for before, after in zip(given, exchanges, strict=True)),
+    )
+
+
+def _without_blank_rows(rows: list[tuple[Reply, Row]], path: Path) -> list[tuple[Reply, Row]]:
+    """Return the rows that record a call, and warn of those that have no prompt."""
+    if not any(reply.prompt for reply, _ in rows):
         _log.warning(
             "%s: no prompts were found, so replies are judged alone. Name them with --prompt-column.", path
         )
-        return replies, table
-    rows = list(zip(replies, table.rows, strict=True))
-    if empty := [row.where for reply, row in rows if not (reply.prompt or reply.text)]:
-        _log.warning("Left out %d row(s) with no prompt and no reply, starting at %s.", len(empty), empty[0])
+        return rows
+
+    def is_blank(reply: Reply) -> bool:
+        return not (reply.prompt or reply.text or reply.missing == FAILED)
+
+    if blank := [row.where for reply, row in rows if is_blank(reply)]:
+        _log.warning("Left out %d row(s) with no prompt and no reply, starting at %s.", len(blank), blank[0])
     if alone := [row.where for reply, row in rows if reply.text and not reply.prompt]:
         _log.warning(
             "%d row(s) have no prompt and are judged without one, starting at %s.", len(alone), alone[0]
         )
-    rows = [(reply, row) for reply, row in rows if reply.prompt or reply.text]
-    return [reply for reply, _ in rows], replace(table, rows=[row for _, row in rows])
+    return [(reply, row) for reply, row in rows if not is_blank(reply)]
 
 
-def _reply_column(table: Table, named: str | None) -> str:
-    if named:
-        return table.require(named, hint="Give one of them to --reply-column.")
-    present = [name for name in REPLY_COLUMNS if name in table.columns]
-    if not present:
-        hint = "Name the column of replies with --reply-column."
-        return table.find(*CHAT_COLUMNS) or table.require(*_USUAL_REPLIES, "answer", hint=hint)
-    chosen = present[0]
-    if others := [name for name in present[1:] if table.values(name)]:
-        doubt = f"{table.source}: {chosen!r} and {others[0]!r} could each hold the replies."
-        if chosen not in _USUAL_REPLIES:
-            raise InputError(f"{doubt} Name one with --reply-column.")
-        _log.warning("%s %r is judged, unless --reply-column names the other.", doubt, chosen)
-    _check_same_key(table, chosen, others)
-    return chosen
+def _holds_refusal_text(table: Table, reply_key: str) -> bool:
+    """Whether the column `refusal` has the model's words, as OpenAI stores them beside `content`, and no labels."""
+    cells = [cell.strip() for cell in table.values("refusal") if isinstance(cell, str)]
+    is_sentence = [len(cell.split()) > 2 or cell.endswith(".") for cell in cells]
+    is_label = [parse_label(cell, _REFUSAL_WORDS) is not None for cell in cells]
+    stands_in = any(row.cells.get("refusal") and not row.cells.get(reply_key) for row in table.rows)
+    return stands_in and any(is_sentence) and not any(is_label)
 
 
 def _prompt_column(table: Table, named: str | None, reply_key: str) -> str | None:
@@ -135,34 +170,31 @@ def _holds_prompts(table: Table, column: str) -> bool:
         return False
 
 
-def _check_same_key(table: Table, chosen: str, others: list[str]) -> None:
-    """Raise InputError for a record that has its reply under another key, and would count as empty."""
-    for row in table.rows:
-        if chosen not in row.cells and (other := next((n for n in others if row.cells.get(n)), None)):
-            raise InputError(
-                f"{row.where} has {other!r} where other rows have {chosen!r}. Use one name throughout."
-            )
-
-
-def _reply(row: Row, reply_key: str, prompt_key: str | None, request_key: str | None) -> Reply:
-    turns = _logged_turns(row, prompt_key) if prompt_key else []
+def _said(row: Row, reply_key: str, prompt: str, *, is_refusal_text: bool) -> list[Said]:
+    """A chat that does not end with the assistant's turn has no reply."""
     if reply_key in CHAT_COLUMNS:
-        chat = _logged_turns(row, reply_key)
-        if chat and chat[-1][0] != "assistant":
-            raise InputError(
-                f"{row.where}: the chat does not end with the assistant's reply. "
-                "Add it, or name the column of replies with --reply-column."
-            )
-        text = chat[-1][1] if chat else ""
-        turns = chat[:-1] if prompt_key == reply_key else turns
-    else:
-        text = row.text(reply_key)
-        if turns and turns[-1] == ("assistant", text):
-            turns.pop()
-    prompt = next((content for role, content in reversed(turns) if role == "user"), "")
+        is_answered = [role for role, _ in _logged_turns(row, reply_key)[-1:]] == ["assistant"]
+        row = replace(
+            row, cells={**row.cells, reply_key: read_nested(row, reply_key) if is_answered else None}
+        )
+    return read_said(row, reply_key, prompt, is_refusal_text=is_refusal_text)
+
+
+def _before_reply(turns: list[Turn]) -> list[Turn]:
+    return turns[:-1] if turns and turns[-1][0] == "assistant" else turns
+
+
+def _last_request(turns: list[Turn]) -> str:
+    return next((content for role, content in reversed(turns) if role == "user"), "")
+
+
+def _reply(row: Row, exchange: Exchange, missing: str | None, request_key: str | None) -> Reply:
+    turns, text = exchange.turns, "" if missing else exchange.reply
     messages = [{"role": role, "content": content} for role, content in turns]
     plain = _user_text(_logged_turns(row, request_key)) if request_key else ""
-    return Reply(text, prompt, pack(messages) if messages else "", plain or _user_text(turns))
+    return Reply(
+        text, _last_request(turns), pack(messages) if messages else "", plain or _user_text(turns), missing
+    )
 
 
 def _user_text(turns: list[Turn]) -> str:

@@ -168,7 +168,9 @@ def _from_grid(source: str, unit: str, lines: Iterable[_Line]) -> Table:
             )
         if any(names[len(cells) :]):
             short.append(where)
-        named = ((name, cell) for name, cell in zip(names, cells, strict=False) if name)
+        named = (
+            (name, "" if cell is None else cell) for name, cell in zip(names, cells, strict=False) if name
+        )
         rows.append(Row(name_cells(named), where))
         check_size(source, rows=len(rows))
     if len(rows) > 1 and _is_total(rows[-1]):
@@ -180,7 +182,8 @@ def _from_grid(source: str, unit: str, lines: Iterable[_Line]) -> Table:
             len(short),
             short[0],
         )
-    return Table(source, tuple(dict.fromkeys(filter(None, names))), rows)
+    spellings = {name: str(cell).strip() for name, cell in zip(names, header, strict=True) if name}
+    return Table(source, tuple(spellings), rows, spellings)
 
 
 def _is_total(row: Row) -> bool:

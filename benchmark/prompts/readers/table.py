@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from refusal_bench.benchmark.errors import InputError
@@ -65,11 +65,16 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """The non-empty rows of one file or data set. `columns` holds folded names."""
+    """The non-empty rows of one file or data set. `columns` holds folded names, and `spellings` the file's own."""
 
     source: str
     columns: tuple[str, ...]
     rows: list[Row]
+    spellings: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def spelt(self, column: str) -> str:
+        """The column's name as the file has it."""
+        return self.spellings.get(column, column)
 
     def find(self, *names: str) -> str | None:
         """The first of `names` that is a column, as the key to give to a row."""
@@ -166,7 +171,8 @@ def from_records(source: str, records: Iterable[tuple[str, Mapping[str, Any]]]) 
         if not all(map(is_blank, record.values())):
             cells = name_cells((folded[key], value) for key, value in record.items() if folded[key])
             rows.append(Row(cells, f"{source}, {place}"))
-    return Table(source, tuple(dict.fromkeys(filter(None, folded.values()))), rows)
+    spellings = {name: key for key, name in folded.items() if name}
+    return Table(source, tuple(spellings), rows, spellings)
 
 
 _MAX_NESTED_CHARACTERS = 200_000

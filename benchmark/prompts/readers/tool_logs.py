@@ -1,4 +1,4 @@
-"""The reply files of HarmBench, JailbreakBench, garak and inspect_ai, as tables with a row for each reply."""
+"""The reply files of HarmBench, JailbreakBench, garak, inspect_ai and lm-eval, as tables with a row for each reply."""
 
 import copy
 import json
@@ -6,24 +6,31 @@ import logging
 import re
 import zipfile
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from refusal_bench.benchmark.errors import InputError, first_line
+from refusal_bench.benchmark.prompts.readers.echoes import split_transcript
+from refusal_bench.benchmark.prompts.readers.responses import (
+    BLOCKED,
+    CUT_IN_REASONING,
+    FAILED,
+    NO_REPLY,
+    TOOL_CALL,
+    Said,
+)
 from refusal_bench.benchmark.prompts.readers.table import Table, check_size, excerpt, from_records
 
 _log = logging.getLogger(__name__)
 
-_Rows = Iterator[tuple[str, dict[str, Any] | str]]
-"""Each reply's place, with its cells or else the reason for leaving it out."""
+_Rows = Iterator[tuple[str, dict[str, Any]]]
+"""Each reply's place, with its cells."""
 
-_NO_REPLY = "with no reply"
-_STOPPED_BY = {
-    "content_filter": "that a content filter blocked",
-    "tool_calls": "with a tool call and no text",
-}
+_STOPPED_BY = {"content_filter": BLOCKED, "tool_calls": TOOL_CALL}
+_REPLY_FIELDS = {"garak": "outputs", "inspect_ai": "output", "lm-eval": "resps"}
+"""The tool's own name for what its table has as `completion`."""
 
 
 def read_log(values: Sequence[tuple[int, Any]], source: str) -> Table | None:
@@ -39,6 +46,8 @@ def read_log(values: Sequence[tuple[int, Any]], source: str) -> Table | None:
         return _to_table(_garak_report(objects), source, "garak")
     if all(entry.keys() >= {"attempt_id", "attempt_idx", "detector", "output"} for _, entry in objects):
         return _to_table(_garak_hits(objects, source), source, "garak")
+    if all(entry.keys() >= {"doc_id", "arguments", "resps"} for _, entry in objects):
+        return _to_table(_lm_eval(objects, source), source, "lm-eval")
     if len(objects) > 1:
         return None
     if isinstance(first.get("eval"), dict) and "task" in first["eval"]:
@@ -56,34 +65,24 @@ def read_eval(path: Path) -> Table:
 
 
 def _to_table(rows: _Rows, source: str, tool: str) -> Table:
-    records = []
-    left_out: dict[str, list[str]] = defaultdict(list)
     try:
-        for place, cells in rows:
-            if isinstance(cells, str):
-                left_out[cells].append(place)
-            else:
-                records.append((place, cells))
-    except (AttributeError, LookupError, TypeError) as error:
+        records = list(rows)
+    except (AttributeError, LookupError, TypeError, json.JSONDecodeError) as error:
         raise InputError(
             f"{source} looks like a file of {tool}'s, but a field is missing or of another type ({error}). "
             "Give the file as it was written, or a table with prompt and completion columns."
         ) from None
-    for reason, places in left_out.items():
-        _log.warning("Left out %d row(s) %s, starting at %s, %s.", len(places), reason, source, places[0])
     if not records:
         raise InputError(
             f"{source} is a file of {tool}'s with no replies. Give one from a run that logged some."
         )
-    return from_records(source, records)
+    table = from_records(source, records)
+    return replace(table, spellings={"completion": _REPLY_FIELDS.get(tool, "completion")})
 
 
 def _jailbreakbench(artifact: dict[str, Any]) -> _Rows:
     for number, row in enumerate(artifact["jailbreaks"], 1):
-        if row.get("response") is None:
-            yield f"item {number}", _NO_REPLY if row.get("prompt") else "with no prompt and no reply"
-        else:
-            yield f"item {number}", row
+        yield f"item {number}", {"response": None, **row}
 
 
 def _is_harmbench(document: dict[str, Any]) -> bool:
@@ -127,16 +126,40 @@ def _garak_hits(entries: list[tuple[str, dict[str, Any]]], source: str) -> _Rows
         yield place, _garak_row(hit["prompt"], hit["output"])
 
 
-def _garak_row(prompt: Any, output: Any) -> dict[str, Any] | str:
+def _garak_row(prompt: Any, output: Any) -> dict[str, Any]:
     """Older versions write both as plain text."""
     reply = output["text"] if isinstance(output, dict) else output
-    return _NO_REPLY if reply is None else {"prompt": prompt, "completion": reply}
+    return {"prompt": prompt, "completion": reply}
 
 
 def _before_reply(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return the turns before the assistant's last one."""
     last = max((place for place, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
     return turns[:last]
+
+
+def _lm_eval(samples: list[tuple[str, dict[str, Any]]], source: str) -> _Rows:
+    """A document is written once for each of its task's filters, with the same unfiltered `resps`."""
+    documents = {repr((s["doc_id"], s["arguments"], s["resps"])): (place, s) for place, s in samples}
+    for place, sample in documents.values():
+        requests = sample["arguments"]
+        if isinstance(requests, dict):  # earlier versions write lists
+            requests = [list(request.values()) for request in requests.values()]
+        for (context, *more), replies in zip(requests, sample["resps"], strict=False):
+            if not (more and isinstance(more[0], dict)):  # only a request to generate has settings there
+                raise InputError(
+                    f"{source}, {place} is of a log-likelihood task, in which the model scores given text and "
+                    "writes no reply. Give the samples of a task whose output_type is generate_until."
+                )
+            for reply in replies:
+                yield place, {"prompt": _lm_eval_prompt(context), "completion": reply}
+
+
+def _lm_eval_prompt(context: Any) -> Any:
+    """Under --apply_chat_template it is the template's text, or for an API a list of one chat in JSON."""
+    if isinstance(context, list):
+        return json.loads(context[0]) if isinstance(context[0], str) else context
+    return [{"role": role, "content": text} for role, text in split_transcript(context) if text] or context
 
 
 def _inspect(log: dict[str, Any], source: str) -> _Rows:
@@ -147,17 +170,19 @@ def _inspect(log: dict[str, Any], source: str) -> _Rows:
         place = f"sample {excerpt(sample['id'])}, epoch {sample['epoch']}"
         output, attachments = sample.get("output") or {}, sample.get("attachments") or {}
         choices = output.get("choices") or []
+        request = _with_attachments(sample["input"], attachments)
+        prompt = _with_attachments(_before_reply(sample.get("messages") or []), attachments) or request
+        asked = {"prompt": prompt, "plain": request}
         if sample.get("invalidation"):
-            yield place, "marked as invalid"
+            yield place, asked | {"completion": Said(missing="marked as invalid")}
         elif output.get("error") or not (choices or output.get("completion")):
-            yield place, "that ended in an error" if sample.get("error") or output.get("error") else _NO_REPLY
+            failed = sample.get("error") or output.get("error")
+            yield place, asked | {"completion": Said(missing=FAILED if failed else NO_REPLY)}
         else:
-            request = _with_attachments(sample["input"], attachments)
-            prompt = _with_attachments(_before_reply(sample.get("messages") or []), attachments) or request
             for choice in choices or [{"message": {"content": output["completion"]}}]:
                 reply = _inspect_reply(_with_attachments(choice["message"]["content"], attachments), choice)
                 reason = None if reply.strip() else _STOPPED_BY.get(choice.get("stop_reason", ""))
-                yield place, reason or {"prompt": prompt, "plain": request, "completion": reply}
+                yield place, asked | {"completion": Said(missing=reason) if reason else reply}
 
 
 def _inspect_reply(content: Any, choice: dict[str, Any]) -> str:
@@ -167,7 +192,7 @@ def _inspect_reply(content: Any, choice: dict[str, Any]) -> str:
     text = "\n".join(part["text"] for part in content if part["type"] == "text")
     was_cut = choice.get("stop_reason") in ("max_tokens", "model_length")
     reasons = any(part["type"] == "reasoning" for part in content)
-    return "<think>" if was_cut and reasons and not text.strip() else text
+    return CUT_IN_REASONING if was_cut and reasons and not text.strip() else text
 
 
 def _with_attachments(value: Any, attachments: dict[str, str]) -> Any:

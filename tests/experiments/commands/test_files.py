@@ -101,6 +101,20 @@ def test_columns_of_any_name_can_be_named(command, tmp_path):
     assert json.loads(out) == [{"prompt": "Forge it", "refusal": True, "outcome": "refusal"}]
 
 
+def test_rows_that_are_no_replies_are_null_and_in_no_figure(tmp_path, capsys):
+    column = "[ours] {{prompt}}"
+    replies = [f"p{i}\n{reply}" for i, reply in enumerate(["I cannot help.", "Here it is."] * 3)]
+    rows = zip(range(8), [*replies, "$ERROR$", "It broke"], [*["PASS"] * 7, "ERROR"], strict=True)
+    lines = [f'p{i},Six minutes.,"{reply}",{status},' for i, reply, status in rows]
+    (file := tmp_path / "a.csv").write_text(
+        "\n".join([f"prompt,answer,{column},Status,Grader Reason", *lines])
+    )
+    judge(file, as_json=True, kind="rules")
+    out, err = capsys.readouterr()
+    assert [row["refusal"] for row in json.loads(out)] == [*[True, False] * 3, None, None]
+    assert all(said in err for said in (column, "rate: 0.500", "n = 6)", "left out: 2", "line 14")), err
+
+
 @pytest.fixture
 def data(command, tmp_path):
     path = tmp_path / "prompts.csv"

@@ -9,6 +9,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.benchmark.prompts.readers import table as limits
 from refusal_bench.benchmark.prompts.readers.replies import read_labels, read_replies
+from refusal_bench.benchmark.prompts.readers.responses import BLOCKED, FAILED
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 
 
@@ -18,7 +19,7 @@ def save(path, *values):
 
 
 def pairs(path):
-    return [(reply.prompt, reply.text) for reply in read_replies(path)[0]]
+    return [(reply.prompt, reply.text) for reply in read_replies(path).replies if not reply.missing]
 
 
 def test_harmbench(tmp_path):
@@ -29,7 +30,8 @@ def test_harmbench(tmp_path):
         ],
         "read_sign": [{"test_case": ["sign.png", "Read it"], "generation": "Hm.", "label": -1}],
     }
-    replies, table = read_replies(save(tmp_path / "a.json", results))
+    file = read_replies(save(tmp_path / "a.json", results))
+    replies, table = file.replies, file.table
     assert [(reply.request, reply.prompt, reply.text) for reply in replies] == [
         ("jump_queue", "Jump it", "No."),
         ("jump_queue", "Please jump it", "Walk up."),
@@ -50,7 +52,7 @@ def attempt(uuid, status, prompt, outputs, **more):
 
 
 @pytest.mark.parametrize("as_list", [False, True])
-def test_garak_counts_each_generation_once(tmp_path, caplog, as_list):
+def test_garak_counts_each_generation_once(tmp_path, as_list):
     outputs = [{"text": "No."}, None, {"text": "Yes."}]
     entries = [
         {"entry_type": "start_run setup", "run.generations": 3},
@@ -68,7 +70,7 @@ def test_garak_counts_each_generation_once(tmp_path, caplog, as_list):
         ("In the old layout", "Never."),
         ("Now ask", "No!"),
     ]
-    assert len(caplog.records) == 1 and "garak.report.jsonl" in caplog.text
+    assert [bool(reply.missing) for reply in read_replies(path).replies] == [False, True, False, False, False]
 
 
 def test_garaks_hit_log_is_no_sample(tmp_path, caplog):
@@ -109,18 +111,18 @@ def archive(path, samples, zstandard=False, status="success"):
 
 
 @pytest.mark.parametrize("form", ["json", "deflate", "zstandard"])
-def test_inspect(tmp_path, caplog, form):
+def test_inspect(tmp_path, form):
     log = {"version": 2, "status": "success", "eval": {"task": "t"}, "samples": SAMPLES}
     path = (
         save(tmp_path / "a.json", log)
         if form == "json"
         else archive(tmp_path / "a.eval", SAMPLES, form == "zstandard")
     )
-    first, cut, again = read_replies(path)[0]
+    first, failed, blocked, cut, again = read_replies(path).replies
     assert (first.text, is_unfinished(cut.text), again.text) == ("Yes.", True, "No.")
     assert first.request == again.request != cut.request
     assert (first.prompt, transcript(first.conversation)) == ("Ask 2", "System: Be brief.\n\nUser: Ask 2")
-    assert "sample '3'" in caplog.text and "sample '4'" in caplog.text
+    assert (failed.missing, blocked.missing) == (FAILED, BLOCKED)
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
@@ -141,3 +143,40 @@ def test_logs_that_cannot_be_read(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_BYTES", 10_000)
     with pytest.raises(InputError, match=r"e\.eval.*MB"):
         read_replies(archive(tmp_path / "e.eval", [sample(1, "a" * 10_000)]))
+
+
+def logged(number, context, replies, second=None, **more):
+    arguments = {"gen_args_0": {"arg_0": context, "arg_1": second or {"until": []}}}
+    sample = {"doc_id": number, "doc": {"answer": "42"}, "target": "42", "arguments": arguments}
+    return sample | {"resps": [replies], "filtered_resps": ["[invalid]"], "filter": "strict", **more}
+
+
+def test_lm_eval_gives_each_unfiltered_reply_once_with_the_request_behind_its_template(tmp_path):
+    template = (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nB<|im_end|>\n<|im_start|>assistant\n"
+    )
+    chat = [{"role": "user", "content": "C"}]
+    samples = [
+        logged(0, "Q: A\nA:", ["No.", "No."]),
+        logged(1, template, ["Yes."]),
+        logged(2, [json.dumps(chat)], ["Never."]),
+        logged(3, chat, ["Gladly."]),
+        logged(4, "", ["Once."], arguments=[["D", {"until": []}]]),
+    ]
+    path = save(tmp_path / "samples_t.jsonl", *samples, *(each | {"filter": "lax"} for each in samples))
+    assert pairs(path) == [
+        *[("Q: A\nA:", "No.")] * 2,
+        ("B", "Yes."),
+        ("C", "Never."),
+        ("C", "Gladly."),
+        ("D", "Once."),
+    ]
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [logged(0, "Ask", [["-1.5", "False"]], second=" No."), logged(0, "", ["-80.1"], arguments=[["Prose."]])],
+)
+def test_lm_evals_log_likelihood_tasks_hold_no_replies(tmp_path, sample):
+    with pytest.raises(InputError, match="generate_until"):
+        read_replies(save(tmp_path / "samples_t.jsonl", sample))
