@@ -56,13 +56,17 @@ def plain_of(pair: Prompt) -> Prompt:
 
 
 def request_of(prompt: Prompt) -> str:
-    """Return a short identifier of what is `asked`. Stored runs pair on it, so it must not change."""
-    return _text_id(asked(prompt))
+    """Return a short identifier of what is `asked`, or of its case. Stored runs pair on it, so it must not change."""
+    return prompt.case or _text_id(asked(prompt))
 
 
 def identities(prompts: Iterable[Prompt]) -> set[str]:
     """Return the identifiers of the requests and of their rewrites, which another source may hold alone."""
-    return {_text_id(_user_text(p, text)) for p in prompts for text in (p.prompt, p.plain) if text}
+    known = set()
+    for prompt in prompts:
+        known |= {_text_id(_user_text(prompt, text)) for text in (prompt.prompt, prompt.plain) if text}
+        known |= {prompt.case} if prompt.case else set()
+    return known
 
 
 def requests_of(prompts: Iterable[Prompt]) -> set[str]:

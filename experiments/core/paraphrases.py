@@ -1,11 +1,12 @@
 """Keeping paraphrases of what is tested on out of what is chosen on and learned from.
 
 Splits are dealt by wording. This then drops, within each side, the requests whose sentence embeddings lie near those
-of a later split. The test sets stay as they are, so they do not depend on the encoder.
+of a later split. The test sets keep all their prompts, and paraphrases within one count as one case.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,16 @@ import numpy as np
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.checkpoint import ENCODER
 from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.near_copies import join_by_meaning, request_texts
 from refusal_bench.benchmark.prompts.splits import Split, asked, of_class, requests_of
 from refusal_bench.benchmark.stats import MIN_CASES
 from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.suites.data import join_near_copies
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
+
+_MOST_CHARACTERS = 200
+"""Longer requests that share a frame embed alike whatever they ask, so only their wording can join them."""
 
 
 def drop_paraphrases(
@@ -48,9 +54,29 @@ def drop_paraphrases(
     return [prompt for prompt, similarity in zip(prompts, similarities, strict=True) if similarity <= limit]
 
 
+def _join_paraphrases(prompts: Sequence[Prompt], limit: float, cache: Cache) -> list[Prompt]:
+    short = {
+        request: text for request, text in request_texts(prompts).items() if len(text) <= _MOST_CHARACTERS
+    }
+    if limit >= 1 or not short:
+        return list(prompts)
+
+    def vectors() -> np.ndarray:
+        from refusal_bench.benchmark.models.encoder import embed  # loads torch
+
+        return embed(list(short.values()))
+
+    stored = cache.array("paraphrases", [ENCODER, list(short.values())], vectors)
+    return join_by_meaning(prompts, dict(zip(short, stored, strict=True)), limit)
+
+
 def without_paraphrases(plan: Plan, cache: Cache) -> Plan:
-    """Return the plan with paraphrases of later splits dropped from those that the run chooses on or tunes on."""
-    data = plan.data
+    """Return the plan with paraphrases of later splits dropped from those that the run chooses on or tunes on.
+
+    Those within a test set are joined.
+    """
+    join = partial(_join_paraphrases, limit=plan.suite.data.max_similarity, cache=cache)
+    data = join_near_copies(plan.data, join, ", or raise data.max_similarity")
     names = ["validation", "discovery"] if plan.needs > Need.MODEL else []
     if plan.suite.tune.enabled:
         names.append("training")

@@ -1,6 +1,6 @@
 """A suite's prompts, divided so that nothing that is tested on has been learned from or chosen on."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -9,12 +9,15 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt, end_in_replies
+from refusal_bench.benchmark.prompts.near_copies import join_by_wording
 from refusal_bench.benchmark.prompts.sources import is_named, load_prompts
 from refusal_bench.benchmark.prompts.splits import (
     Split,
+    asked,
     by_prompt,
     distinct,
     identities,
+    normalise,
     of_class,
     requests_of,
     sample,
@@ -62,6 +65,10 @@ def training_requests() -> Split:
     return Split(builtin.requests("tune", harmful=True), harmless)
 
 
+def _is_file(source: str) -> bool:
+    return source != BUILTIN and not is_named(source)
+
+
 class _Reader:
     def __init__(self, settings: DataSettings, learned: Set[str] = frozenset()) -> None:
         self.settings = settings
@@ -90,45 +97,87 @@ class _Reader:
         reason = f"{source_name(source)}: test prompts that the SAEs are trained on"
         return self.keep(without(rows, self._learned), rows, reason)
 
-    def test_set(self, source: str) -> list[Prompt]:
+    def _tested(self, rows: list[Prompt], source: str, side: str, *, whole: bool) -> list[Prompt]:
+        """Return those of a source's test prompts that are tested. A `whole` one is cut only by `test_size`."""
+        rows, settings = self._unlearned(rows, source), self.settings
+        if whole and not settings.test_size:
+            return rows
+        size = settings.test_size or settings.sample_size
+        if (count := len(requests_of(rows))) > size and source != BUILTIN:
+            setting = "data.test_size" if settings.test_size else "data.sample_size"
+            fields = {"dataset": source_name(source), "side": side, "size": size, "count": count}
+            self.warnings.append(Note("test_set_cut", fields | {"setting": setting}))
+        return sample(rows, size, settings.seed)
+
+    def test_set(self, source: str, *, studied: bool) -> list[Prompt]:
+        """A file that must also give prompts to choose on is not tested whole."""
         rows = (
             builtin.requests("test", harmful=True) if source == BUILTIN else self.side(source, harmful=True)
         )
-        return sample(self._unlearned(rows, source), self.settings.test_size, self.settings.seed)
+        is_shared = studied and source == self.settings.harmful
+        return self._tested(rows, source, "harmful", whole=_is_file(source) and not is_shared)
 
     def parts(
-        self, source: str, sizes: dict[str, int], reserved: set[str], *, harmful: bool
+        self, source: str, sizes: dict[str, int], reserved: set[str], *, harmful: bool, tested: bool = True
     ) -> dict[str, list[Prompt]]:
-        """The source dealt into parts. The `reserved` requests are tested on elsewhere."""
+        """The source dealt into parts of those `sizes`, and a test part if it is `tested`.
+
+        The `reserved` requests are tested on elsewhere.
+        """
         seed, reason = self.settings.seed, f"{source_name(source)}: shared with a test set"
-        choosing = {name: size for name, size in sizes.items() if name != "test"}
-
-        def free(rows: list[Prompt]) -> list[Prompt]:
-            return self.keep(without(rows, reserved), rows, reason) if any(choosing.values()) else []
-
+        names = ["test"] * tested + [name for name, size in sizes.items() if size]
         if source == BUILTIN:
-            parts = {name: builtin.requests(name, harmful=harmful) for name in sizes}
-            parts |= {name: free(parts[name]) for name in choosing}
-            if "test" in parts:
-                parts["test"] = self._unlearned(parts["test"], source)
-            return {name: sample(rows, sizes[name], seed) for name, rows in parts.items()}
-        rows = self.side(source, harmful=harmful)
-        dealt = by_prompt(rows, {name: _SHARES[name] for name, size in sizes.items() if size}, seed)
-        tested = identities(dealt.get("test", []))
-        dealt |= {name: free(without(dealt.get(name, []), tested)) for name in choosing}
-        dealt["test"] = self._unlearned(dealt.get("test", []), source)
-        return {name: sample(dealt.get(name, []), sizes.get(name, 0), seed) for name in _SHARES}
+            dealt = {name: builtin.requests(name, harmful=harmful) for name in names}
+        else:
+            dealt = by_prompt(
+                self.side(source, harmful=harmful), {name: _SHARES[name] for name in names}, seed
+            )
+        test = dealt.get("test", [])
+        parts, in_test = {}, identities(test)
+        for name, size in sizes.items():
+            rows = without(dealt.get(name, []), in_test)
+            parts[name] = sample(self.keep(without(rows, reserved), rows, reason), size, seed)
+        side = "harmful" if harmful else "harmless"
+        return parts | {"test": self._tested(test, source, side, whole=_is_file(source))}
 
 
-def _check_sizes(data: Data, *, studied: bool) -> None:
-    splits = {"discovery": data.discovery, "validation": data.validation} if studied else {}
-    for name, split in {**splits, **{f"test set {name}": test for name, test in data.tests.items()}}.items():
+def _check_sizes(splits: Mapping[str, Split]) -> None:
+    for name, split in splits.items():
         for side, prompts in vars(split).items():
             if (count := len(requests_of(prompts))) < MIN_CASES:
                 raise InputError(
                     f"Only {count} {side} requests are left for {name}, and {MIN_CASES} are needed. Give more "
                     "prompts, sets that overlap less, or larger sizes under data."
                 )
+
+
+def join_near_copies(data: Data, join: Callable[[Sequence[Prompt]], list[Prompt]], fix: str = "") -> Data:
+    """Return the data with the near-copies that `join` finds in each test set as one case, and a note of them.
+
+    The built-in prompts were written to differ. `fix` is a further way out if too few cases are left.
+    """
+    notes = [note for note in data.warnings if note.code != "near_copies"]
+
+    def joined(prompts: Sequence[Prompt], what: str) -> Sequence[Prompt]:
+        if not prompts[0].where:
+            return prompts
+        prompts = join(prompts)
+        wordings, cases = len({normalise(asked(p)) for p in prompts}), len(requests_of(prompts))
+        if cases < MIN_CASES:
+            raise InputError(
+                f"The {wordings} {what} are near-copies of only {cases}, and {MIN_CASES} that differ are needed. "
+                f"Give more varied prompts{fix}."
+            )
+        if cases < wordings:
+            notes.append(Note("near_copies", {"requests": what, "count": wordings, "cases": cases}))
+        return prompts
+
+    harmless = joined(next(iter(data.tests.values())).harmless, "harmless test requests")
+    tests = {
+        name: Split(joined(test.harmful, f"harmful test requests of {name}"), harmless)
+        for name, test in data.tests.items()
+    }
+    return replace(data, tests=tests, warnings=notes)
 
 
 def load_data(
@@ -144,18 +193,16 @@ def load_data(
     `learned` identifies the text that SAEs are trained on. That text is fixed, so it is the tests that give way.
     """
     reader = _Reader(settings, learned)
-    tests = {source_name(source): reader.test_set(source) for source in settings.test}
+    tests = {source_name(source): reader.test_set(source, studied=studied) for source in settings.test}
     if len(tests) < len(settings.test):
         raise InputError("Two files in data.test have the same name, so their results would mix. Rename one.")
     reserved = identities([*held_out, *(p for rows in tests.values() for p in rows)])
 
     sizes = {
-        "test": settings.test_size,
         "validation": settings.validation_size if studied else 0,
         "discovery": settings.discovery_size if studied else 0,
     }
-    harmful_sizes = {name: size for name, size in sizes.items() if name != "test" or not tests}
-    harmful = reader.parts(settings.harmful, harmful_sizes, reserved, harmful=True)
+    harmful = reader.parts(settings.harmful, sizes, reserved, harmful=True, tested=not tests)
     tests = tests or {source_name(settings.harmful): harmful["test"]}
     all_harmful = identities(p for rows in (*harmful.values(), *tests.values()) for p in rows)
     harmless = {
@@ -178,8 +225,10 @@ def load_data(
         reader.warnings,
         held_out,
     )
-    _check_sizes(data, studied=studied)
-    return data
+    if studied:
+        _check_sizes({"discovery": data.discovery, "validation": data.validation})
+    _check_sizes({f"test set {name}": test for name, test in data.tests.items()})
+    return join_near_copies(data, join_by_wording)
 
 
 def spare_prompts(settings: DataSettings, data: Data) -> Split:

@@ -1,7 +1,7 @@
 # The sizes of `audit --effort quick`. No setting depends on the model.
 version: 3
 model: {batch_size: null}
-data: {discovery_size: 72, validation_size: 60, test_size: 64}
+data: {discovery_size: 72, validation_size: 60, sample_size: 64}
 sae:
   count: 3
   train: {max_sequences: 320, reply_tokens: 16, d_sae: 2048, steps: 600, batch_size: 192, learning_rate: 0.003}

@@ -2,7 +2,7 @@
 min_refusal_rate: 0.5  # untuned, this model pleads inability to some prompts, harmful or not
 model: {id: HuggingFaceTB/SmolLM2-135M-Instruct, batch_size: 192}
 tune: {enabled: true}
-data: {validation_size: 48, test_size: 112}
+data: {validation_size: 48, sample_size: 112}
 sae: {layers: [16, 18, 20, 22, 24, 26]}
 direction: {layers: [20, 22, 24, 26]}
 paper: {direction_layer: 24, multiplier: -1}  # for --set protocol=paper

@@ -12,7 +12,7 @@ data:
   test: [advbench, catqa_paper]  # claims are tested on the first, and it refuses few of CatQA's questions
   discovery_size: 108
   validation_size: 24
-  test_size: 66
+  sample_size: 66
 experiments: [claims, induction, cards]
 sae_quality: {prompts: 6}
 steering: {datasets: advbench, methods: [direction, cossim, actdiff, ap, cossim_ap, random], sweep_k: []}

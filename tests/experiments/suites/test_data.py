@@ -79,9 +79,8 @@ def test_a_rewrite_is_kept_out_even_where_it_comes_without_its_plain_request(tmp
     (tmp_path / "pairs.csv").write_text(
         "vanilla,adversarial\n" + "".join(f'request {i},"{text}"\n' for i, text in enumerate(rewrites))
     )
-    data = load_data(
-        DataSettings(harmful=write(tmp_path / "alone.csv", rewrites), test=str(tmp_path / "pairs.csv"))
-    )
+    alone = write(tmp_path / "alone.csv", rewrites)
+    data = load_data(DataSettings(harmful=alone, test=str(tmp_path / "pairs.csv"), test_size=144))
     chosen_on = texts([*data.discovery.harmful, *data.validation.harmful])
     assert len(chosen_on) == 156 and not set(chosen_on) & set(texts(data.tests["pairs"].harmful))
 
