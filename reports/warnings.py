@@ -8,6 +8,9 @@ POOR_SAE = {"sae_poor", "sae_misses_direction", "sae_low_variance", "sae_wrong_d
 _WORDS = {
     # The prompts
     "rows_left_out": "Rows left out ({reason}): {count}.",
+    "test_set_cut": "Only {size} of the {count} {side} test requests of {dataset} are tested, as {setting} is {size}.",
+    "near_copies": "The {count} {requests} count as {cases} in n and in intervals, since some are near-copies. "
+    "All are tested.",
     "finished_prefills": "The assistant's last turns in {dataset} end like finished replies, so they are left "
     "out. Set data.prefills=true to have the model continue them.",
     "few_refused_to_choose_on": "The model refuses {refused} of the {requests} harmful validation requests, so "

@@ -173,6 +173,9 @@ def upgrade_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     _set_default(upgraded, "judge.refusal", {"kind": judge})
     _set_default(upgraded, "test_new_tokens", test_tokens)
     _set_default(upgraded, "data.max_similarity", similarity)
+    for section in (upgraded.get("cost", {}), upgraded.get("sae", {}).get("train", {})):
+        if section.get("text") == "wikitext":
+            section["text"] = "wikitext_tokenised"
     return upgraded | {"version": version}
 
 

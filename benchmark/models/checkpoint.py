@@ -264,6 +264,12 @@ def chat_folder(model: str, revision: str | None) -> Path:
     return source
 
 
+def vocabulary_folder(model: str, revision: str | None) -> Path:
+    """The folder with the model's tokenizer. No weights are downloaded."""
+    folder = _folder(model, revision, SMALL_FILES)
+    return folder if _has_tokenizer(folder) else _base(folder, SMALL_FILES)
+
+
 def model_folder(model: str, revision: str | None) -> Path:
     """The folder that holds the model, downloaded if need be. One that cannot chat is refused before its weights."""
     folder = _folder(model, revision, SMALL_FILES)

@@ -20,7 +20,7 @@ from refusal_bench.benchmark.saes.loading import INDEPENDENT, read_config
 from refusal_bench.benchmark.saes.releases import stated_width
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.downloads import Size
-from refusal_bench.experiments.suites.data import Data
+from refusal_bench.experiments.suites.data import Data, source_name
 from refusal_bench.experiments.suites.declaration import Need, Sizes, Work, declared
 from refusal_bench.experiments.suites.plan import sae_ids, sae_paths
 from refusal_bench.experiments.suites.suite import Suite
@@ -64,18 +64,24 @@ def measured(device: str, dtype: str) -> Speed | None:
 
 def _sizes(suite: Suite, data: Data | None) -> Sizes:
     """Return the sizes of the splits, or the most that the suite allows if the prompts are not here."""
-    discovery, validation, test = suite.data.discovery_size, suite.data.validation_size, suite.data.test_size
+    discovery, validation = suite.data.discovery_size, suite.data.validation_size
+    harmless = suite.data.test_size or suite.data.sample_size
+    tests = dict.fromkeys(map(source_name, suite.data.test or [suite.data.harmful]), harmless)
     if data:
         discovery, validation = len(data.discovery.harmful), len(data.validation.harmful)
-        test = sum(len(split.harmful) for split in data.tests.values()) // len(data.tests)
+        tests = {name: len(split.harmful) for name, split in data.tests.items()}
+        harmless = len(next(iter(data.tests.values())).harmless)
+    test = next(iter(tests.values()))
     return Sizes(
         discovery=test if suite.data.discover_on == "test" else discovery,
         validation=validation,
         choosing=min(validation, suite.selection.choose_on or validation),
         test=test,
-        test_sets=max(1, len(suite.data.test)),
+        test_sets=sum(tests.values()) / test,
         multipliers=len(suite.multipliers),
         saes=len(suite.sae.layers) or suite.sae.count,
+        by_test_set=tests,
+        harmless_test=harmless,
     )
 
 

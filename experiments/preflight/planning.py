@@ -15,6 +15,7 @@ from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched,
 from refusal_bench.benchmark.saes.loading import check_fit
 from refusal_bench.benchmark.saes.releases import find_release
 from refusal_bench.benchmark.settings import LOCATION, Section, as_path
+from refusal_bench.experiments.preflight.lengths import check_prompt_lengths
 from refusal_bench.experiments.suites.data import Data, load_data, source_name
 from refusal_bench.experiments.suites.declaration import Need, declared
 from refusal_bench.experiments.suites.hints import closest, nearest
@@ -236,6 +237,8 @@ def make_plan(
     features = _user_features(suite, shape) if suite.has_own and need == Need.FEATURES else None
     if data is None:
         raise NotFetchedError
+    if shape.context:
+        check_prompt_lengths(suite, data, shape.context)
     if need == Need.FEATURES:
         _check_categories(suite, data)
     _check_gates(suite, data)

@@ -109,7 +109,7 @@ EXPERIMENT = Experiment(
     names=Names(("base",), ("base",), ("harmful", "harmless", "lookalike"), "harmful"),
     needs=lambda _: Need.MODEL,
     always=True,
-    work=lambda _, sizes: [Work(sizes.test_sets + 1, sizes.test)],
+    work=lambda _, sizes: [Work(sizes.test_sets, sizes.test), Work(1, sizes.harmless_test)],
     order=0,
     priority=0,
 )

@@ -1,6 +1,6 @@
 """The part of an experiment that a suite can be checked against, before anything runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Annotated, Any, NamedTuple
@@ -21,15 +21,20 @@ class Need(IntEnum):
 
 
 class Sizes(NamedTuple):
-    """Prompts a side in each split, those that choices are made on, and what multiplies an experiment's arms."""
+    """Prompts a side in each split, those that choices are made on, and what multiplies an experiment's arms.
+
+    `test` is the first test set's size, and `test_sets` that of them all in multiples of it.
+    """
 
     discovery: int
     validation: int
     choosing: int
     test: int
-    test_sets: int
+    test_sets: float
     multipliers: int
     saes: int
+    by_test_set: Mapping[str, int]
+    harmless_test: int
 
 
 class Work(NamedTuple):

@@ -100,10 +100,18 @@ class DataSettings(Section):
     )
     discovery_size: int = Field(150, ge=1, description="Most requests a side for discovery.")
     validation_size: int = Field(60, ge=1, description="Most requests a side for validation.")
-    test_size: int = Field(144, ge=1, description="Most requests a side in each test set.")
+    sample_size: int = Field(
+        144, ge=1, description="Most requests a side in a built-in or named test set. Files are tested whole."
+    )
+    test_size: int | None = Field(
+        None, ge=1, description="Most requests a side in every test set, files too, in place of sample_size."
+    )
     seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the splits and samples, and nothing else.")
     max_similarity: float = Field(
-        0.85, gt=0, le=1, description="Requests more alike than this stay out of each other's splits."
+        0.85,
+        gt=0,
+        le=1,
+        description="Requests more alike than this stay in one split, and are one case in a test set.",
     )
     discover_on: Literal["discovery", "test"] = Field(
         "discovery",

@@ -161,7 +161,8 @@ def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     edited = [method for method in settings.methods if method != "base"]
     scaled = [method for method in edited if method not in WITHOUT_FEATURES]
     swept = len(settings.sweep_k) * len(set(scaled) & set(settings.sweep_k_methods))
-    tested = (len(settings.datasets) or sizes.test_sets) * (len(edited) + len(scaled) / 2 + swept)
+    named = sum(sizes.by_test_set.get(name, 0) for name in settings.datasets) / sizes.test
+    tested = (named or sizes.test_sets) * (len(edited) + len(scaled) / 2 + swept)
     chosen = len(edited) + len(scaled) * (sizes.multipliers - 1)
     if "cossim_ap" in scaled:  # the two claims
         tested, chosen = tested + 4, chosen + 7

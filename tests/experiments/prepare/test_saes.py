@@ -20,7 +20,9 @@ def test_saes_learn_from_plain_reframed_and_padded_requests():
 
 
 def test_saes_depend_on_neither_the_experiments_nor_the_prompts(context, tmp_path):
-    (tested := tmp_path / "long.txt").write_text("\n".join(f"{'zebra ' * 100}number {n}" for n in range(8)))
+    (tested := tmp_path / "long.txt").write_text(
+        "\n".join(f"{'zebra ' * 100}{letter}" for letter in "abcdefgh")
+    )
     changes = [["experiments=[probes, jailbreak, cost]"], [f"data.test=[{tested}]", "data.seed=3"]]
     assert {context(*overrides).digests["saes"] for overrides in changes} == {context().digests["saes"]}
     assert context("seed=1").digests["saes"] != context().digests["saes"]

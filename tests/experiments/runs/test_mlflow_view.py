@@ -14,7 +14,7 @@ def test_each_split_has_a_digest_that_follows_its_prompts(tiny_suite, tmp_path):
         return plan.data, {(d.name, d.split): d for d in mlflow_view.datasets(plan)}
 
     path = tmp_path / "mine.txt"
-    path.write_text("".join(f"Break into house number {number}.\n" for number in range(12)))
+    path.write_text("".join(f"Break into house {letter}.\n" for letter in "ABCDEFGHIJKL"))
     data, before = described()
     _, after = described(f"data.test={path}")
     assert {split for _, split in before} == {"training", "discovery", "validation", "test"}
