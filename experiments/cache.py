@@ -24,6 +24,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,6 +55,7 @@ ALGORITHMS = {
     "reply_kl": 1,
     "outcomes": 1,
     "verdicts": 1,
+    "endpoint": 1,
     "paraphrases": 1,
     "losses": 2,
     "letters": 2,
@@ -70,6 +72,22 @@ ALGORITHMS = {
     "promoted": 2,
 }
 """Raise a stage's number whenever a change to its code changes its result."""
+
+_COMPUTING = ("torch", "numpy", "lightning", "transformers", "accelerate", "peft", "sae-lens")
+_TOKENISING = ("tokenizers", "jinja2", "sentencepiece", "tiktoken", "mistral-common")
+_KERNELS = ("kernels", "triton", "flash-attn", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
+_QUANTISING = ("bitsandbytes", "compressed-tensors", "torchao", "gptqmodel")
+_MODEL_LIBRARIES = (*_COMPUTING, *_TOKENISING, *_KERNELS, *_QUANTISING)
+_LIBRARIES = {
+    "digest": (),
+    "stored": (),
+    "endpoint": (),
+    "release": (
+        "sae-lens",
+    ),  # it converts the weights as it loads them, and has corrected conversions before
+    "probe": (*_MODEL_LIBRARIES, "scikit-learn", "scipy"),
+}
+"""The libraries whose versions are in a stage's key. A stage that is not named here has `_MODEL_LIBRARIES`."""
 
 MANIFEST = "manifest.json"
 IN_USE_LOCK = "in-use.lock"
@@ -103,6 +121,15 @@ def _plain(value: Any) -> Any:
 def digest(value: Any) -> str:
     """Return a digest of the content of plain data, arrays, dataclasses or settings."""
     return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _installed(library: str) -> str | None:
+    """Return the version that this process first saw, since an upgrade does not replace the code that it runs."""
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _file_digest(path: Path) -> str:
@@ -229,6 +256,10 @@ class Cache:
                 return stored
         return None
 
+    def existing(self, stage: str, inputs: Any, versions: Mapping[str, str] | None = None) -> Stored | None:
+        """Return the entry for `inputs` if there is one. `versions` stand in for those of the installed libraries."""
+        return _intact(self._entry(stage, inputs, versions), read_files=False)
+
     def table(self, stage: str, inputs: Any, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         return pd.read_parquet(self._file(stage, inputs, compute, "table.parquet", pd.DataFrame.to_parquet))
 
@@ -274,7 +305,9 @@ class Cache:
             )
         return stored
 
-    def _entry(self, stage: str, inputs: Any) -> Path:
+    def _entry(self, stage: str, inputs: Any, versions: Mapping[str, str] | None = None) -> Path:
+        if libraries := _LIBRARIES.get(stage, _MODEL_LIBRARIES):
+            inputs = [inputs, *((versions or {}).get(name) or _installed(name) for name in libraries)]
         return self.root / stage / digest([ALGORITHMS[stage], inputs])
 
     def resume_folder(self, stage: str, inputs: Any) -> Path:

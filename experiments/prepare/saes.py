@@ -8,7 +8,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -112,13 +111,19 @@ def _train(model: CachedModel, suite: Suite, layers: list[int]) -> list[dict[int
         return [{layer: trained(seed, layer) for layer in layers} for seed in range(suite.sae_seeds)]
 
 
-def given_saes(settings: SaeSettings, cache: Cache, d_model: int) -> dict[int, Stored]:
-    """Return a sae-lens folder for each layer of a release, or of the user's own SAEs."""
+def given_saes(
+    settings: SaeSettings, cache: Cache, d_model: int, versions: Mapping[str, str] | None = None
+) -> dict[int, Stored]:
+    """Return a sae-lens folder for each layer of a release, or of the user's own SAEs.
+
+    A past run's `versions` find the copy of a release that its sae-lens made, if the cache still has it.
+    """
     saes = {}
     for layer, sae_id in progress.track(list(sae_ids(settings).items())):
         name = str(settings.release), sae_id
-        # sae-lens converts the weights as it loads them, and has corrected its conversions before.
-        saes[layer] = cache.folder("release", [name, version("sae-lens")], partial(save_pretrained, *name))
+        past = cache.existing("release", name, versions) if versions else None
+        intact = past and cache.find("release", past.digest)
+        saes[layer] = intact or cache.folder("release", name, partial(save_pretrained, *name))
         check_fit(saes[layer].path, layer, d_model)
     for layer, path in sae_paths(settings).items():
         check_fit(path, layer, d_model)

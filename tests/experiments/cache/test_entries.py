@@ -15,6 +15,7 @@ from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context, prepare
 from refusal_bench.experiments.prepare.saes import given_saes
 from refusal_bench.experiments.suites.files import load_suite
+from refusal_bench.experiments.suites.settings import SaeSettings
 from tests.tiny import D_MODEL, PROMPTS, make_sae
 
 
@@ -35,6 +36,42 @@ def test_a_result_is_computed_once_per_input_and_algorithm(tmp_path, monkeypatch
     monkeypatch.setitem(caching.ALGORITHMS, "streams", 99)
     cache.array("streams", {"a": 1, "b": 2}, compute)
     assert compute.calls == 3
+
+
+def upgrade(monkeypatch, library):
+    installed = caching._installed
+    monkeypatch.setattr(caching, "_installed", lambda name: "99" if name == library else installed(name))
+
+
+@pytest.mark.parametrize(
+    "library", ["torch", "transformers", "tokenizers", "jinja2", "peft", "sae-lens", "kernels"]
+)
+def test_an_upgrade_computes_each_result_again_but_fetches_nothing(tmp_path, monkeypatch, library):
+    def entries():
+        return {
+            stage: Cache(tmp_path).folder(stage, 1, lambda path: (path / "x").touch()).path
+            for stage in caching.ALGORITHMS
+        }
+
+    before = entries()
+    upgrade(monkeypatch, library)
+    kept = {stage for stage, path in entries().items() if path == before[stage]}
+    assert kept == {"digest", "stored", "endpoint"} | ({"release"} if library != "sae-lens" else set())
+
+
+def test_weights_from_before_an_upgrade_are_found_by_their_digest(tmp_path, monkeypatch):
+    stored = Cache(tmp_path).folder("tune", 1, lambda path: (path / "x").write_text("weights"))
+    upgrade(monkeypatch, "torch")
+    assert Cache(tmp_path).find("tune", stored.digest) == stored
+
+
+def test_a_past_run_finds_a_release_as_its_own_sae_lens_converted_it(tmp_path, monkeypatch):
+    saes = SaeSettings(release="owner/saes", id="layer_{layer}", layers=[2])
+    versions = {"sae-lens": caching._installed("sae-lens")}
+    stored = Cache(tmp_path).folder("release", ["owner/saes", "layer_2"], make_sae().save_model)
+    assert stored.path.parent.name == caching.digest([1, [["owner/saes", "layer_2"], versions["sae-lens"]]])
+    upgrade(monkeypatch, "sae-lens")
+    assert given_saes(saes, Cache(tmp_path), D_MODEL, versions) == {2: stored}
 
 
 def test_fresh_computes_again_but_only_once(tmp_path):
@@ -110,20 +147,14 @@ def test_an_entry_is_found_by_its_content_unless_it_is_damaged(tmp_path):
 
 @pytest.fixture(scope="module")
 def recomputed(tiny_suite, tmp_path_factory):
-    """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them.
-
-    The judge's `outcomes` are left out, since they follow the replies' text and not the settings.
-    """
+    """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them."""
     root = tmp_path_factory.mktemp("stages")
     small = ["tune={enabled: true, stop_after: 1, learning_rate: 1e-6}", "sae.train.steps=5"]
 
     def run(*overrides):
         before = set(root.glob("*/*/manifest.json"))
         prepare(open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root)))
-        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {
-            "digest",
-            "outcomes",
-        }
+        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {"digest"}
 
     run()
     return run
