@@ -52,7 +52,7 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, repo, folder):
         """Commits the folder's files to main, and gives the commit."""
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        files = {str(p.relative_to(folder)): p.read_bytes() for p in sorted(folder.rglob("*")) if p.is_file()}
         commit = _sha(repr(files).encode())
         self.repos.setdefault(repo, {}).update(dict.fromkeys(("main", commit), (commit, files)))
         return commit

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from refusal_bench.benchmark.errors import InputError, first_line
 from refusal_bench.benchmark.features import Feature
@@ -76,15 +77,22 @@ def _is_at(hook: str, layer: int) -> bool:
     return match is not None and str(layer) in match.groups()
 
 
+def _shapes(path: Path | str) -> dict[str, list[int]]:
+    """Return the shapes in a safetensors file, from its header alone."""
+    from safetensors import safe_open
+
+    with safe_open(path, "numpy") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
 def _check_weights(folder: Path, config: Mapping[str, Any]) -> None:
     """Check that the weights are those that `config` describes, from the file's header alone."""
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError
 
     by_sparsify = config.get("library") == "sparsify"
     path = folder / (sparsify.WEIGHTS if by_sparsify else _WEIGHTS)
     try:
-        with safe_open(path, "numpy") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        shapes = _shapes(path)
     except (OSError, SafetensorError) as error:
         problem = f"cannot be read ({first_line(error)})" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Download or save that SAE again.") from error
@@ -192,13 +200,24 @@ def load_sae(folder: Path, device: str) -> Any:
     return sae
 
 
+def _shapes_on_hub(repo_id: str, filename: str) -> dict[str, list[int]]:
+    from huggingface_hub import hf_hub_download
+
+    return _shapes(hf_hub_download(repo_id, filename))
+
+
 def save_pretrained(release: str, sae_id: str, folder: Path) -> None:
     """Download a registered SAE into `folder`, from which it then loads with no network."""
     from sae_lens import SAE
+    from sae_lens.loading import pretrained_sae_loaders
     from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
     try:
-        sae = SAE.from_pretrained(release, sae_id)
+        # sae-lens reads Gemma Scope 2's shapes by a request of its own, even if it is offline and has the file.
+        with patch.object(
+            pretrained_sae_loaders, "get_safetensors_tensor_shapes", _shapes_on_hub, create=True
+        ):
+            sae = SAE.from_pretrained(release, sae_id)
     except Exception as error:
         raise InputError(
             f"Cannot fetch SAE {sae_id} of release {release}: {first_line(error)}. "

@@ -3,21 +3,27 @@
 import difflib
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import yaml
 
 from refusal_bench.benchmark.errors import InputError
 
-_NOT_RESIDUAL = re.compile("transcoder|mlp|att|temporal|clt")
+_NOT_RESIDUAL = re.compile("transcoder|mlp|att|temporal|clt|_lx[am]_")
 _LAYER = re.compile(r"(?:(?<=layer_)|(?<=layer)|(?<=blocks\.)|(?<=^l))\d+")
+_CHAT_ENDING = re.compile(r"-(?:it|instruct|chat|thinking)(?:-\d{4})?$")
 _FEWEST_LAYERS = 3
+_ADVISED_WIDTH, _ADVISED_L0 = 2**16, 60
+"""Google advises Gemma Scope 2's "medium" L0, which is 60, and a width of 65k or more. The paper's is 65k too."""
+_UNSTATED_WIDTHS = {"-andyrdt": 2**17, "llama_scope_r1": 2**15, "-matryoshka-dc": 2**15, "gemma-2b-": 2**14}
+"""By a part of the release's name."""
 
 
 @dataclass(frozen=True)
@@ -74,36 +80,64 @@ def l0_by_dashboard(neuronpedia_id: str) -> float | None:
     return None
 
 
-def release_for(model: str, d_model: int) -> tuple[str, str] | None:
-    """A release of residual-stream SAEs that were trained on this very model, and their id with `{layer}`.
+def _plain_name(model: str) -> str:
+    """The list names some of Google's models without their owner, and Meta has renamed some of its own."""
+    return model.casefold().removeprefix("google/").replace("meta-llama/meta-", "meta-llama/")
 
-    Of those with at least three layers it has the most, and then the fewest features. The list names
-    some of Google's models without their owner.
-    """
-    names, layer_counts = (
-        {model.casefold(), model.casefold().removeprefix("google/")},
-        Counter[tuple[str, str]](),
-    )
+
+def _series(models: Collection[str]) -> dict[tuple[str, str], dict[int, float | None]]:
+    """Return the stated L0 by layer, for each release of these models' streams and each of its ids with `{layer}`."""
+    series: dict[tuple[str, str], dict[int, float | None]] = defaultdict(dict)
     for name, entry in _entries().items():
-        if str(entry["model"]).casefold() in names and not _NOT_RESIDUAL.search(name):
-            layer_counts.update(
-                (name, _LAYER.sub("{layer}", str(sae["id"]), count=1)) for sae in entry["saes"]
-            )
-    usable = [pair for pair, layers in layer_counts.items() if layers >= _FEWEST_LAYERS]
-    return max(
-        usable,
-        key=lambda pair: (layer_counts[pair], -(stated_width(pair[0], pair[1], d_model) or 0), pair),
-        default=None,
-    )
+        if _plain_name(str(entry["model"])) not in models or _NOT_RESIDUAL.search(name):
+            continue
+        for sae in entry["saes"]:
+            sae_id = str(sae["id"])
+            # Of Gemma Scope's SAEs that are named by their L0, its makers' choice is listed again as canonical.
+            if (layer := _LAYER.search(sae_id)) and "average_l0" not in sae_id:
+                series[name, _LAYER.sub("{layer}", sae_id, count=1)][int(layer[0])] = sae.get("l0")
+    return series
+
+
+def _best(models: Collection[str], d_model: int, layers: Collection[int]) -> tuple[str, str] | None:
+    series = _series(models)
+
+    def merit(choice: tuple[str, str]) -> tuple[float, ...]:
+        width = stated_width(*choice, d_model) or math.inf
+        l0 = median(stated or _ADVISED_L0 for stated in series[choice].values())
+        return (
+            "scope" in choice[0],  # Gemma Scope, Llama Scope and Qwen Scope
+            0 if layers else len(series[choice]),
+            width if width <= _ADVISED_WIDTH else -width,
+            -abs(math.log(l0 / _ADVISED_L0)),
+        )
+
+    usable = [
+        choice for choice, at in series.items() if len(at) >= _FEWEST_LAYERS and at.keys() >= set(layers)
+    ]
+    return max(usable, key=merit, default=None)
+
+
+def release_for(model: str, d_model: int, layers: Collection[int] = ()) -> tuple[str, str] | None:
+    """Return a release of residual-stream SAEs for the model, else for its base model, and their id with `{layer}`.
+
+    It has all the `layers`. If none are given it has the most, so that SAEs can be placed around the direction.
+    Then come the most features up to the advised width, and the L0 nearest to the advised one.
+    """
+    name = _plain_name(model)
+    stem = _CHAT_ENDING.sub("", name)
+    return _best([name], d_model, layers) or _best([stem, f"{stem}-pt", f"{stem}-base"], d_model, layers)
 
 
 def stated_width(release: str, sae_id: str, d_model: int) -> int | None:
-    """The number of features, where the names give it, as in `width_65k` or `8x`."""
+    """The number of features, where it is known or the names give it, as in `width_65k` or `8x`."""
     for name in (sae_id, release):
         if match := re.search(r"(?:width_|-w)(\d+)([km])(?![a-z])", name):
             nominal = int(match[1]) * (10**3 if match[2] == "k" else 10**6)
             power = 2 ** round(math.log2(max(nominal, 1)))
-            return power if abs(power - nominal) < 0.05 * power else nominal
+            return power if abs(power - nominal) < 0.05 * power else nominal * 1024 // 1000
         if match := re.search(r"_(\d+)x$", name):
             return int(match[1]) * d_model
-    return None
+        if match := re.search(r"width-2pow(\d+)", name):
+            return 2 ** int(match[1])
+    return next((width for part, width in _UNSTATED_WIDTHS.items() if part in release), None)

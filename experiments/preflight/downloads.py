@@ -16,6 +16,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import TemplateFiles
 from refusal_bench.benchmark.models.checkpoint import (
     ENCODER,
+    ENCODER_COMMIT,
     Shape,
     chat_folder,
     is_adapter,
@@ -25,6 +26,7 @@ from refusal_bench.benchmark.models.checkpoint import (
 from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.benchmark.settings import as_path
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.checkpoints import weight_files
 from refusal_bench.experiments.preflight.planning import hub_sets
 from refusal_bench.experiments.suites.declaration import Need
@@ -34,6 +36,7 @@ from refusal_bench.experiments.suites.suite import Suite
 
 _HALF_PRECISION_RELEASES = ("llama_scope",)
 _SECONDS_FOR_LISTING = 5
+_SAE_WEIGHTS = re.compile(r"(?!examples|sparsity).*\.(?:safetensors|npz|pt|pth)")
 
 
 @dataclass(frozen=True)
@@ -178,30 +181,50 @@ def look_up(settings: ModelSettings) -> ModelFacts:
     return ModelFacts(shape, _size(name, revision, shape), template)
 
 
-def _model_download(role: str, model: str, revision: str | None) -> Download:
+def _newest(model: str, revision: str | None) -> str | None:
+    """Return the commit that the Hub now has for the revision, or the revision itself if the Hub does not say."""
+    from huggingface_hub import model_info
+
+    try:
+        return model_info(model, revision=revision, timeout=_SECONDS_FOR_LISTING).sha or revision
+    except Exception:  # the client passes on the errors of its transports
+        return revision
+
+
+def _model_download(role: str, model: str, revision: str | None, *, follow: bool = True) -> Download:
     here = _weights_here(model, revision)
+    if here and follow:
+        here = _weights_here(model, _newest(model, revision))
     size = _stored_bytes(here or _weights_listed(model, revision))
-    name = f"{model}@{revision}" if revision else model
+    name = f"{model}@{revision}" if revision not in (None, ENCODER_COMMIT) else model
     page = f"https://huggingface.co/{model}" if model in _GATED_MODELS else None
     return Download(f"{role} {name}", bool(here), size or None, page)
 
 
 def _model_downloads(role: str, model: str, revision: str | None) -> Iterator[Download]:
     if (base := _base(model, revision)) and not as_path(base[0]).is_dir():
-        yield _model_download("base model", *base)
+        yield _model_download("base model", *base, follow=False)
     if not as_path(model).is_dir():
         yield _model_download(role, model, revision)
+
+
+def _has_sae_weights(path: Path) -> bool:
+    """A download that was cut short leaves the SAE's folder with its settings alone."""
+    return any(file.is_file() and _SAE_WEIGHTS.fullmatch(file.name) for file in (path, *path.rglob("*")))
 
 
 def _sae_download(release_name: str, settings: SaeSettings, d_model: int) -> Download:
     ids = list(sae_ids(settings).values())
     release = find_release(release_name, ids)
     folder = _folder(release.repo_id)
-    missing = [sae_id for sae_id in ids if not (folder and (folder / release.paths[sae_id]).exists())]
+    unconverted = [sae_id for sae_id in ids if not Cache().existing("release", (release_name, sae_id))]
+    missing = [
+        sae_id for sae_id in unconverted if not (folder and _has_sae_weights(folder / release.paths[sae_id]))
+    ]
     count = f"{len(missing)} of {len(ids)}" if 0 < len(missing) < len(ids) else len(ids)
     what = f"SAEs, {count} from {release.repo_id}"
     if not (width := stated_width(release_name, ids[0], d_model)):
-        return Download(what, not missing)
+        return Download(f"{what}, of unknown size", not missing)
     parameters = 2 * d_model * width
     weight_bytes = 2 if release_name.startswith(_HALF_PRECISION_RELEASES) else 4
     size = len(missing or ids) * parameters * weight_bytes
@@ -224,5 +247,5 @@ def downloads(suite: Suite, experiments: Sequence[str], shape: Shape) -> Iterato
         if judge and judge.model and judge.kind != "endpoint":
             yield from _model_downloads("judge", judge.model, judge.revision)
     if suite.uses_encoder:
-        yield from _model_downloads("sentence encoder", ENCODER, None)
+        yield _model_download("sentence encoder", ENCODER, ENCODER_COMMIT, follow=False)
     yield from _data_downloads(hub_sets(suite, experiments))

@@ -40,7 +40,7 @@ _FLOAT32 = 4
 _LIBRARY_BYTES = 900 * 10**6
 _COPIES_WITH_ADAM = 4
 """A weight in training has its gradient and two moments beside it."""
-_INDEPENDENT_RELEASES = ("gemma-scope", "llama_scope")
+_INDEPENDENT_RELEASES = ("gemma-scope", "llama_scope", "-andyrdt")
 
 
 @cache
@@ -163,7 +163,7 @@ def _sae_memory(suite: Suite, d_model: int) -> dict[str, int | None]:
         independent = all(config.get("architecture", "standard") in INDEPENDENT for config in configs)
     elif sae.release:
         width = max(stated_width(sae.release, sae_id, d_model) or 0 for sae_id in sae_ids(sae).values())
-        independent = sae.release.startswith(_INDEPENDENT_RELEASES)
+        independent = any(part in sae.release for part in _INDEPENDENT_RELEASES)
     else:
         return {"one SAE in training": _COPIES_WITH_ADAM * sae.train.d_sae * feature_bytes}
     if independent or len(sae.layers) == 1:

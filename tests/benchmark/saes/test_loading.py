@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 from refusal_bench.benchmark.errors import InputError
@@ -171,6 +172,26 @@ def test_a_canonical_gemma_scope_sae_is_saved_and_states_the_l0_in_its_path(tmp_
     rows = weights(12)
     z = X @ rows.T
     expected = (z * (z > sae_releases.THRESHOLD)) @ rows
+    plain.assert_close(Dictionary(load_sae(tmp_path / "saved", "cpu")).reconstruct(X), expected)
+
+
+def test_a_downloaded_gemma_scope_2_sae_is_converted_offline(model_hub, tmp_path, monkeypatch):
+    source = tiny.make_sae().requires_grad_(False)
+    weights = {
+        name.lower(): getattr(source, name).data.contiguous() for name in ("W_enc", "W_dec", "b_enc", "b_dec")
+    }
+    (folder := tmp_path / "repo/resid_post_all/layer_2_width_16k_l0_big").mkdir(parents=True)
+    save_file(weights | {"threshold": torch.full([tiny.D_SAE], 0.3)}, folder / "params.safetensors")
+    model_hub.publish("google/gemma-scope-2-1b-it", tmp_path / "repo")
+    snapshot_download("google/gemma-scope-2-1b-it")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model_hub.requests.clear()
+
+    save_pretrained("gemma-scope-2-1b-it-res-all", folder.name, tmp_path / "saved")
+    assert model_hub.requests == []
+    check_fit(tmp_path / "saved", 2, tiny.D_MODEL)
+    z = X @ source.W_enc + source.b_enc
+    expected = (z * (z > 0.3)) @ source.W_dec + source.b_dec
     plain.assert_close(Dictionary(load_sae(tmp_path / "saved", "cpu")).reconstruct(X), expected)
 
 

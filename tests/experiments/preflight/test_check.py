@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import ModelInfo
 from safetensors.numpy import save, save_file
 
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight import downloads, planning
 from tests import stand_ins
 
@@ -148,6 +149,21 @@ def test_saes_that_are_present_are_not_counted(check, hub_cache):
     )
     assert "SAEs, 1 from google/gemma-scope-2-1b-it: present" in check("gemma-3-1b", "sae.layers=1")[1]
     assert "SAEs" not in check("gemma-3-1b", "experiments=[]")[1]
+
+
+def test_an_sae_is_present_with_its_weights_or_with_its_copy_in_the_stage_cache(check, hub_cache):
+    sae_id = "layer_1_width_16k_l0_big"
+    hub_cache("google/gemma-scope-2-1b-it", {f"resid_post_all/{sae_id}/config.json": "{}"})
+    assert "gemma-scope-2-1b-it: to download" in check("gemma-3-1b", "sae.layers=1")[1]
+    Cache().folder("release", ["gemma-scope-2-1b-it-res-all", sae_id], lambda path: (path / "x").touch())
+    assert "gemma-scope-2-1b-it: present" in check("gemma-3-1b", "sae.layers=1")[1]
+
+
+def test_the_saes_of_llama_instruct_are_counted(check):
+    saes = "{release: llama-3.1-8b-instruct-andyrdt, id: 'resid_post_layer_{layer}_trainer_1', layers: [7, 11, 15]}"
+    out = check("llama-3.1-8b", f"sae={saes}")[1]
+    assert "saes-llama-3.1-8b-instruct: to download, about 12.9 GB" in out
+    assert "one SAE 4.3 GB" in out and "a copy of the SAEs takes about 12.9 GB" in out
 
 
 def test_a_judges_weights_are_a_download(check, monkeypatch):
