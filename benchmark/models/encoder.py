@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import ENCODER, FILES, fetch
+from refusal_bench.benchmark.models.checkpoint import ENCODER, ENCODER_COMMIT, FILES, fetch
 from refusal_bench.benchmark.models.loading import loading
 
 _TOKENS, _BATCH_TOKENS = 128, 1024
@@ -19,7 +19,7 @@ _TOKENS, _BATCH_TOKENS = 128, 1024
 @cache
 def _loaded() -> tuple[Any, Any]:
     try:
-        with loading(folder := fetch(ENCODER, None, FILES)):
+        with loading(folder := fetch(ENCODER, ENCODER_COMMIT, FILES)):
             model = AutoModel.from_pretrained(folder, dtype="float32").eval()
             return AutoTokenizer.from_pretrained(folder), model
     except InputError as error:
