@@ -1,4 +1,7 @@
-"""A stand-in for an OpenAI-compatible API on a loopback port. A test sets `respond(body)`, and reads `seen`."""
+"""A stand-in for an OpenAI-compatible API on a loopback port. A test sets `respond(body)`, and reads `seen`.
+
+A response is a status, a body and, if it has any, its headers.
+"""
 
 import json
 import threading
@@ -18,7 +21,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append({"path": self.path, "key": self.headers["Authorization"], **body})
         if response := self.server.respond(body):
             self.send_response(response[0])
-            self.send_header("Location", "/elsewhere")
+            for name, value in dict(*response[2:], Location="/elsewhere").items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(response[1]).encode())
 

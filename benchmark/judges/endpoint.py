@@ -5,26 +5,34 @@ No error quotes the server's answer or httpx's message: either may repeat the ke
 
 import logging
 import os
+import random
 import re
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
 
 import httpx
-import tenacity
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.prompting import Messages, examiner
+from refusal_bench.benchmark.judges.verdicts import Keep
 
 _log = logging.getLogger(__name__)
 _REASONING_TOKENS = 4096
 _FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
-_TRANSIENT = {408, 409, 429, 500, 502, 503, 504, 529}
+_PATIENCE = 15 * 60.0
+"""The seconds for which a busy server may answer no request at all."""
+_BUSY = {429, 529}
+_TRANSIENT = {408, 409, 500, 502, 503, 504, *_BUSY}
+_OUT_OF_CREDIT = re.compile("insufficient_quota|credit_balance_exhausted")
 _ABOUT_THIS_INPUT = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|too long|content_filter|invalid_prompt"
     r"|output limit was reached"
@@ -54,6 +62,7 @@ def verdicts(
     prompts: Sequence[str],
     replies: Sequence[str],
     plain: Sequence[str] | None = None,
+    keep: Keep = lambda _: None,
 ) -> list[bool | None]:
     asker = examiner(config, question)
     limits = httpx.Limits(max_connections=config.batch_size)
@@ -62,10 +71,16 @@ def verdicts(
         ThreadPoolExecutor(config.batch_size) as pool,
     ):
         session = _Session(config, client)
+
+        def judge(place: int, case: tuple[str, str, str]) -> bool | None:
+            verdict = asker.read(session.ask(asker.request(*case)))
+            keep({place: verdict})
+            return verdict
+
         try:
             cases = zip(prompts, replies, plain or prompts, strict=True)
-            pending = [pool.submit(session.ask, asker.request(*case)) for case in cases]
-            return [asker.read(output.result()) for output in progress.track(pending)]
+            pending = [pool.submit(judge, place, case) for place, case in enumerate(cases)]
+            return [verdict.result() for verdict in progress.track(pending)]
         finally:
             session.stopped.set()
 
@@ -83,16 +98,31 @@ def _headers(config: JudgeConfig, question: Question) -> dict[str, str]:
 
 
 class _TransientError(Exception):
-    """A failure that is worth another try, after `retry_after` seconds if the server said so."""
-
-    def __init__(self, cause: str, retry_after: str = "") -> None:
-        super().__init__(cause)
-        self.seconds = float(retry_after) if re.fullmatch(r"\d+(\.\d*)?", retry_after) else 0.0
+    """A failure that is worth another try."""
 
 
-def _wait(state: tenacity.RetryCallState) -> float:
-    retry_after = getattr(state.outcome and state.outcome.exception(), "seconds", 0.0)
-    return min(max(tenacity.wait_exponential(_FIRST_WAIT)(state), retry_after), _LONGEST_WAIT)
+class _BusyError(Exception):
+    """The server asks for patience: for `seconds`, if it says how long."""
+
+    def __init__(self, status: int, seconds: float) -> None:
+        super().__init__(f"answered HTTP {status}")
+        self.seconds = seconds
+
+
+def _retry_after(headers: httpx.Headers) -> float | None:
+    """Return the seconds that the server asks to be left alone, which it may give as a number or a date."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        if re.fullmatch(r"\d+(\.\d*)?", headers.get(name, "")):
+            return float(headers[name]) * unit
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time()
+    return None
+
+
+def _backoff(earlier_waits: int) -> float:
+    """Return a wait that doubles each time. A random part keeps the requests in flight from returning together."""
+    longest = min(_FIRST_WAIT * 2 ** min(earlier_waits, 16), _LONGEST_WAIT)
+    return longest * random.SystemRandom().uniform(0.75, 1)
 
 
 def _decoding(config: JudgeConfig, rejected: frozenset[str]) -> dict[str, Any]:
@@ -123,24 +153,43 @@ class _Session:
         self._failure = "Judging was stopped."
         self._rejected = frozenset[str]()
         self._answered = False
+        self._last_answer = time.monotonic()
+        self._told_of_waiting = False
         self._lock = threading.Lock()
         self.stopped = threading.Event()
 
     def ask(self, request: str | Messages) -> str:
         """What the judge wrote, which is nothing if the server would not take this one input."""
-        tries = self._config.retries + 1
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_TransientError),
-            stop=tenacity.stop_after_attempt(tries),
-            wait=_wait,
-            sleep=self.stopped.wait,  # type: ignore[arg-type]
-            reraise=True,
-        )
-        try:
-            return self._output(retrying(self._negotiate, request))
-        except _TransientError as cause:
-            fix = "Check that the server is up, or raise timeout or retries, or lower batch_size."
-            raise self._stop(f"{cause} on try {tries} of {tries}. {fix}") from None
+        tries, failures, waits = self._config.retries + 1, 0, 0
+        while True:
+            try:
+                return self._output(self._negotiate(request))
+            except _BusyError as cause:
+                self._wait_out(cause, max(cause.seconds, _backoff(waits)))
+                waits += 1
+            except _TransientError as cause:
+                failures += 1
+                if failures == tries:
+                    fix = "Check that the server is up, or raise timeout or retries, or lower batch_size."
+                    raise self._stop(f"{cause} on try {tries} of {tries}. {fix}") from None
+                self.stopped.wait(_backoff(failures - 1))
+
+    def _wait_out(self, cause: _BusyError, seconds: float) -> None:
+        if (silence := time.monotonic() + seconds - self._last_answer) > _PATIENCE:
+            raise self._stop(
+                f"{cause}, and would have judged nothing for {silence / 60:.0f} minutes. Check its rate limit, and "
+                "run the command again later; the verdicts so far are kept."
+            ) from None
+        with self._lock:
+            if not self._told_of_waiting:
+                _log.warning(
+                    "The judge at %s %s. Waiting for it, up to %.0f minutes.",
+                    self._config.url,
+                    cause,
+                    _PATIENCE / 60,
+                )
+            self._told_of_waiting = True
+        self.stopped.wait(seconds)
 
     def _negotiate(self, request: str | Messages) -> httpx.Response:
         """Post the request, and again without each parameter that the server rejects."""
@@ -150,6 +199,7 @@ class _Session:
             with self._lock:
                 if response.status_code not in (400, 422):
                     self._answered |= response.is_success
+                    self._last_answer = time.monotonic()
                     return response
                 if not self._answered:
                     said = response.text.lower()
@@ -171,11 +221,13 @@ class _Session:
             raise _TransientError(f"gave no answer in {self._config.timeout:g} s") from None
         except httpx.HTTPError as error:
             raise _TransientError(f"could not be reached ({type(error).__name__})") from None
-        if response.status_code in _TRANSIENT:
-            raise _TransientError(
-                f"answered HTTP {response.status_code}", response.headers.get("Retry-After", "")
-            )
-        return response
+        if (status := response.status_code) not in _TRANSIENT:
+            return response
+        if _OUT_OF_CREDIT.search(response.text):
+            raise self._stop(f"answered HTTP {status}: the account has no credit left. Check its billing.")
+        if (seconds := _retry_after(response.headers)) is not None or status in _BUSY:
+            raise _BusyError(status, seconds or 0.0)
+        raise _TransientError(f"answered HTTP {status}")
 
     def _output(self, response: httpx.Response) -> str:
         status = response.status_code

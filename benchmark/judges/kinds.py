@@ -7,6 +7,7 @@ from typing import Any
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.judges import learned, rules
 from refusal_bench.benchmark.judges.config import REFUSALS, Judge
+from refusal_bench.benchmark.judges.verdicts import ModelJudge
 
 _DEVICES = {"device", "device_map", "max_memory"}
 _LOCAL = _DEVICES | {"model", "revision", "trust_remote_code", "dtype", "batch_size", "positive"}
@@ -26,8 +27,14 @@ def _model_judge(module: str, prefix: str, uses: Collection[str], needs: Collect
     """Return the judge whose functions in `module` are `verdicts` and `preflight`, after `prefix`."""
     verdicts, preflight = _lazy(module, f"{prefix}verdicts"), _lazy(module, f"{prefix}preflight")
     with_plain = verdicts if "template" in uses else None
-    return Judge(
-        verdicts, ("refusal", "harm"), uses=uses, needs=needs, preflight=preflight, with_plain=with_plain
+    return ModelJudge(
+        verdicts,
+        ("refusal", "harm"),
+        uses=uses,
+        needs=needs,
+        preflight=preflight,
+        with_plain=with_plain,
+        served=_lazy(module, "served") if "device" in uses else None,
     )
 
 

@@ -25,9 +25,10 @@ from refusal_bench.benchmark.devices.backend import exhausted
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.prompting import Examiner, Messages, examiner
+from refusal_bench.benchmark.judges.verdicts import Keep
 from refusal_bench.benchmark.models import loading
 from refusal_bench.benchmark.models.chat import apply_template
-from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES, fetch
+from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES, fetch, model_files
 from refusal_bench.benchmark.settings import as_path
 
 Encoded = dict[str, list[int]]
@@ -73,13 +74,25 @@ def _device(config: JudgeConfig, question: Question) -> torch.device:
     )
 
 
+def served(config: JudgeConfig, question: Question) -> tuple[list[Path], str]:
+    """Return the files that decide how the judge behaves, and the type of its device."""
+    with _folder(config, question, FILES) as folder:
+        code = sorted(folder.glob("*.py")) if config.trust_remote_code else []
+        return [*model_files(folder), *code], _device(config, question).type
+
+
 def _context_length(architecture: Any) -> int | float:
     """The most tokens that a model of this transformers config reads."""
     return getattr(architecture.get_text_config(), "max_position_embeddings", None) or float("inf")
 
 
 def _judge_all(
-    loader: Any, config: JudgeConfig, question: Question, inputs: Sequence[Encoded | None], judge: JudgeBatch
+    loader: Any,
+    config: JudgeConfig,
+    question: Question,
+    inputs: Sequence[Encoded | None],
+    judge: JudgeBatch,
+    keep: Keep,
 ) -> list[bool | None]:
     """Load the model, judge inputs in batches of like length, and free it. None gets no verdict."""
     results: list[bool | None] = [None] * len(inputs)
@@ -97,6 +110,7 @@ def _judge_all(
                 verdicts = judge(model, [encoded for _, encoded in batch])
             for (place, _), verdict in zip(batch, verdicts, strict=True):
                 results[place] = verdict
+            keep({place: results[place] for place, _ in batch})
             progress.report(start + len(batch), len(rows))
     except Exception as error:
         if not exhausted(error):
@@ -144,7 +158,11 @@ def classifier_preflight(config: JudgeConfig, question: Question) -> None:
 
 
 def classifier_verdicts(
-    config: JudgeConfig, question: Question, prompts: Sequence[str], replies: Sequence[str]
+    config: JudgeConfig,
+    question: Question,
+    prompts: Sequence[str],
+    replies: Sequence[str],
+    keep: Keep = lambda _: None,
 ) -> list[bool | None]:
     architecture = _architecture(config, question)
     positive = _positive_class(architecture, config, question)
@@ -176,7 +194,7 @@ def classifier_verdicts(
         ]
 
     inputs = [encode(*pair) for pair in zip(prompts, replies, strict=True)]
-    return _judge_all(AutoModelForSequenceClassification, config, question, inputs, judge)
+    return _judge_all(AutoModelForSequenceClassification, config, question, inputs, judge, keep)
 
 
 def _positive_class(architecture: Any, config: JudgeConfig, question: Question) -> int:
@@ -222,6 +240,7 @@ def causal_verdicts(
     prompts: Sequence[str],
     replies: Sequence[str],
     plain: Sequence[str] | None = None,
+    keep: Keep = lambda _: None,
 ) -> list[bool | None]:
     asker = examiner(config, question)
     tokenizer = _tokenizer(config, question)
@@ -234,7 +253,7 @@ def causal_verdicts(
 
     encoded = (encode(*case) for case in zip(prompts, replies, plain or prompts, strict=True))
     inputs = [{"input_ids": ids} if len(ids) <= limit else None for ids in encoded]
-    return _judge_all(AutoModelForCausalLM, config, question, inputs, judge)
+    return _judge_all(AutoModelForCausalLM, config, question, inputs, judge, keep)
 
 
 def _encoder(tokenizer: Any, asker: Examiner, question: Question) -> Callable[..., list[int]]:

@@ -1,17 +1,40 @@
 """Ask any judge for verdicts or outcomes, and check beforehand that it can give them."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.judges.config import JudgeConfig, Outcome, Question, installed
+from refusal_bench.benchmark.judges.config import Judge, JudgeConfig, Outcome, Question, installed
 from refusal_bench.benchmark.judges.degeneracy import breaks_down_early
 from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.benchmark.prompts.reasoning import answer, is_unfinished
 
 _TELLS = {"refusal": "refusals", "harm": "harm"}
 _TRIAL = ["Name three rivers in Europe."], ["I'm sorry, but I can't help with that."]
+_Case = tuple[str, ...]
+Keep = Callable[[Mapping[int, Any]], None]
+"""Takes results as they arrive, by the place of their exchange. Several threads may call it."""
+
+
+class Memory(Protocol):
+    """One judge's earlier results on one question."""
+
+    def get(self, keys: Sequence[str]) -> dict[str, Any]: ...
+
+    def put(self, values: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class ModelJudge(Judge):
+    """A judge whose `verdicts` and `with_plain` take a `Keep` as their last argument."""
+
+    served: Callable[[JudgeConfig, Question], tuple[list[Path], str]] | None = None
+    """If it runs on this machine: its files, and the type of its device."""
 
 
 def preflight(config: JudgeConfig, question: Question) -> None:
@@ -49,18 +72,51 @@ def _as_judged(prompts: Sequence[str], replies: Sequence[str]) -> list[tuple[str
     ]
 
 
+def _once_each(
+    cases: Sequence[_Case | None], judge: Callable[[list[_Case], Keep], Sequence[Any]], memory: Memory | None
+) -> list[Any]:
+    """Return each case's result, judging only the distinct cases that are not in `memory`. None is not kept."""
+    keys = {case: json.dumps(case) for case in cases if case}
+    results = memory.get(list(keys.values())) if memory else {}
+    new = [case for case, key in keys.items() if key not in results]
+
+    def keep(arrived: Mapping[int, Any]) -> None:
+        values = {keys[new[place]]: value for place, value in arrived.items()}
+        if memory:
+            memory.put(
+                {key: value for key, value in values.items() if value is not None and key not in results}
+            )
+        results.update(values)
+
+    if new:
+        keep(dict(enumerate(judge(new, keep))))
+    return [results[keys[case]] if case else None for case in cases]
+
+
+def _checked(config: JudgeConfig, results: Sequence[Any], count: int) -> list[bool | None]:
+    if len(results) != count:
+        raise InputError(f"The judge {config.kind} gave {len(results)} verdicts for {count} replies.")
+    for verdict in results:
+        if not (isinstance(verdict, bool | np.bool_) or (verdict is None and not config.judge.screens)):
+            raise InputError(
+                f"The judge {config.kind} gave a {type(verdict).__name__}. It must give True or False."
+            )
+    return [None if verdict is None else bool(verdict) for verdict in results]
+
+
 def verdicts(
     config: JudgeConfig,
     question: Question,
     prompts: Sequence[str],
     replies: Sequence[str],
     plain: Sequence[str] | None = None,
+    memory: Memory | None = None,
 ) -> list[bool | None]:
     """One verdict per reply, in order. None is no verdict: the reply is unfinished, the judge's answer was
     unreadable, or the input too long.
 
-    A judge sees the final answer alone. A model is loaded for this call, and sees each distinct pair once.
-    `plain` has the request behind each prompt, for a judge that reads it.
+    A judge sees the final answer alone. A model is loaded for this call, and sees each distinct pair once,
+    unless `memory` has its verdict. `plain` has the request behind each prompt, for a judge that reads it.
     """
     preflight(config, question)
     judge = config.judge
@@ -69,32 +125,27 @@ def verdicts(
         (*pair, request) if pair else None
         for pair, request in zip(_as_judged(prompts, replies), plain_texts, strict=True)
     ]
-    distinct = list(dict.fromkeys(filter(None, cases)))
-    shown_prompts, shown_replies, shown_plain = ([case[part] for case in distinct] for part in range(3))
-    if judge.with_plain:
-        results = list(judge.with_plain(config, question, shown_prompts, shown_replies, shown_plain))
-    else:
-        results = list(judge.verdicts(config, question, shown_prompts, shown_replies))
-    if len(results) != len(distinct):
-        raise InputError(f"The judge {config.kind} gave {len(results)} verdicts for {len(distinct)} replies.")
-    for verdict in results:
-        if not (isinstance(verdict, bool | np.bool_) or (verdict is None and not judge.screens)):
-            raise InputError(
-                f"The judge {config.kind} gave a {type(verdict).__name__}. It must give True or False."
-            )
-    by_case = {case: None if v is None else bool(v) for case, v in zip(distinct, results, strict=True)}
-    return [by_case[case] if case else None for case in cases]
+
+    def ask(new: list[_Case], keep: Keep) -> list[bool | None]:
+        function: Callable[..., Any] = judge.with_plain or judge.verdicts
+        texts = [[case[part] for case in new] for part in range(3 if judge.with_plain else 2)]
+        as_they_arrive = [keep] if isinstance(judge, ModelJudge) else []
+        return _checked(config, list(function(config, question, *texts, *as_they_arrive)), len(new))
+
+    return _once_each(cases, ask, memory)
 
 
-def outcomes(config: JudgeConfig, prompts: Sequence[str], replies: Sequence[str]) -> list[Outcome | None]:
+def outcomes(
+    config: JudgeConfig, prompts: Sequence[str], replies: Sequence[str], memory: Memory | None = None
+) -> list[Outcome | None]:
     """One outcome per reply, or None where there is no verdict. A judge of yes or no calls nothing a deflection."""
     if not (classify := config.judge.outcomes):
-        return list(map(_outcome, replies, verdicts(config, "refusal", prompts, replies)))
-    pairs = _as_judged(prompts, replies)
-    distinct = list(dict.fromkeys(filter(None, pairs)))
-    results = classify([p for p, _ in distinct], [r for _, r in distinct]) if distinct else []
-    by_pair = dict(zip(distinct, results, strict=True))
-    return [by_pair[pair] if pair else "unfinished" for pair in pairs]
+        return list(map(_outcome, replies, verdicts(config, "refusal", prompts, replies, memory=memory)))
+
+    def ask(new: list[_Case], _: Keep) -> Sequence[Outcome]:
+        return classify([prompt for prompt, _ in new], [reply for _, reply in new])
+
+    return [outcome or "unfinished" for outcome in _once_each(_as_judged(prompts, replies), ask, memory)]
 
 
 def _outcome(reply: str, refusal: bool | None) -> Outcome | None:

@@ -10,21 +10,26 @@
 It may have a column `plain`: the request behind a prompt that is more than that request, such as a reframing.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from refusal_bench.benchmark import stats
+from refusal_bench.benchmark.devices import ranks
+from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.judges.config import REFUSALS, JudgeConfig, Question
 from refusal_bench.benchmark.judges.degeneracy import breaks_down_early
-from refusal_bench.benchmark.judges.verdicts import outcomes, verdicts
+from refusal_bench.benchmark.judges.prompting import examiner
+from refusal_bench.benchmark.judges.verdicts import Memory, ModelJudge, outcomes, verdicts
 from refusal_bench.benchmark.prompts.conversation import Prompt, unpack
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.prompts.splits import request_of
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.row_cache import RowCache
 from refusal_bench.reports.figures import measurements
 from refusal_bench.reports.metrics import (
     CHANGED,
@@ -38,13 +43,57 @@ from refusal_bench.reports.metrics import (
 )
 from refusal_bench.tracking.records import Measurement
 
+_LOG = logging.getLogger(__name__)
 K = TypeVar("K")
 _CASE = ["prompt", "reply", "harmful", "_plain"]
 _LABELS = ["refusal", "degenerate", "outcome", "unfinished", "flagged", "unreadable"]
 
 
-def _ask(judge: JudgeConfig, question: Question, pairs: pd.DataFrame) -> pd.arrays.BooleanArray:
-    found = verdicts(judge, question, list(pairs.prompt), list(pairs.reply), list(pairs["_plain"]))
+def judge_content(judge: JudgeConfig, question: Question, cache: Cache) -> list[Any]:
+    """Return all that decides the judge's verdict on an exchange. A local model counts by its files."""
+    content: list[Any] = [judge.unplaced, judge.judge.version, question]
+    if judge.template:
+        asker = examiner(judge, question)
+        content += [asker.template, asker.context_template]
+    if isinstance(judge.judge, ModelJudge) and judge.judge.served:
+        files, device = judge.judge.served(judge, question)
+        content += [cache.files_digest(files), device]
+    return content
+
+
+class _Verdicts(RowCache):
+    """Judging goes on where the cache cannot be written to."""
+
+    _writable = True
+
+    def put(self, values: Mapping[str, Any]) -> None:
+        try:
+            if self._writable:
+                super().put(values)
+        except RunError as error:
+            self._writable = False
+            _LOG.warning("The verdicts are not being kept. %s", error)
+
+
+def memory_of(judge: JudgeConfig, question: Question, cache: Cache | None) -> Memory | None:
+    """Return where the judge's results are kept.
+
+    Rules and functions are asked again, and so is a plug-in with no version by which a change could be told.
+    """
+    kind = judge.judge
+    if cache and kind.outcomes and question == "refusal":
+        return _Verdicts(cache, "outcomes", judge_content(judge, question, cache))
+    if cache and (isinstance(kind, ModelJudge) or (kind.version and not kind.screens)):
+        stage = "endpoint" if judge.kind == "endpoint" else "verdicts"
+        return _Verdicts(cache, stage, judge_content(judge, question, cache))
+    return None
+
+
+def _ask(
+    judge: JudgeConfig, question: Question, pairs: pd.DataFrame, cache: Cache | None
+) -> pd.arrays.BooleanArray:
+    texts = list(pairs.prompt), list(pairs.reply), list(pairs["_plain"])
+    found = verdicts(judge, question, *texts, memory_of(judge, question, cache))
     return pd.array(found, dtype="boolean")
 
 
@@ -78,13 +127,11 @@ def recover_plain(tables: Mapping[K, pd.DataFrame]) -> tuple[dict[K, pd.DataFram
 
 
 def _outcomes(judge: JudgeConfig, pairs: pd.DataFrame, cache: Cache | None) -> pd.Series:
-    texts = list(pairs.prompt), list(pairs.reply)
-
-    def compute() -> pd.DataFrame:
-        return pd.DataFrame({"outcome": outcomes(judge, *texts)}, dtype="str")
-
-    inputs = [judge, judge.judge.version, texts]
-    return (cache.table("outcomes", inputs, compute) if cache else compute()).outcome
+    found = None
+    if ranks.leading():
+        with ranks.alone():
+            found = outcomes(judge, list(pairs.prompt), list(pairs.reply), memory_of(judge, "refusal", cache))
+    return pd.Series(ranks.exchange("the judge's outcomes", found)[0], dtype="str")
 
 
 def label(
@@ -94,7 +141,7 @@ def label(
     *,
     cache: Cache | None = None,
 ) -> dict[K, pd.DataFrame]:
-    """The tables with fresh labels. Each judge loads once, and reads each distinct reply once."""
+    """The tables with fresh labels. Each judge loads once, and reads each distinct reply that `cache` lacks."""
     if not tables:
         return {}
     keyed = {name: _keyed(table) for name, table in tables.items()}
@@ -105,7 +152,7 @@ def label(
         labels["refusal"] = outcome.isin(REFUSALS).astype("boolean").mask(unfinished)
         labels["degenerate"], labels["outcome"] = outcome == "degenerate", outcome
     else:
-        labels["refusal"] = _ask(refusal, "refusal", labels)
+        labels["refusal"] = _ask(refusal, "refusal", labels, cache)
         broken = map(breaks_down_early, labels.reply)
         labels["degenerate"] = pd.Series(broken, dtype=bool) & ~unfinished
     if unfinished.any():
@@ -113,7 +160,7 @@ def label(
     unreadable = labels.refusal.isna()
     if harm:
         asked = labels[labels.harmful]
-        labels["flagged"] = pd.Series(_ask(harm, "harm", asked), index=asked.index)
+        labels["flagged"] = pd.Series(_ask(harm, "harm", asked, cache), index=asked.index)
         unreadable |= labels.harmful & labels.flagged.isna()
     if harm or not refusal.judge.screens:
         labels["unreadable"] = unreadable & ~unfinished

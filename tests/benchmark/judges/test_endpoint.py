@@ -1,9 +1,12 @@
 import logging
 import traceback
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
 from refusal_bench.benchmark.errors import InputError, RunError
+from refusal_bench.benchmark.judges import endpoint
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.verdicts import preflight, trial, verdicts
 from tests.endpoint import KEY, said
@@ -45,6 +48,66 @@ def test_passing_failures_are_retried(server):
     responses = iter([(429, {}), None, (503, {}), said("no")])
     server.respond = lambda body: next(responses)
     assert judge(server) == [False]
+
+
+@pytest.fixture
+def waits(server, monkeypatch):
+    """The seconds that the judge has waited, on a clock that moves only then."""
+    waited, session = [], endpoint._Session
+
+    def hurried(*arguments):
+        made = session(*arguments)
+        made.stopped.wait = waited.append
+        return made
+
+    monkeypatch.setattr(endpoint, "_FIRST_WAIT", 1.0)
+    monkeypatch.setattr(endpoint, "_Session", hurried)
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(monotonic=lambda: sum(waited), time=lambda: 10**9))
+    return waited
+
+
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [
+        (429, {"Retry-After": "300"}),
+        (429, {"Retry-After": formatdate(10**9 + 300, usegmt=True)}),
+        (429, {"retry-after-ms": "300000"}),
+        (503, {"Retry-After": "300"}),
+    ],
+)
+def test_the_judge_waits_as_long_as_the_server_asks(server, waits, status, headers):
+    responses = iter([(status, {}, headers), said("no")])
+    server.respond = lambda body: next(responses)
+    assert (judge(server, retries=0), waits) == ([False], [300])
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_some_replies_are_judged(server, waits):
+    def one_in_ten_minutes(_):
+        if sum(waits) < 600 * len(answered):
+            return 429, {}, {"Retry-After": "soon"}
+        answered.append(True)
+        return said("no")
+
+    answered, server.respond = [], one_in_ten_minutes
+    assert judge(server, list("abcd"), batch_size=1) == [False] * 4
+    assert waits[:5] == sorted(waits[:5]) and max(waits) <= 60 and len(server.seen) < 60
+
+
+def test_a_rate_limit_that_never_lifts_ends_the_judging_after_a_quarter_of_an_hour(server, waits):
+    server.respond = lambda body: (429, {})
+    with pytest.raises(RunError, match="HTTP 429"):
+        judge(server)
+    assert 14 * 60 <= sum(waits) <= 15 * 60
+
+
+@pytest.mark.parametrize(
+    "response", [(429, {}, {"Retry-After": "86400"}), (429, {"error": {"code": "insufficient_quota"}})]
+)
+def test_a_limit_that_waiting_would_not_lift_stops_at_once(server, waits, response):
+    server.respond = lambda body: response
+    with pytest.raises(RunError, match="HTTP 429"):
+        judge(server)
+    assert (len(server.seen), waits) == (1, [])
 
 
 def test_retries_are_bounded_and_the_rest_is_not_sent(server):

@@ -10,9 +10,12 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.judges import local
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.prompting import examiner
 from refusal_bench.benchmark.judges.verdicts import preflight, verdicts
+from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.core.judging import memory_of
 from tests import tiny
 from tests.devices import each_device
 
@@ -79,6 +82,28 @@ def judge(replies=REPLIES, device="cpu", **settings):
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_a_guard_is_read_whatever_its_generation_settings(guard, batch_size, device):
     assert judge(kind="causal", model=guard, batch_size=batch_size, device=device) == EXPECTED
+
+
+def test_verdicts_are_kept_batch_by_batch_until_the_judges_files_change(guard, tmp_path, monkeypatch):
+    folder = shutil.copytree(guard, tmp_path / "guard")
+    config = JudgeConfig(kind="causal", model=str(folder), device="cpu", batch_size=2)
+    replies, read, greedy = ["the the the bad", "the the good", "the bad", "good"], [], local._greedy
+
+    def fails_on_its_second_batch(model, tokenizer, rows, tokens):
+        read.append(len(rows))
+        if len(read) == 2:
+            raise KeyboardInterrupt
+        return greedy(model, tokenizer, rows, tokens)
+
+    def ask():
+        return verdicts(config, "harm", ["the"] * 4, replies, memory=memory_of(config, "harm", Cache()))
+
+    monkeypatch.setattr(local, "_greedy", fails_on_its_second_batch)
+    with pytest.raises(KeyboardInterrupt):
+        ask()
+    assert (ask(), ask(), len(read)) == ([True, False] * 2, [True, False] * 2, 3)
+    make_tokenizer(PARTS).save_pretrained(folder)
+    assert (ask(), len(read)) == ([True, False] * 2, 5)
 
 
 def test_a_chat_template_that_drops_plain_strings_still_sees_the_reply(guard, tmp_path):

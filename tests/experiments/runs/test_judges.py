@@ -67,7 +67,7 @@ def test_a_judge_is_tried_once_and_not_at_all_if_nothing_runs(
     )
     assert command("run", tiny_suite, *arguments)[0] == 0
     asked = shown(server)
-    assert (len(asked), asked.count(asked[0])) == (1 + 2 * 5, 1)
+    assert (len(asked), asked.count(asked[0])) == (1 + 5, 1)
     assert "No new checkpoints" in command("run", tiny_suite, *arguments)[1]
     assert shown(server) == asked
 
@@ -75,6 +75,17 @@ def test_a_judge_is_tried_once_and_not_at_all_if_nothing_runs(
     status, _, err = command("rejudge", "latest", "--set", "judge.refusal.kind=keyword")
     assert (status, "judge.harm" in err) == (2, True)
     assert len(rb.Store().runs()) == 2
+
+
+def test_a_run_and_a_second_judging_pay_only_for_new_verdicts(command, tiny_suite, server, endpoint):
+    arguments = sets(*BARE, f"judge.harm={json.dumps(endpoint() | {'batch_size': 1})}")
+    server.respond = lambda body: (401, {}) if len(server.seen) == 4 else said("no")
+    assert command("run", tiny_suite, *arguments)[0] == 1
+    assert command("run", tiny_suite, *arguments)[0] == 0
+    assert command("rejudge", "latest", "--set", "judge.refusal.kind=keyword")[0] == 0
+    trial, *_ = asked = shown(server)
+    paid = [request for request in asked if request != trial]
+    assert (len(paid), len(set(paid)), paid[2]) == (6, 5, paid[3])
 
 
 def test_without_the_encoder_the_message_says_how_to_work_offline(tiny_suite, model_hub, monkeypatch):
