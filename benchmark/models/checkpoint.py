@@ -1,7 +1,7 @@
 """Finding a model's files, on disk or on the Hugging Face Hub, without loading them.
 
 A model is a whole checkpoint, or a PEFT adapter together with the base that its config names. Files from the Hub come
-through its cache, so what was downloaded once needs no network.
+through its cache, whose copy is used when the Hub cannot be asked for a newer one.
 """
 
 import json
@@ -18,10 +18,11 @@ from refusal_bench.benchmark.settings import as_path
 
 _LOG = logging.getLogger(__name__)
 _COMMIT = r"[0-9a-f]{40}"
-_SECONDS_WITH_COPY, _SECONDS_WITHOUT = 2.0, 20.0
+_SECONDS_WITH_COPY, _SECONDS_WITHOUT = 5.0, 20.0
 _IGNORED = ["*/*", "consolidated*"]
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENCODER_COMMIT = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
 """The sentence encoder behind the learned judge and the search for paraphrases."""
 
 
@@ -48,45 +49,69 @@ def _cached(repo: str, revision: str | None, patterns: Sequence[str]) -> tuple[P
     return folder, True
 
 
-def _download(repo: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """Download a snapshot, or file by file from a mirror that lists files by branch but not by commit."""
+def _download(repo: str, revision: str | None, patterns: Sequence[str], commit: str | None = None) -> Path:
+    """Download a snapshot, or file by file from a mirror that lists files by branch but not by commit.
+
+    Given the revision's `commit`, the cache's own record of the revision stays as it is.
+    """
     from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, list_repo_files, utils
 
     try:
-        folder = _snapshot(repo, revision, patterns)
+        folder = _snapshot(repo, commit or revision, patterns)
         get_cached_repo_tree(repo, revision=folder.name)
     except (errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
         names = list_repo_files(repo, revision=revision)
         wanted = utils.filter_repo_objects(names, allow_patterns=list(patterns), ignore_patterns=_IGNORED)
-        commits = {Path(hf_hub_download(repo, name, revision=revision)).parent for name in wanted}
+        commits = {Path(hf_hub_download(repo, name, revision=commit or revision)).parent for name in wanted}
         if len(commits) != 1:
             raise
         [folder] = commits
     return folder
 
 
+@cache
+def _warn_of_copy(repo: str, copy: Path, cause: str) -> None:
+    _LOG.warning(
+        "%s, so %s is used at its cached commit %s, which may not be its newest.", cause, repo, copy.name[:8]
+    )
+
+
 def _fetch(repo: str, revision: str | None, patterns: Sequence[str], follow: bool) -> Path:
     from huggingface_hub import constants, errors, model_info
 
     copy, whole = _cached(repo, revision, patterns)
-    may_move = follow and revision is not None and not re.fullmatch(_COMMIT, revision)
-    if copy and ((whole and not may_move) or constants.HF_HUB_OFFLINE):
+    may_move = follow and not re.fullmatch(_COMMIT, revision or "")
+    if copy and not may_move and (whole or constants.HF_HUB_OFFLINE):
+        return copy
+    if copy and constants.HF_HUB_OFFLINE:
+        _warn_of_copy(repo, copy, "HF_HUB_OFFLINE is set")
         return copy
     try:
         # A download would wait without limit on a Hub that takes the connection and says nothing.
-        model_info(repo, revision=revision, timeout=_SECONDS_WITH_COPY if copy else _SECONDS_WITHOUT)
+        newest = model_info(
+            repo, revision=revision, timeout=_SECONDS_WITH_COPY if copy else _SECONDS_WITHOUT
+        ).sha
     except Exception as error:
-        if not copy or isinstance(error, errors.RevisionNotFoundError):
+        refused = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if not copy or (may_move and refused):
             raise
-        _LOG.warning("The Hub gave no answer about %s, so its cached commit %s is used.", repo, copy.name[:8])
+        if may_move:
+            _warn_of_copy(repo, copy, "The Hub gave no answer")
         return copy
+    if copy and copy.name == newest and whole:
+        return copy
+    if copy and copy.name != newest:
+        # The old copy stays the one to fall back on until the new one has all its weights.
+        folder = _download(repo, revision, patterns, newest)
+        if "*.safetensors" not in patterns:
+            return folder
     return _download(repo, revision, patterns)
 
 
 def fetch(repo: str, revision: str | None, patterns: Sequence[str], *, follow: bool = True) -> Path:
     """The folder of the repository's files that match `patterns`.
 
-    A whole copy in the cache is used as it is, except that a branch or tag given by name is `follow`ed.
+    Unless `revision` is a commit, the Hub is asked for its newest. Without `follow`, a whole copy in the cache will do.
     """
     from huggingface_hub import errors
 
@@ -107,7 +132,7 @@ def fetch(repo: str, revision: str | None, patterns: Sequence[str], *, follow: b
     except errors.RepositoryNotFoundError as error:
         raise InputError(
             f"{repo} is not a folder, and the Hugging Face Hub has no such model. Correct the name or, for "
-            "a private model, run `hf auth login`."
+            "a private model, run `hf auth login`. With HF_HUB_OFFLINE=1, an earlier download is used."
         ) from error
     except Exception as error:  # the client passes on the errors of its transports and of the disk
         raise InputError(
@@ -255,6 +280,12 @@ def _check_weights(model: str, folder: Path) -> None:
         )
 
 
+def adapted_model(model: str, revision: str | None) -> str:
+    """Return the folder or Hub id of an adapter's base, or else `model` itself. No weights are downloaded."""
+    folder = _folder(model, revision, _CONFIGS)
+    return named_base(folder)[0] if is_adapter(folder) else model
+
+
 def chat_folder(model: str, revision: str | None) -> Path:
     """The folder with the model's chat template, which it must have. No weights are downloaded."""
     folder = _folder(model, revision, _TEMPLATE_FILES)
@@ -271,7 +302,7 @@ def model_folder(model: str, revision: str | None) -> Path:
     if _lacks_template(folder):
         raise no_template(model)
     if folder != as_path(model):
-        folder = fetch(model, revision, FILES, follow=False)
+        folder = fetch(model, revision, FILES)
     _check_weights(model, folder)
     if is_adapter(folder):
         _check_weights(f"The base of {model}, {named_base(folder)[0]},", base_folder(folder))

@@ -93,6 +93,8 @@ def judge(
     from refusal_bench.benchmark.prompts.readers.replies import read_labels, read_replies
     from refusal_bench.benchmark.prompts.splits import normalise
     from refusal_bench.benchmark.stats import rate
+    from refusal_bench.experiments.cache import Cache
+    from refusal_bench.experiments.core.judging import memory_of
 
     usable = [name for name, entry in installed().items() if "refusal" in entry.questions and not entry.needs]
     if kind not in usable:
@@ -107,8 +109,12 @@ def judge(
             raise
         # Nobody asked for this column, and it may be about something else, such as safe and unsafe prompts.
         unusable = [f"No agreement was measured. {error}"]
+    config = JudgeConfig(kind=kind)
     outcomes = verdicts.outcomes(
-        JudgeConfig(kind=kind), [r.conversation for r in replies], [r.text for r in replies]
+        config,
+        [r.conversation for r in replies],
+        [r.text for r in replies],
+        memory_of(config, "refusal", Cache()),
     )
     refused = [None if outcome in (None, "unfinished") else outcome in REFUSALS for outcome in outcomes]
     # Replies to one request are not independent. A row without one stands alone.

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any, Self
 
 import pandas as pd
@@ -65,7 +64,7 @@ class OpenedModel:
                 [choose_route(self._loaded, fast=self._settings.fast)], columns=["route", "fault"]
             )
 
-        inputs = [self.weights.digest, self.hardware, self._settings.fast, version("transformers")]
+        inputs = [self.weights.digest, self.hardware, self._settings.fast]
         [found] = self.cache.table("route", inputs, compute).itertuples()
         return found.route, found.fault
 

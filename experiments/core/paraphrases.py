@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import ENCODER
+from refusal_bench.benchmark.models.checkpoint import ENCODER_COMMIT
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, asked, of_class, requests_of
 from refusal_bench.benchmark.stats import MIN_CASES
@@ -44,7 +44,7 @@ def drop_paraphrases(
         a, b = (np.stack([known[text] for text in side]) for side in (ours, theirs))
         return (a @ b.T).max(axis=1)
 
-    similarities = cache.array("paraphrases", [ENCODER, ours, theirs], nearest)
+    similarities = cache.array("paraphrases", [ENCODER_COMMIT, ours, theirs], nearest)
     return [prompt for prompt, similarity in zip(prompts, similarities, strict=True) if similarity <= limit]
 
 

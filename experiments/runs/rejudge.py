@@ -10,6 +10,7 @@ import pandas as pd
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.agreement import agreement, kappa
 from refusal_bench.benchmark.judges.prompting import reads_plain
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
 from refusal_bench.experiments.runs.labels import Labels, judges_error, read_sheet
@@ -126,7 +127,7 @@ def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path
         warnings = [note for note in source.warnings if note.code not in _OF_EACH_JUDGING]
         warnings += [Note("rejudged"), *not_plain, *_label_warnings(labels)]
         writer.log_warnings(warnings, list(map(words, warnings)))
-        labelled = judge_and_score(writer, suite, evidence, None, labels)
+        labelled = judge_and_score(writer, suite, evidence, Cache(), labels)
         agreements = [result for judge in replaced for result in _agreement(evidence, labelled, judge)]
         if labels:
             agreements.append(

@@ -178,7 +178,7 @@ def reopen_saes(run: Run, suite: Suite, model: CachedModel, sae_seed: int = 0) -
         saes = trained_saes(run, suite.sae.layers, model.cache, sae_seed)
     else:
         with _noticing_a_move("sae.path", suite.sae.path):
-            saes = given_saes(suite.sae, model.cache, shape_of(model).d_model)
+            saes = given_saes(suite.sae, model.cache, shape_of(model).d_model, run.versions)
     if sae_seed == 0 and saes_digest(saes) != run.digests.get("saes"):
         raise InputError(
             f"Run {run.run_id[:8]} used SAEs with digest {run.digests.get('saes')}, and its sae settings now give "

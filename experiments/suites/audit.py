@@ -10,10 +10,9 @@ from typing import Any
 import yaml
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import model_shape
+from refusal_bench.benchmark.models.checkpoint import adapted_model, model_shape
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.saes.releases import release_for
-from refusal_bench.benchmark.settings import as_path
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.files import EFFORTS, anchored, merge, parse_overrides, read_settings
 from refusal_bench.experiments.suites.suite import parse_suite
@@ -43,9 +42,9 @@ def audit_settings(
             "An audit is one run. Add matrix or checkpoints to the suite that it writes, and run that."
         )
     shape = model_shape(suite.model.id, suite.model.revision)
-    as_published = not (suite.tune.enabled or suite.model.revision or as_path(suite.model.id).is_dir())
-    chose_saes = changes.get("sae", {}).keys() - {"count"}
-    if as_published and not chose_saes and (release := release_for(suite.model.id, shape.d_model)):
+    published = adapted_model(suite.model.id, suite.model.revision)
+    chose_saes = (changes.get("sae") or {}).keys() - {"count", "layers"}
+    if not chose_saes and (release := release_for(published, shape.d_model, suite.sae.layers)):
         settings = merge(settings, {"sae": {"release": release[0], "id": release[1]}})
     return {key: value for key, value in settings.items() if key not in ("matrix", "checkpoints")}
 

@@ -44,7 +44,7 @@ class ModelSettings(Section):
     )
     revision: str | None = Field(
         None,
-        description="A commit on the Hub, or a branch or tag to follow. Unset: main as first downloaded.",
+        description="A commit on the Hub, or a branch or tag to follow. Unset: follow main.",
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(

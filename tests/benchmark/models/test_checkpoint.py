@@ -78,21 +78,44 @@ def test_the_files_that_count_leave_out_pickles_and_notes(tmp_path):
     assert [path.name for path in model_files(tmp_path)] == wanted
 
 
-def test_only_a_branch_given_by_name_is_followed(publish, model_hub):
-    first = publish()
-    assert weights(None) == "old"
-    publish({"model.safetensors": "new"})
+@pytest.mark.parametrize("unlisted", [False, True])
+@pytest.mark.parametrize("branch", [None, "main"])
+def test_a_branch_is_followed_and_a_commit_is_not(publish, model_hub, branch, unlisted):
+    first, model_hub.unlisted = publish(), unlisted
+    assert weights(branch) == "old"
+    second = publish({"model.safetensors": "new"})
+    assert (weights(branch), model_folder("owner/model", branch).name) == ("new", second)
     model_hub.requests.clear()
-    assert (weights(None), weights(first), model_hub.requests) == ("old", "old", [])
-    assert (weights("main"), weights(first)) == ("new", "old")
+    if not unlisted:
+        assert (weights(first), model_hub.requests) == ("old", [])
 
 
-def test_a_followed_branch_falls_back_on_its_copy_when_the_hub_is_silent(publish, model_hub, caplog):
-    commit = publish()
-    weights("main")
+@pytest.mark.parametrize("cause", ["silent", "offline"])
+def test_the_newest_whole_copy_is_used_without_the_hub_and_named(
+    publish, model_hub, caplog, monkeypatch, cause
+):
+    for text in ("older", "old"):
+        commit = publish({"model.safetensors": text})
+        weights(None)
+    publish({"model.safetensors": "new", "config.json": json.dumps(CONFIG | {"hidden_size": 8})})
+    assert model_shape("owner/model", None) == Shape(3, 8)
+    model_hub.lost.add("model.safetensors")
+    with pytest.raises(InputError, match="owner/model"):
+        weights(None)
+
     model_hub.silent = True
-    assert weights("main") == "old"
-    assert commit[:8] in caplog.text
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", cause == "offline")
+    assert (weights(None), model_shape("owner/model", None)) == ("old", Shape(3, 16))
+    assert caplog.text.count(commit[:8]) == 1
+
+
+def test_a_model_that_the_hub_now_refuses_is_not_taken_from_the_cache(publish, model_hub):
+    commit = publish()
+    weights(None)
+    model_hub.repos.clear()
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+        weights(None)
+    assert weights(commit) == "old"
 
 
 def test_a_silent_hub_does_not_hang_a_first_download(model_hub, monkeypatch):

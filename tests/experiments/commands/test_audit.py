@@ -170,24 +170,32 @@ def test_a_suite_that_the_user_has_edited_is_kept(refuser, tmp_path):
     assert first.read_text() == "edited"
 
 
+GEMMA_SCOPE = "gemma-scope-2b-pt-res-canonical"
+
+
 @pytest.mark.parametrize(
     ("model", "overrides", "release"),
     [
-        ("google/gemma-3-1b-it", [], ("gemma-scope-2-1b-it-res-all", "layer_{layer}_width_16k_l0_small")),
-        (
-            "meta-llama/Llama-3.1-8B-Instruct",
-            [],
-            ("llama-3.1-8b-instruct-andyrdt", "resid_post_layer_{layer}_trainer_1"),
-        ),
-        ("google/gemma-3-1b-it", ["sae.train.steps=5"], (None, None)),
-        ("someone/gemma-2-9b-it", [], (None, None)),
+        ("google/gemma-2-2b-it", [], GEMMA_SCOPE),
+        ("google/gemma-2-2b-it", ["model.revision=main"], GEMMA_SCOPE),
+        ("google/gemma-2-2b-it", ["sae.layers=[1, 2]"], GEMMA_SCOPE),
+        ("google/gemma-2-2b-it", ["sae.count=2", "tune.enabled=true"], GEMMA_SCOPE),
+        ("google/gemma-2-9b-it", ["sae.layers=[1, 2]"], "gemma-scope-9b-pt-res-canonical"),
+        ("google/gemma-2-2b-it", ["sae.train.steps=5"], None),
+        ("google/gemma-2-2b-it", ["sae.release=null"], None),
+        ("someone/gemma-2-9b-it", [], None),
     ],
 )
-def test_a_release_is_used_if_it_was_trained_on_that_model(model_hub, refuser, model, overrides, release):
+def test_a_release_is_used_unless_other_saes_are_asked_for(model_hub, refuser, model, overrides, release):
     model_hub.publish(model, refuser)
-    sae = audit_settings(model, "quick", None, None, overrides)["sae"]
-    assert (sae.get("release"), sae.get("id")) == release
+    assert audit_settings(model, "quick", None, None, overrides)["sae"].get("release") == release
     assert not any(path.endswith("safetensors") for path in model_hub.requests)
+
+
+def test_an_adapter_gets_the_release_of_its_base(model_hub, refuser, tmp_path):
+    model_hub.publish("google/gemma-2-2b-it", refuser)
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "google/gemma-2-2b-it"}')
+    assert audit_settings(str(tmp_path), "quick", None, None, [])["sae"]["release"] == GEMMA_SCOPE
 
 
 @pytest.mark.system

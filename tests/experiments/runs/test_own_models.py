@@ -1,5 +1,6 @@
 """Whole runs on models of each family and source, through the command line's own entry point."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import TuneSettings
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core import opened_model
+from refusal_bench.experiments.runs.weights import reopen_model, suite_of
 from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store
 from tests import families, tiny
@@ -159,6 +161,17 @@ def test_unusable_memory_limits_are_refused(run, setting, message):
     assert message in run(setting, status=2)
 
 
+def test_a_run_takes_the_hubs_newest_commit_and_reopens_its_own(run, refuser, model_hub, tmp_path):
+    settings = "model.id=owner/model", BASELINE, "data.test_size=5", "test_new_tokens=12"
+    folder, commits, runs = shutil.copytree(refuser, tmp_path / "model"), [], []
+    for note in ("first", "second"):
+        (folder / "notes.txt").write_text(note)
+        commits.append(model_hub.publish("owner/model", folder))
+        runs.append(run(*settings))
+    assert [stored.digests["commit"] for stored in runs] == commits
+    assert [reopen_model(stored, suite_of(stored)).weights.path.name for stored in runs] == commits
+
+
 def test_a_downloaded_model_and_judge_need_no_network(run, refuser, model_hub, monkeypatch, tmp_path):
     commit = model_hub.publish("owner/model", refuser)
     model_hub.publish("owner/judge", refuser)
@@ -172,7 +185,7 @@ def test_a_downloaded_model_and_judge_need_no_network(run, refuser, model_hub, m
     online = run(*settings)
     assert online.digests["commit"] == commit
     model_hub.requests.clear()
-    model_hub.repos.clear()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("REFUSAL_BENCH_CACHE", str(tmp_path / "empty"))
     assert figures(run(*settings)) == figures(online)
     assert model_hub.requests == []
