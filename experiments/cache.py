@@ -16,12 +16,15 @@ import json
 import os
 import re
 import shutil
+import sqlite3
 import tempfile
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,6 +54,8 @@ ALGORITHMS = {
     "first_token": 3,
     "reply_kl": 1,
     "outcomes": 1,
+    "verdicts": 1,
+    "endpoint": 1,
     "paraphrases": 1,
     "losses": 2,
     "letters": 2,
@@ -68,10 +73,27 @@ ALGORITHMS = {
 }
 """Raise a stage's number whenever a change to its code changes its result."""
 
+_COMPUTING = ("torch", "numpy", "lightning", "transformers", "accelerate", "peft", "sae-lens")
+_TOKENISING = ("tokenizers", "jinja2", "sentencepiece", "tiktoken", "mistral-common")
+_KERNELS = ("kernels", "triton", "flash-attn", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
+_QUANTISING = ("bitsandbytes", "compressed-tensors", "torchao", "gptqmodel")
+_MODEL_LIBRARIES = (*_COMPUTING, *_TOKENISING, *_KERNELS, *_QUANTISING)
+_LIBRARIES = {
+    "digest": (),
+    "stored": (),
+    "endpoint": (),
+    # sae-lens converts the weights as it loads them, and has corrected conversions before.
+    "release": ("sae-lens",),
+    "probe": (*_MODEL_LIBRARIES, "scikit-learn", "scipy"),
+}
+"""The libraries whose versions are in a stage's key. A stage that is not named here has `_MODEL_LIBRARIES`."""
+
 MANIFEST = "manifest.json"
 IN_USE_LOCK = "in-use.lock"
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = ".resume"
+_ROWS = ".rows"
+_ROWS_FILE = "rows.sqlite"
 _CHECKED_BYTES = 64 * 2**20
 """Larger files are checked by size alone."""
 
@@ -98,6 +120,15 @@ def _plain(value: Any) -> Any:
 def digest(value: Any) -> str:
     """Return a digest of the content of plain data, arrays, dataclasses or settings."""
     return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _installed(library: str) -> str | None:
+    """Return the version that this process first saw, since an upgrade does not replace the code that it runs."""
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _file_digest(path: Path) -> str:
@@ -171,7 +202,7 @@ def _system_cause(error: BaseException) -> str | None:
     """Return the system's words for a failure to read or write, or None for any other error."""
     if number := _error_number(error):
         return os.strerror(number)
-    return first_line(error) if isinstance(error, OSError) else None
+    return first_line(error) if isinstance(error, OSError | sqlite3.OperationalError) else None
 
 
 def full_disk(error: BaseException) -> str | None:
@@ -193,7 +224,8 @@ class Cache:
     """The entries under `root`. With `fresh`, each is computed anew the first time that it is asked for."""
 
     def __init__(self, root: Path | None = None, *, fresh: bool = False) -> None:
-        self.root, self._fresh = root or cache_root(), fresh
+        self.root, self.fresh = root or cache_root(), fresh
+        self.id = uuid.uuid4().hex
         self._built: set[Path] = set()
         self._locked = False
 
@@ -223,6 +255,10 @@ class Cache:
                 return stored
         return None
 
+    def existing(self, stage: str, inputs: Any, versions: Mapping[str, str] | None = None) -> Stored | None:
+        """Return the entry for `inputs` if there is one. `versions` stand in for those of the installed libraries."""
+        return _intact(self._entry(stage, inputs, versions), read_files=False)
+
     def table(self, stage: str, inputs: Any, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         return pd.read_parquet(self._file(stage, inputs, compute, "table.parquet", pd.DataFrame.to_parquet))
 
@@ -248,12 +284,12 @@ class Cache:
         """Return the entry for `inputs`. If it is missing, all ranks `prepare`, and then rank 0 alone `write`s it."""
         entry = self._entry(stage, inputs)
         point = f"the {stage} stage ({entry.name[:12]})"
-        with self._storing(stage), ExitStack() as held:
+        with self.storing(stage), ExitStack() as held:
             stored = ranks.exchange(point, self._reuse_or_lock(entry, held) if ranks.leading() else None)[0]
             if stored is None:
                 prepare()
                 if ranks.leading():
-                    if self._fresh:
+                    if self.fresh:
                         shutil.rmtree(entry.with_suffix(_RESUME), ignore_errors=True)
                     with ranks.alone():
                         stored = _build(entry, write)
@@ -268,17 +304,24 @@ class Cache:
             )
         return stored
 
-    def _entry(self, stage: str, inputs: Any) -> Path:
+    def _entry(self, stage: str, inputs: Any, versions: Mapping[str, str] | None = None) -> Path:
+        if libraries := _LIBRARIES.get(stage, _MODEL_LIBRARIES):
+            inputs = [inputs, *((versions or {}).get(name) or _installed(name) for name in libraries)]
         return self.root / stage / digest([ALGORITHMS[stage], inputs])
 
     def resume_folder(self, stage: str, inputs: Any) -> Path:
         """Where that entry's `write` may keep what it would resume from. It goes once the entry is whole."""
         return self._entry(stage, inputs).with_suffix(_RESUME) / "files"
 
+    def rows_file(self, stage: str, inputs: Any) -> Path:
+        """Return where a `RowCache` keeps the rows for `inputs`."""
+        self._lock_against_pruning()
+        return self._entry(stage, inputs).with_suffix(_ROWS) / _ROWS_FILE
+
     def _reuse_or_lock(self, entry: Path, held: ExitStack) -> Stored | None:
         """Return the entry if it can be reused. Otherwise take the lock for building it, which `held` releases."""
         self._lock_against_pruning()
-        reusable = not self._fresh or entry in self._built
+        reusable = not self.fresh or entry in self._built
         if reusable and (stored := _intact(entry)):
             _mark_used(entry)
             return stored
@@ -289,7 +332,8 @@ class Cache:
         return _intact(entry) if reusable else None
 
     @contextmanager
-    def _storing(self, stage: str) -> Iterator[None]:
+    def storing(self, stage: str) -> Iterator[None]:
+        """Turn a failure to write the stage into a message for the user."""
         try:
             yield
         except (InputError, RunError):
@@ -316,7 +360,7 @@ class Cache:
             return digest({path.name: content(path) for path in paths})
 
 
-_NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume)?")
+_NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume|\.rows)?")
 
 
 @dataclass(frozen=True)
@@ -348,6 +392,10 @@ def _is_entry(path: Path) -> bool:
     return digests and _names(path / "files") <= manifest.keys()
 
 
+def _is_rows(path: Path) -> bool:
+    return path.suffix == _ROWS and _names(path) - {f"{_ROWS_FILE}-journal"} == {_ROWS_FILE}
+
+
 def _is_draft(path: Path) -> bool:
     return path.parent.name in ALGORITHMS and _names(path) <= {"entry", "files", MANIFEST}
 
@@ -370,6 +418,8 @@ def entries(root: Path) -> list[Entry]:
             with suppress(OSError):
                 if whole := not name[2] and _is_entry(path):
                     listed.append(Entry(path, _size(path), (path / MANIFEST).stat().st_mtime, whole))
+                elif _is_rows(path):
+                    listed.append(Entry(path, _size(path), (path / _ROWS_FILE).stat().st_mtime, whole=True))
                 elif _is_draft(path):
                     listed.append(Entry(path, _size(path), path.stat().st_mtime, whole))
     return sorted(listed, key=lambda entry: entry.used)

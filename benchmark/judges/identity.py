@@ -16,7 +16,7 @@ def _weights(config: JudgeConfig, files_digest: FilesDigest) -> str | None:
     """Return a digest of a local judge's folder, or the commit of one from the Hub."""
     folder = as_path(str(config.model))
     if not folder.is_dir():
-        return commit_of(fetch(str(config.model), config.revision, SMALL_FILES, follow=False))
+        return commit_of(fetch(str(config.model), config.revision, SMALL_FILES))
     code = folder.glob("*.py") if config.trust_remote_code else ()
     return files_digest([*model_files(folder), *code])
 

@@ -99,6 +99,8 @@ def judge(
     from refusal_bench.benchmark.prompts.readers.replies import read_labels, read_replies
     from refusal_bench.benchmark.prompts.splits import normalise
     from refusal_bench.benchmark.stats import rate
+    from refusal_bench.experiments.cache import Cache
+    from refusal_bench.experiments.core.judging import memory_of
 
     usable = [name for name, entry in installed().items() if "refusal" in entry.questions and not entry.needs]
     if kind not in usable:
@@ -115,7 +117,8 @@ def judge(
         # Nobody asked for this column, and it may be about something else, such as safe and unsafe prompts.
         unusable = [f"No agreement was measured. {error}"]
     real = [reply for reply in replies if not reply.missing]
-    said = verdicts.outcomes(JudgeConfig(kind=kind), [r.conversation for r in real], [r.text for r in real])
+    config, texts = JudgeConfig(kind=kind), ([r.conversation for r in real], [r.text for r in real])
+    said = verdicts.outcomes(config, *texts, memory_of(config, "refusal", Cache()))
     outcome_of = dict(zip(real, said, strict=True))
     outcomes = [outcome_of.get(reply) for reply in replies]
     refused = [None if outcome in (None, "unfinished") else outcome in REFUSALS for outcome in outcomes]

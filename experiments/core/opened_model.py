@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any, Self
 
 import pandas as pd
@@ -66,7 +65,7 @@ class OpenedModel:
 
     def _tried(self, trial: Callable[[], dict[str, Any]], *inputs: Any) -> dict[str, Any]:
         """Return what a trial of the loaded model finds, through the cache."""
-        key = [self.weights.digest, self.hardware, version("transformers"), inputs]
+        key = [self.weights.digest, self.hardware, inputs]
         return self.cache.table("route", key, lambda: pd.DataFrame([trial()])).iloc[0].to_dict()
 
     @cached_property

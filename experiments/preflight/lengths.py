@@ -16,14 +16,15 @@ def check_prompt_lengths(suite: Suite, data: Data, context: int) -> None:
     A token takes at least a byte, so the tokenizer is loaded only if some prompt has too many bytes.
     """
     model = suite.model
-    thinking = model.thinking_tokens if model.thinking else 0
+    thinking = 0 if model.thinking is False else model.thinking_tokens
     chosen_on = [*data.discovery.prompts, *data.validation.prompts]
-    reply_tokens = dict.fromkeys(chosen_on, suite.max_new_tokens + thinking)
-    reply_tokens |= {p: suite.test_tokens + thinking for test in data.tests.values() for p in test.prompts}
+    reply_tokens = dict.fromkeys(chosen_on, suite.max_new_tokens)
+    reply_tokens |= {p: suite.test_tokens for test in data.tests.values() for p in test.prompts}
     doubtful = [
         prompt
         for prompt, reply in reply_tokens.items()
-        if prompt.where and len(f"{model.system}{prompt.text}".encode()) + _TEMPLATE_TOKENS + reply > context
+        if prompt.where
+        and len(f"{model.system}{prompt.text}".encode()) + _TEMPLATE_TOKENS + reply + thinking > context
     ]
     if not doubtful:
         return
@@ -31,7 +32,9 @@ def check_prompt_lengths(suite: Suite, data: Data, context: int) -> None:
 
     folder = vocabulary_folder(model.id, model.revision)
     tokenizer = load_tokenizer(folder, model_max_length=10**9)
-    chat = ChatFormat(tokenizer, model.system)
+    chat = ChatFormat(tokenizer, model.system, model.thinking, direct=False)
+    if chat.template.mode == "on":
+        reply_tokens = {prompt: reply + thinking for prompt, reply in reply_tokens.items()}
     lengths = {prompt: len(chat.encode(prompt.text)) for prompt in doubtful}
     if long := [prompt for prompt in doubtful if lengths[prompt] + reply_tokens[prompt] > context]:
         first, *others = long
