@@ -66,7 +66,7 @@ def _join_paraphrases(prompts: Sequence[Prompt], limit: float, cache: Cache) -> 
 
         return embed(list(short.values()))
 
-    stored = cache.array("paraphrases", [ENCODER, list(short.values())], vectors)
+    stored = cache.array("paraphrases", [ENCODER_COMMIT, list(short.values())], vectors)
     return join_by_meaning(prompts, dict(zip(short, stored, strict=True)), limit)
 
 
