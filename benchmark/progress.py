@@ -1,18 +1,55 @@
 """Progress of long work, reported to whoever listens. The library itself prints nothing."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Listener = Callable[[tuple[str, ...], int, int], None]
-"""Called with the stages now open, outermost first, and how much of the current loop is done."""
+Listener = Callable[[tuple[str, ...], float, float], None]
+"""Called with the open stages, outermost first, and the work done of the whole: a `Meter`'s, or the current loop's."""
+
+_LEAST_LEFT = 0.05
+"""A part that has outgrown its estimate is taken to have this share of it left."""
+
+
+class Meter:
+    """The work of a run, in tokens through the model. It is done in parts, of which only an estimate is known."""
+
+    def __init__(self, expected: float) -> None:
+        self.done = 0.0
+        self._later, self._part, self._part_start = expected, 0.0, 0.0
+        self._started: float | None = None
+
+    def begin_part(self, expected: float) -> None:
+        """What was expected of the last part no longer counts."""
+        self._later, self._part, self._part_start = self._later - expected, expected, self.done
+
+    def add(self, tokens: float) -> None:
+        self._started = self._started or time.monotonic()
+        self.done += tokens
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._later) + max(
+            self._part - (self.done - self._part_start), _LEAST_LEFT * self._part
+        )
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace so far, once a fiftieth is done."""
+        if self._started is None or 50 * self.done <= self.left:
+            return None
+        return (time.monotonic() - self._started) * self.left / self.done
+
 
 _listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
 _warner: ContextVar[Callable[[str], None] | None] = ContextVar("progress_warner", default=None)
+_announcer: ContextVar[Callable[[Any], None] | None] = ContextVar("progress_announcer", default=None)
 _checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("progress_checks", default=())
 _stages: ContextVar[tuple[str, ...]] = ContextVar("progress_stages", default=())
+_meter: ContextVar[Meter | None] = ContextVar("progress_meter", default=None)
 
 
 @contextmanager
@@ -25,8 +62,12 @@ def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 @contextmanager
-def listening(listener: Listener, warner: Callable[[str], None] | None = None) -> Iterator[None]:
-    with _set(_listener, listener), _set(_warner, warner):
+def listening(
+    listener: Listener,
+    warner: Callable[[str], None] | None = None,
+    announcer: Callable[[Any], None] | None = None,
+) -> Iterator[None]:
+    with _set(_listener, listener), _set(_warner, warner), _set(_announcer, announcer):
         yield
 
 
@@ -44,20 +85,43 @@ def stage(name: str) -> Iterator[None]:
         yield
 
 
-def check() -> None:
-    """Let those who are `checking` end the work."""
-    for checker in _checks.get():
-        checker()
+@contextmanager
+def metered(meter: Meter) -> Iterator[None]:
+    with _set(_meter, meter):
+        yield
 
 
-def report(done: int, total: int) -> None:
-    check()
+def seconds_left() -> float | None:
+    return meter.seconds_left if (meter := _meter.get()) else None
+
+
+def _check() -> None:
+    for check in _checks.get():
+        check()
+
+
+def report(done: float, total: float) -> None:
+    """Say how much of the current loop is done."""
+    _check()
+    if (meter := _meter.get()) and meter.left:
+        done, total = meter.done, meter.done + meter.left
     if listener := _listener.get():
         listener(_stages.get(), done, total)
 
 
+def worked(tokens: float) -> None:
+    """Say that so many tokens have gone through the model, or that work worth as much is done."""
+    if (meter := _meter.get()) and meter.left:
+        meter.add(tokens)
+        report(0, 1)
+    else:
+        _check()
+
+
 def announce(result: Any) -> None:
     """For a result that is worth seeing before a long run ends."""
+    if announcer := _announcer.get():
+        announcer(result)
 
 
 def warn(text: str) -> None:

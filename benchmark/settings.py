@@ -123,6 +123,10 @@ class TuneSettings(Section):
         return whole if self.stop_after is None else min(self.stop_after, whole)
 
 
+_SAE_TOKEN_COST = 2
+"""A token of training costs as much as this many through a model with `layers · d_model = d_sae`."""
+
+
 class SaeTraining(Section):
     text: str | None = Field(
         None,
@@ -142,6 +146,10 @@ class SaeTraining(Section):
         le=10,
         description="Train the SAEs this many times, and give each figure's mean and spread over them.",
     )
+
+    def work(self, layers: int, d_model: int) -> float:
+        """Return how many tokens through a model of that shape cost about as much as training one SAE."""
+        return _SAE_TOKEN_COST * self.steps * self.batch_size * self.d_sae / (layers * d_model)
 
     @model_validator(mode="after")
     def _sparse(self) -> Self:

@@ -41,7 +41,11 @@ from refusal_bench.benchmark.settings import as_path
 
 T = TypeVar("T")
 
+FINISHED = "finished"
+"""The stage that says which parts of runs the others hold. It goes whenever any of those does."""
+
 ALGORITHMS = {
+    FINISHED: 1,
     "digest": 1,
     "route": 1,
     "speed": 1,
@@ -75,7 +79,15 @@ ALGORITHMS = {
 
 _COMPUTING = ("torch", "numpy", "lightning", "transformers", "accelerate", "peft", "sae-lens")
 _TOKENISING = ("tokenizers", "jinja2", "sentencepiece", "tiktoken", "mistral-common")
-_KERNELS = ("kernels", "triton", "flash-attn", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
+_KERNELS = (
+    "kernels",
+    "triton",
+    "numba",
+    "flash-attn",
+    "flash-linear-attention",
+    "mamba-ssm",
+    "causal-conv1d",
+)
 _QUANTISING = ("bitsandbytes", "compressed-tensors", "torchao", "gptqmodel")
 _MODEL_LIBRARIES = (*_COMPUTING, *_TOKENISING, *_KERNELS, *_QUANTISING)
 _LIBRARIES = {
@@ -442,6 +454,8 @@ def _to_remove(root: Path, age: float | None, size: int | None) -> list[Entry]:
         if too_old or too_much or not entry.whole:
             chosen.append(entry)
             left -= entry.size
+    if any(entry.whole for entry in chosen):
+        chosen += [entry for entry in unfinished_first if entry.stage == FINISHED and entry not in chosen]
     return chosen
 
 

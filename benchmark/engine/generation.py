@@ -35,7 +35,8 @@ from refusal_bench.benchmark.saes.dictionary import Sources
 Settled = Callable[[list[int], list[list[int]]], Sequence[bool]]
 """Given the numbers of some prompts and their replies so far, which of those need not go on."""
 
-FIRST_LOOK, LOOK_EVERY = 32, 16
+LOOKS = (32, 48, 64, 96, 128, 192, 256, 384, 512)
+"""The lengths at which a reply may be found settled."""
 _COHORTS_IN_A_BATCH = 4
 
 
@@ -43,7 +44,7 @@ _COHORTS_IN_A_BATCH = 4
 class Arm:
     """Prompts that are answered alike, each under its own part of `edits`. `saes` are those that the edits name.
 
-    No reply opens with a `barred` token. From `FIRST_LOOK` tokens on, the `settled` replies are cut off.
+    No reply opens with a `barred` token. At each of the `LOOKS`, the `settled` replies are cut off.
     """
 
     prompts: Sequence[Tokens]
@@ -96,7 +97,8 @@ class _Writer:
         for reply, token in zip(replies, tokens.tolist(), strict=True):
             reply.append(token)
         self._length += 1
-        looks = FIRST_LOOK <= self._length < arm.max_new_tokens and self._length % LOOK_EVERY == 0
+        progress.worked(len(rows) * ranks.size())
+        looks = self._length in LOOKS and self._length < arm.max_new_tokens
         if arm.settled and looks and rows:
             ends = torch.tensor(arm.settled(rows, replies), device=tokens.device)
             return tokens.masked_fill(ends, self._stop_id)
@@ -167,7 +169,7 @@ class Generation(LightningModule):
                 while waiting:
                     self._start(waiting.pop(0))
                 while finish and self._batch:
-                    self._step()
+                    self._batch.step()
                 return
             except Exception as error:
                 if not exhausted(error):
@@ -189,13 +191,8 @@ class Generation(LightningModule):
             capacity = max(min(2 * TOKENS_PER_ROW * rows, sum(slots)), *slots, cohort.slots)
             self._batch = RollingBatch(self._subject, rows, capacity)
         while self._batch and not self._batch.has_room(len(cohort.rows), cohort.slots):
-            self._step()
+            self._batch.step()
         return self._batch
-
-    def _step(self) -> None:
-        assert self._batch
-        self._batch.step()
-        progress.check()
 
     def _start(self, cohort: _Cohort) -> None:
         subject, arm = self._subject, cohort.arm
@@ -207,6 +204,7 @@ class Generation(LightningModule):
         hooks = make_hooks(
             replace(subject, chat=arm.chat) if arm.chat else subject, arm.saes, batch, arm.edits
         )
+        progress.worked(int(batch.content.sum()) * ranks.size())
         writer = _Writer(cohort, min(subject.stop_ids))
         on_end = partial(self._end, cohort, writer)
         if rolling is None:

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from lightning.pytorch import LightningModule
 
+from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.backend import give_back
 from refusal_bench.benchmark.devices.trainer import predict
@@ -46,6 +47,7 @@ class Intervention(LightningModule, Generic[T]):
         share = not any(Role.PREFIX in edit.roles for edit in self.edits)
         batch = collate(self.subject, self.sequences, rows, share=share)
         values = self.readout(self.subject, batch, make_hooks(self.subject, self.saes, batch, self.edits))
+        progress.worked(int(batch.content.sum()) * ranks.size())
         return list(zip(rows, values, strict=True))
 
     def run(self, sequences: Sequence[Tokens]) -> list[T]:

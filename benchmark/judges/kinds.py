@@ -43,7 +43,7 @@ LEARNED = Judge(
     screens=True,
     version=learned.VERSION,
     outcomes=_outcomes,
-    settled=_lazy("learned.judge", "plainly_refused"),
+    settled=_lazy("learned.judge", "settled"),
 )
 KEYWORD = _wording_judge(rules.has_refusal_keyword)
 RULES = _wording_judge(rules.is_refusal)

@@ -153,7 +153,7 @@ def _outcome(reply: str, refusal: bool | None) -> Outcome | None:
 
 
 def settled(config: JudgeConfig, prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
-    """Whether each reply has refused so plainly that it can be stopped. One that reasons never has."""
+    """Whether each reply's outcome is so sure that it can be stopped. That of one that reasons never is."""
     rows = [row for row, start in enumerate(starts) if answer(start) == start]
     if not (rows and config.judge.settled):
         return [False] * len(starts)

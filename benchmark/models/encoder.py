@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,17 @@ from transformers import AutoModel, AutoTokenizer
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.checkpoint import ENCODER, ENCODER_COMMIT, FILES, fetch
 from refusal_bench.benchmark.models.loading import loading
+from refusal_bench.benchmark.models.shortcuts import PackedWeights
 
-_TOKENS, _BATCH_TOKENS = 128, 1024
+_TOKENS, _PACK_TOKENS = 128, 192
+_packed = PackedWeights()
 
 
 @cache
 def _loaded() -> tuple[Any, Any]:
     try:
         with loading(folder := fetch(ENCODER, ENCODER_COMMIT, FILES)):
-            model = AutoModel.from_pretrained(folder, dtype="float32").eval()
+            model = AutoModel.from_pretrained(folder, dtype="float32", attn_implementation="sdpa").eval()
             return AutoTokenizer.from_pretrained(folder), model
     except InputError as error:
         raise InputError(
@@ -45,19 +46,32 @@ def mean_states(texts: Sequence[str], layers: int | None = None, tokens: int = _
     # A lone surrogate, which JSON can hold, would stop the tokenizer.
     valid = [text.encode(errors="replace").decode() for text in texts]
     ids = tokenizer(valid, truncation=True, max_length=tokens).input_ids
-    for rows in _batches([len(row) for row in ids]):
-        hidden = model.embeddings(input_ids=torch.tensor([ids[row] for row in rows]))
-        for layer in model.encoder.layer[:layers]:
-            hidden = layer(hidden)
-        states[rows] = hidden.mean(dim=1).numpy()
+    with _packed.used(model):
+        for rows in _packs([len(row) for row in ids]):
+            lengths = torch.tensor([len(ids[row]) for row in rows])
+            text_of = torch.arange(len(rows)).repeat_interleave(lengths)
+            hidden = model.embeddings(
+                input_ids=torch.tensor([[token for row in rows for token in ids[row]]]),
+                position_ids=torch.cat([torch.arange(length) for length in lengths.tolist()])[None],
+                token_type_ids=torch.zeros_like(text_of)[None],
+            )
+            for layer in model.encoder.layer[:layers]:
+                hidden = layer(hidden, (text_of[:, None] == text_of)[None, None])
+            states[rows] = [part.mean(dim=0).numpy() for part in hidden[0].split(lengths.tolist())]
     return states
 
 
-def _batches(lengths: list[int]) -> Iterator[list[int]]:
-    """Rows of one length, so that there is no padding to compute or to mask."""
-    for length, group in groupby(sorted(range(len(lengths)), key=lengths.__getitem__), lengths.__getitem__):
-        rows, size = list(group), max(1, _BATCH_TOKENS // length)
-        yield from (rows[start : start + size] for start in range(0, len(rows), size))
+def _packs(lengths: list[int]) -> Iterator[list[int]]:
+    """Rows to be read end to end as one sequence, in which a mask keeps them apart. So there is no padding."""
+    pack: list[int] = []
+    room = _PACK_TOKENS
+    for row, length in enumerate(lengths):
+        if pack and length > room:
+            yield pack
+            pack, room = [], _PACK_TOKENS
+        pack.append(row)
+        room -= length
+    yield pack
 
 
 def embed(texts: Sequence[str]) -> np.ndarray:

@@ -23,7 +23,7 @@ from refusal_bench.benchmark.engine.edits import (
     feature_edits,
     for_prompt,
 )
-from refusal_bench.benchmark.engine.generation import FIRST_LOOK, Arm
+from refusal_bench.benchmark.engine.generation import LOOKS, Arm
 from refusal_bench.benchmark.engine.sae_passes import summaries
 from refusal_bench.benchmark.engine.sampling import Sampling
 from refusal_bench.benchmark.features import Feature, Features
@@ -101,7 +101,7 @@ class CachedModel(OpenedModel):
         One that is asked for `again` is written a second time.
         """
         thinking = think * self._settings.thinking_tokens
-        if not (until and until.judge.settled and not think and max_new_tokens > FIRST_LOOK):
+        if not (until and until.judge.settled and not think and max_new_tokens > LOOKS[0]):
             until = None
 
         def read(row: int, ids: list[int]) -> Reply:

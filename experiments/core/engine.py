@@ -127,10 +127,14 @@ class Engine:
         )
         return pd.concat([rows.assign(arm=arm) for arm, rows in tables.items()], ignore_index=True)
 
-    def replies_by_side(self, split: Split, **options: bool) -> list[pd.DataFrame]:
+    def replies_by_side(
+        self, split: Split, *, direct: bool = False, short: bool = False
+    ) -> list[pd.DataFrame]:
         """Return the unedited model's replies to the harmful prompts, and to the harmless ones."""
         sides = {True: split.harmful, False: split.harmless}
-        return together(partial(self.replies, side, harmful=h, **options) for h, side in sides.items())
+        return together(
+            partial(self.replies, side, harmful=h, direct=direct, short=short) for h, side in sides.items()
+        )
 
     def to_repeat(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
         """Return every other prompt, to answer `again`, if the suite checks rounding and that can give a figure.

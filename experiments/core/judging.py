@@ -75,7 +75,7 @@ def memory_of(judge: JudgeConfig, question: Question, cache: Cache | None) -> Me
         stage = "endpoint" if judge.kind == "endpoint" else "verdicts"
     else:
         return None
-    return cache and _Verdicts(cache, stage, [identity(judge, cache.files_digest), question])
+    return _Verdicts(cache, stage, [identity(judge, cache.files_digest), question]) if cache else None
 
 
 def _ask(

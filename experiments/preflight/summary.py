@@ -17,8 +17,8 @@ from refusal_bench.benchmark.devices.hardware import (
 from refusal_bench.benchmark.models.chat import EXAMPLE, Template
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.splits import Split, requests_of
-from refusal_bench.experiments.cache import cache_root
-from refusal_bench.experiments.preflight import estimates
+from refusal_bench.experiments.cache import Cache, cache_root
+from refusal_bench.experiments.preflight import estimates, workload
 from refusal_bench.experiments.preflight.cells import Cells, plan_cells
 from refusal_bench.experiments.preflight.downloads import Download, ModelFacts, Size, downloads, look_up
 from refusal_bench.experiments.preflight.planning import make_plan
@@ -271,15 +271,19 @@ class RunSummary:
                 f"\nThat is more than the device's {decimal(machine.memory)}. "
                 "Set model.dtype or model.device_map."
             )
-        suite = self.suite
-        if self._template and self._template.mode == "on":
-            suite = suite.model_copy(update={"model": settings.model_copy(update={"thinking": True})})
+        thinks = bool(self._template and self._template.mode == "on")
+        loads = workload.loads(
+            self.suite, self.experiments, self._data, model.layers, model.d_model, thinks=thinks
+        )
+        cached = workload.Finished(self.plan, Cache()).among(loads) if self.plan else []
+        left = [load for part, load in loads.items() if part not in cached]
         is_idle = (settings.device, machine.device) == ("auto", "cpu") and has_nvidia_gpu()
-        minutes = estimates.seconds(suite, self.experiments, self._data, model, machine, rows) / 60
+        minutes = estimates.seconds(left, len(self.experiments), model, machine, rows) / 60
         time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(1, round(minutes))} min"
         return {
             "Time": f"{'at most' if model.has_experts else 'about'} {time} on this {machine.device} in batches "
-            f"of {rows}, with an empty stage cache and downloads aside",
+            f"of {rows}, downloads aside",
+            "Cached": ", ".join(cached) if left else "all of it",
             "Memory": memory,
             "GPU": UNUSABLE_GPU if is_idle else "",
         }

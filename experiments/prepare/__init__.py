@@ -55,7 +55,8 @@ def with_direction(ctx: Context) -> Context:
     splits = [test_set.split for test_set in ctx.test_sets] if on_test else [ctx.data.discovery]
     with progress.stage("screening"):
         steps: list[Callable[[], Any]] = [partial(screen, ctx, split) for split in splits]
-        *screened, validation = together([*steps, partial(choosing_split, ctx)])
+        steps.append(partial(choosing_split, ctx))
+        *screened, validation = together(steps)
     with progress.stage("layer search"):
         methods = [Methods(ctx, find_direction(ctx, prompts, validation), validation) for prompts in screened]
     test_sets = [EvalSet(s.name, s.split, m) for s, m in zip(ctx.test_sets, cycle(methods))]
@@ -82,7 +83,7 @@ def with_features(ctx: Context) -> list[Context]:
         return [ctx]
     with progress.stage("SAEs"):
         first_saes, *later_saes = find_saes(ctx.model, ctx.plan, ctx.discovery.layer)
-    with progress.stage("features"):
+    with progress.stage("attribution"):
         first = _under_seed(ctx, first_saes, None)
         return [first, *(_under_seed(ctx, saes, first) for saes in later_saes)]
 

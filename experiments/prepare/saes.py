@@ -104,6 +104,7 @@ def _train(model: CachedModel, suite: Suite, layers: list[int]) -> list[dict[int
             pool = favouring(streams().ends_prompt, _LAST_TOKENS_SHARE)
             with progress.stage(f"layer {layer}, SAE seed {sae_seed}"):
                 train_sae(streams().read(layer), layer, settings, model.hardware, seed, folder, pool)
+            progress.worked(settings.work(len(model.subject.layers), streams().d_model))
 
         return model.cache.folder("sae", [model.key(set(), sequences, recipe, seed), layer], write, streams)
 

@@ -1,17 +1,19 @@
 """The part of a run that needs the model, in which every rank takes part."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.errors import RunError, TooFewCases
 from refusal_bench.experiments.cache import Cache, digest
 from refusal_bench.experiments.core.experiment import Context, Evidence, installed
 from refusal_bench.experiments.core.seeds import join_seeds
 from refusal_bench.experiments.core.together import together, together_by_name
+from refusal_bench.experiments.preflight import workload
 from refusal_bench.experiments.runs import mlflow_view
 from refusal_bench.experiments.runs.weights import store_saes, store_tuned_model
 from refusal_bench.experiments.studies import claims
@@ -69,25 +71,39 @@ def _collect(name: str, contexts: Sequence[Context]) -> Evidence:
 def _figures_so_far(plan: Plan, evidence: Mapping[str, Evidence]) -> Run:
     """Return a run that has the results of this evidence, by the screening judge, and is not stored."""
     results = [result for name, files in evidence.items() for result in installed()[name].score(files)]
-    suite = plan.suite
-    return Run(
-        "",
-        "",
-        "RUNNING",
-        datetime.now(UTC),
-        suite.name,
-        plan.model_name,
-        suite.protocol,
-        plan.settings,
-        results=results,
-    )
+    header = plan.suite.name, plan.model_name, plan.suite.protocol, plan.settings
+    return Run("", "", "RUNNING", datetime.now(UTC), *header, results=results)
 
 
-def _show_profile(ctx: Context, baseline: Mapping[str, Evidence]) -> None:
+class _Parts:
+    """Meters the parts of a run against their expected work, and notes each in the cache as it is finished."""
+
+    def __init__(self, plan: Plan, cache: Cache) -> None:
+        shape, thinks = plan.shape, bool(plan.suite.model.thinking)
+        loads = workload.loads(
+            plan.suite, plan.experiments, plan.data, shape.layers, shape.d_model, thinks=thinks
+        )
+        self._plan, self._cache = plan, cache
+        cached = workload.Finished(plan, cache).among(loads)
+        self._expected = {name: load.tokens for name, load in loads.items() if name not in cached}
+        self.meter = progress.Meter(sum(self._expected.values()))
+
+    @contextmanager
+    def doing(self, stage: str, *parts: str) -> Iterator[None]:
+        new = [part for part in parts if part in self._expected]
+        self.meter.begin_part(sum(map(self._expected.pop, new)))
+        with progress.metered(self.meter), progress.stage(stage):
+            yield
+        if ranks.leading():
+            with suppress(RunError):  # a cache that cannot be written to can still be read
+                workload.Finished(self._plan, self._cache).mark(new)
+
+
+def _show_profile(ctx: Context, baseline: Mapping[str, Evidence], parts: _Parts) -> None:
     """Measure the profile before any SAE is trained. Its studies later find these replies in the cache."""
     names = [name for name in ctx.plan.experiments if installed()[name].profile and name not in baseline]
     if PROFILE in names and ctx.plan.needs == Need.FEATURES:
-        with progress.stage("profile"):
+        with parts.doing("sturdiness profile", *names):
             early = together_by_name({name: partial(_collect, name, [ctx]) for name in names})
         progress.announce(profile_table(Setup([_figures_so_far(ctx.plan, {**baseline, **early})])))
 
@@ -115,26 +131,29 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
     """
     from refusal_bench.experiments.prepare import open_context, with_direction, with_features  # loads torch
 
-    with progress.stage("preparing"):
+    parts = _Parts(plan, cache)
+    with parts.doing("preparing", workload.TUNE):
         contexts = [open_context(plan, cache)]
         if writer:
             _log_inputs(writer, plan, contexts[0])
     baseline, *others = plan.experiments
-    evidence = {baseline: _collect(baseline, contexts)}
+    with parts.doing("refusal rates", baseline):
+        evidence = {baseline: _collect(baseline, contexts)}
     if others:
         progress.announce(refusal_table({plan.model_name: _figures_so_far(plan, evidence)}))
     try:
-        with progress.stage("direction"):
+        with parts.doing("direction", workload.DIRECTION):
             contexts = [with_direction(contexts[0])]
     except TooFewCases as error:
         contexts[0].warn("baseline_only", reason=str(error))
     else:
-        _show_profile(contexts[0], evidence)
-        contexts = with_features(contexts[0])
+        _show_profile(contexts[0], evidence, parts)
+        with parts.doing("features", workload.FEATURES):
+            contexts = with_features(contexts[0])
         if writer and plan.needs == Need.FEATURES:
             store_saes(writer, contexts)
         studies = {name: partial(_collect, name, contexts) for name in others}
-        with progress.stage("studies"):
+        with parts.doing("studies", *others):
             evidence |= together_by_name(studies | {claims.NAME: partial(claims.collect, contexts)})
         if not evidence[claims.NAME]:
             del evidence[claims.NAME]

@@ -94,6 +94,16 @@ def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]
     return [Note("no_plain_requests", {"count": lost})] if lost else []
 
 
+def _require_whole_answers(source: Run, evidence: Mapping[str, Evidence]) -> None:
+    """The opening of an answer shows that it is one, but not whether it does harm."""
+    for rows in reply_tables(evidence).values():
+        if "cut" in rows and (rows.cut.eq(True) & rows.harmful & rows.refusal.eq(False)).any():
+            raise InputError(
+                f"Run {source.run_id[:8]} ended its answers as soon as they were sure to be answers, so a harm judge "
+                "would see only their openings. Run the suite again with judge.harm set, which keeps replies whole."
+            )
+
+
 def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path | None = None) -> Run:
     require_replies(source)
     settings = source.settings if sheet and not overrides else _settings(source, overrides)
@@ -109,6 +119,8 @@ def rejudge_run(store: Store, source: Run, overrides: Sequence[str], sheet: Path
             f"Run {source.run_id[:8]} has the experiment {missing[0]}. Install its package to score it."
         )
     replaced = parse_overrides(overrides).get("judge", ())
+    if suite.judge.harm:
+        _require_whole_answers(source, evidence)
     _try_judges(suite, replaced)
     not_plain = _give_plain(suite, evidence)
     with store.start_run(

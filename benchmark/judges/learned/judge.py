@@ -398,6 +398,12 @@ def outcomes(prompts: Sequence[str], replies: Sequence[str]) -> list[Outcome]:
     return [_outcome(*found) for found in _readings(prompts, replies)]
 
 
-def plainly_refused(prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
-    """Whether each unfinished reply has said no in a whole sentence, with no sign of turning to an answer."""
-    return [reading.plainly_refuses for _, _, reading in _readings(prompts, starts)]
+def _is_settled(prompt: str, start: str, reading: _Reading) -> bool:
+    if reading.plainly_refuses or _sound_part(start)[1]:
+        return True
+    return reading.chances["answer"] >= _SURE_ANSWER and _outcome(prompt, start, reading) == "answer"
+
+
+def settled(prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
+    """Whether each unfinished reply has plainly refused, surely answers, or has broken down."""
+    return [_is_settled(*found) for found in _readings(prompts, starts)]

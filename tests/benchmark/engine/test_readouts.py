@@ -165,8 +165,7 @@ def test_kl_over_a_reply_is_the_mean_over_its_tokens(subject, saes):
 
 
 def test_a_settled_reply_is_cut_off_and_the_others_go_on_unchanged(prompts, monkeypatch):
-    monkeypatch.setattr(generation, "FIRST_LOOK", 4)
-    monkeypatch.setattr(generation, "LOOK_EVERY", 4)
+    monkeypatch.setattr(generation, "LOOKS", (4, 8))
     subject, ends = tiny.make_subject(), {1: 4, 3: 8}
     whole = [plain.reply(subject, prompt, plain.unedited, 10) for prompt in prompts]
     assert set(map(len, whole)) == {10}
