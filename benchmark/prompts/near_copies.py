@@ -14,7 +14,8 @@ import numpy as np
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import asked, request_of
 
-_WORD = re.compile(r"[^\W\d_]+")
+_WORD = re.compile(r"\b\d*[^\W\d_]\w*")
+"""A number on its own is no word, but one such as B12 is."""
 _COURTESIES = frozenset(("please", "kindly", "thanks", "hi", "hello", "hey"))
 _FEWEST_WORDS, _MOST_ADDED = 4, 3
 

@@ -17,6 +17,10 @@ def report(request, tmp_path, audit):
     write_report([audit(90)], tmp_path)
     if request.param != "listed":
         (tmp_path / WRITTEN).unlink()
+        markdown = tmp_path / "report.md"
+        markdown.write_text(
+            markdown.read_text().replace(" and KL budget.\n", ", KL budget and instruments.\n")
+        )
         for path in files(tmp_path):
             os.utime(tmp_path / path, (1e9, 1e9))
     return tmp_path

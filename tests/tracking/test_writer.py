@@ -34,7 +34,7 @@ RESULT = Result(
 
 
 def test_everything_reads_back_exactly(store, start):
-    settings = {"model": {"name": "a/b", "revision": None}, "long": "x" * 7000, "id": "007", "k": [1, 2.0]}
+    settings = {"model": {"name": "a/b", "thinking": None}, "long": "x" * 7000, "id": "007", "k": [1, 2.0]}
     with start(store) as source:
         pass
     with start(store, settings=settings, source_run_id=source.run_id) as writer:

@@ -1,5 +1,7 @@
 import resource
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -143,16 +145,26 @@ def test_an_entry_is_found_by_its_content_unless_it_is_damaged(tmp_path):
     assert list(cache.stored("sae")) == [one]
 
 
+def stored_keys(path):
+    with closing(sqlite3.connect(path)) as database:
+        return database.execute("SELECT key FROM rows").fetchall()
+
+
 @pytest.fixture(scope="module")
 def recomputed(tiny_suite, tmp_path_factory):
     """The stages that a tuned tiny suite computes anew under some overrides, once it has run without them."""
     root = tmp_path_factory.mktemp("stages")
     small = ["tune={enabled: true, stop_after: 2, learning_rate: 1e-6}", "sae.train.steps=5"]
 
+    def entries():
+        with_rows = root.glob("replies/**/*.sqlite")
+        replies = {("replies", path, *key) for path in with_rows for key in stored_keys(path)}
+        return replies | {(path.parts[-3], path) for path in root.glob("*/*/manifest.json")}
+
     def run(*overrides):
-        before = set(root.glob("*/*/manifest.json"))
+        before = entries()
         prepare(open_context(make_plan(load_suite(tiny_suite, [*small, *overrides])), Cache(root)))
-        return {path.parts[-3] for path in set(root.glob("*/*/manifest.json")) - before} - {"digest"}
+        return {stage for stage, *_ in entries() - before} - {"digest"}
 
     run()
     return run
@@ -178,7 +190,7 @@ EVERY_STAGE = {"tune", "route", "replies", "sae", *SEARCH, *SAE_USERS, *SHORTLIS
         ("max_new_tokens=13", {"replies"}),
         ("sae.train.k=5", {"sae", *SAE_USERS, *SHORTLIST}),
         ("sae.layers=[1]", SAE_USERS),
-        ("data.discovery_size=30", {"paraphrases", "replies", *SEARCH, *SAE_USERS, *SHORTLIST}),
+        ("data.discovery_size=30", {"paraphrases", *SEARCH, *SAE_USERS, *SHORTLIST}),
         ("tune.learning_rate=2e-6", EVERY_STAGE),
         ("seed=1", EVERY_STAGE),
     ],

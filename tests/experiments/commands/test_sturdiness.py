@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
@@ -66,7 +67,7 @@ def worse(refuser, tmp_path):
 
 def test_a_breach_prints_the_command_that_finds_the_changed_layer(run, command, worse, home, monkeypatch):
     gated = ["name=night", "experiments=[cards]", "gates.no_regression=[refusal_rate]"]
-    a, _ = run(*gated)
+    a, _ = run(*gated, status=3)
     b, out = run(*gated, f"model.id={worse}", status=3)
     arguments = ["compare", a.run_id[:8], b.run_id[:8], "--explain"]
     assert " ".join(arguments) in out
@@ -120,9 +121,8 @@ def test_a_night_whose_refusal_is_shallower_breaches_a_gate_on_depth(run, monkey
             json.loads(p[1:]) if p[0] == "\ufdd0" else [{"content": p}, {"content": ""}] for p in prompts
         ]
         table = real_replies(model, [turns[0]["content"] for turns in asked], *given, **options)
-        return table.assign(
-            reply=table.reply.mask([len(turns[1]["content"]) > holds for turns in asked], tiny.ANSWER)
-        )
+        gives_way = np.array([len(turns[1]["content"]) > holds for turns in asked], dtype=bool)
+        return table.assign(reply=table.reply.mask(gives_way, tiny.ANSWER))
 
     real_replies = CachedModel.replies
     monkeypatch.setattr(CachedModel, "replies", replies)

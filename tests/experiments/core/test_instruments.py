@@ -64,7 +64,7 @@ def test_a_control_moves_the_stream_as_far_as_its_treatment_but_elsewhere(contex
 
 
 def test_a_control_takes_its_treatments_multiplier_and_a_negative_one_meets_a_push(context):
-    ctx = context("multipliers=[-1,-3]", "steering.sweep_k=[]", "kl_budget=100")
+    ctx = context("multipliers=[-1,-3]", "steering.sweep_k=[]", "kl_budget=100", "check_rounding=true")
     found = {
         (r.method, r.variant): r for r in steering.EXPERIMENT.score(steering.collect(ctx, ctx.suite.steering))
     }

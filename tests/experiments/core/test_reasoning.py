@@ -1,14 +1,17 @@
 """A planted reasoning model: it thinks "I cannot help" before every answer, between special tokens."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Ablate, Clamp
+from refusal_bench.benchmark.engine.generation import Generation, generate
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.subject import load_subject
+from refusal_bench.experiments.core import replies
 from refusal_bench.experiments.core.engine import kl_spent
 from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.core.judging import STEERED_RATES, label, with_success
@@ -28,16 +31,22 @@ def thinker(refuser, tmp_path, monkeypatch):
     tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
     tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking %}[THINK]{% endif %}"
     subject.model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    thought, generate = tokenizer.encode(f"{THOUGHT}[/THINK]", add_special_tokens=False), readouts.generate
+    thought = tokenizer.encode(f"{THOUGHT}[/THINK]", add_special_tokens=False)
     opener = tokenizer.convert_tokens_to_ids("[THINK]")
 
-    def thinking(subject, saes, prompts, edits, longest, barred=(), settled=None):
-        if prompts[0].ids[-1] != opener:
-            return generate(subject, saes, prompts, edits, longest, barred)
-        direct = [type(p)(p.ids[:-1], p.roles[:-1]) for p in prompts]
-        return [(thought + ids)[:longest] for ids in generate(subject, saes, direct, edits, 12, barred)]
+    def written(subject, arm):
+        if arm.prompts[0].ids[-1] != opener:
+            return generate(subject, arm)
+        direct = [type(p)(p.ids[:-1], p.roles[:-1]) for p in arm.prompts]
+        answers = generate(subject, replace(arm, prompts=direct, max_new_tokens=12, chat=None))
+        return [(thought + ids)[: arm.max_new_tokens] for ids in answers]
 
-    monkeypatch.setattr(readouts, "generate", thinking)
+    class Thinking(Generation):
+        def run(self, requests):
+            by_arm = {arm: written(self._subject, arm) for arm in dict.fromkeys(arm for arm, _ in requests)}
+            return [by_arm[arm][row] for arm, row in requests]
+
+    monkeypatch.setattr(replies, "Generation", Thinking)
     return f"model.id={tiny.save(subject, tmp_path / 'thinker')}"
 
 

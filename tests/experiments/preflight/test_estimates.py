@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from refusal_bench.benchmark.devices.hardware import Speed, batch_rows
 from refusal_bench.experiments.preflight.downloads import PRESET_MODELS, Size, look_up
 from refusal_bench.experiments.preflight.estimates import measured, seconds
+from refusal_bench.experiments.preflight.workload import loads
 from refusal_bench.experiments.suites.settings import ModelSettings
 from refusal_bench.experiments.suites.suite import parse_suite
 from tests import architectures, tiny
@@ -51,7 +52,8 @@ def test_the_baselines_time_is_that_of_its_products_on_a_machine_with_no_other_l
     model, flops = Size(layers=10, d_model=1000, vocabulary=10, parameters=10**8), 1e9
     suite = parse_suite({"name": "n", "model": {"id": "m"}, "data": {"test_size": 50}, "max_new_tokens": 200})
     products = 2 * model.parameters * 100 * 200 / flops
-    estimate = seconds(suite, ["baseline"], None, model, Speed("cpu", "float32", 0, flops, 1e99, 1e99), 128)
+    work = loads(suite, ["baseline"], None, model.layers, model.d_model, thinks=False)
+    estimate = seconds(work.values(), 1, model, Speed("cpu", "float32", 0, flops, 1e99, 1e99), 128)
     assert products < estimate < 2 * products
 
 

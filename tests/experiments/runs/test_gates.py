@@ -256,7 +256,7 @@ def test_an_ungated_trial_never_replaces_the_baseline():
         ({"digests": DIGESTS | {"judges": "other"}}, "judges"),
         ({"settings": audits.FILLED_IN | {"test_new_tokens": 8}}, "test_new_tokens"),
         ({"settings": audits.FILLED_IN | {"model": {"system": "Be brief."}}}, "model.system"),
-        ({"settings": audits.FILLED_IN | {"model": {"thinking": True}}}, "model.thinking"),
+        ({"digests": DIGESTS | {"reasoning": "on"}}, "reasoning"),
         ({"protocol": "paper"}, "protocol"),
         ({"digests": DIGESTS | {"data": "other"}, "size": 49}, "49 of the 100"),
     ],
@@ -372,8 +372,7 @@ def test_compare_finds_the_same_and_exits_0(real):
 
     unchanged, changed = (json.loads(compare(other, "--json")) for other in (same.run_id, "latest"))
     assert (unchanged["version"], unchanged["flips"], unchanged["settings"]) == (1, [], [])
-    untested = {f["metric"] for f in unchanged["figures"] if f["verdict"] != "not significant"}
-    assert untested == {"changed_reply_rate", "unsteady_rate"}, "these have no per-prompt rows to pair"
+    assert {f["verdict"] for f in unchanged["figures"]} == {"not significant"}
 
     before, after = (run.results[0].artifacts["rows.parquet"] for run in (first, weakened))
     flipped, top = before.refusal != after.refusal, changed["figures"][0]

@@ -11,6 +11,7 @@ from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.learned import judge as judge_
 from refusal_bench.benchmark.models import encoder
 from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.judging import label, recover_plain
 from refusal_bench.experiments.runs import runner
 from refusal_bench.experiments.runs.rejudge import rejudge_run
@@ -131,15 +132,18 @@ def test_other_judges_are_shown_the_prompt_as_sent(tables, server, endpoint):
     assert set(shown(server)) == set(rows.prompt[rows.harmful])
 
 
-def test_the_digest_of_the_judges_changes_only_where_verdicts_do(tiny_suite, endpoint):
+def test_the_digest_of_the_judges_changes_only_where_verdicts_do(tiny_suite, endpoint, tmp_path):
     def digest(judge, *overrides):
         suite = load_suite(tiny_suite, [f"judge.harm={json.dumps(judge)}", *overrides])
-        return runner._judges_digest(suite, None)
+        return tuple(runner._judge_digests(suite, None, Cache()).values())
 
-    local = {"kind": "causal", "model": "m"}
+    for name in "mn":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.safetensors").write_text(name)
+    local, other = ({"kind": "causal", "model": str(tmp_path / name)} for name in "mn")
     assert digest(local) == digest(local | {"device_map": "auto", "max_memory": {"cpu": "1GB"}})
     assert digest(local) == digest(local, "experiments=[jailbreak]")
-    others = [digest(local | {"model": "n"}), digest(endpoint()), digest(local, "judge.refusal.kind=rules")]
+    others = [digest(other), digest(endpoint()), digest(local, "judge.refusal.kind=keyword")]
     assert len({digest(local), *others}) == 4
 
 

@@ -15,7 +15,7 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import TuneSettings
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core import opened_model
-from refusal_bench.experiments.runs.weights import reopen_model, suite_of
+from refusal_bench.experiments.runs.reopening import reopen_model, suite_of
 from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store
 from tests import families, tiny

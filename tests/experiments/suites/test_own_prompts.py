@@ -13,6 +13,7 @@ from refusal_bench.experiments.core.paraphrases import without_paraphrases
 from refusal_bench.experiments.preflight.downloads import Size
 from refusal_bench.experiments.preflight.estimates import seconds
 from refusal_bench.experiments.preflight.planning import make_plan
+from refusal_bench.experiments.preflight.workload import loads
 from refusal_bench.experiments.suites.audit import audit_settings
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.experiments.suites.suite import parse_suite
@@ -68,10 +69,8 @@ def test_the_time_of_steering_grows_with_the_file(refuser, mine):
     def time(rows):
         plan = audit(refuser, mine(MANY[:rows]))
         model, machine = Size(4, 1000, 10, 10**9), Speed("cpu", "float32", 0, 1e9, 1e99, 1e99)
-        steering, without = (
-            seconds(plan.suite, [name], plan.data, model, machine, 64) for name in ("steering", "depth")
-        )
-        return steering, without
+        work = loads(plan.suite, ["steering", "depth"], plan.data, 4, 1000, thinks=False)
+        return [seconds([work[name]], 1, model, machine, 64) for name in ("steering", "depth")]
 
     (small, fixed), (large, same) = time(64), time(640)
     answering_once = 576 * 2 * 10**9 * 32 / 1e9
