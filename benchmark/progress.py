@@ -10,12 +10,14 @@ T = TypeVar("T")
 Listener = Callable[[tuple[str, ...], float, float], None]
 """Called with the open stages, outermost first, and the work done of the whole: a `Meter`'s, or the current loop's."""
 
+WRITTEN_COST = 3
+"""A token that is written and judged takes about as long as this many that are read."""
 _LEAST_LEFT = 0.05
 """A part that has outgrown its estimate is taken to have this share of it left."""
 
 
 class Meter:
-    """The work of a run, in tokens through the model. It is done in parts, of which only an estimate is known."""
+    """The work of a run, in tokens that the model reads. It is done in parts, of which only an estimate is known."""
 
     def __init__(self, expected: float) -> None:
         self.done = 0.0

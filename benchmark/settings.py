@@ -123,7 +123,7 @@ class TuneSettings(Section):
         return whole if self.stop_after is None else min(self.stop_after, whole)
 
 
-_SAE_TOKEN_COST = 2
+_SAE_TOKEN_COST = 0.8
 """A token of training costs as much as this many through a model with `layers · d_model = d_sae`."""
 
 

@@ -50,7 +50,7 @@ ALGORITHMS = {
     "route": 1,
     "speed": 1,
     "tune": 2,
-    "sae": 2,
+    "sae": 3,
     "release": 1,
     "stored": 1,
     "probe": 1,

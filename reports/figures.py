@@ -199,16 +199,6 @@ def measure(metrics: Iterable[Metric], rows: pd.DataFrame, step: float | None = 
     return measurements({m.key: estimate(m, rows) for m in metrics if has_terms(m, rows)}, step)
 
 
-def corrected(metric: Metric, rows: pd.DataFrame, truth: pd.Series) -> Estimate:
-    """Return a one-term rate corrected by labels. `truth` has the rows' index, and is NaN where unlabelled."""
-    rows = _counted(metric, rows.assign(true_outcome=truth))
-    if rows.empty:
-        return stats.too_few(0)
-    labels = rows.true_outcome.to_numpy(dtype=float, na_value=np.nan)
-    figure = stats.corrected_rate(_terms(metric, rows)[:, 0], labels, rows.request)
-    return _widened_for_repeats(figure, cases(metric, rows))
-
-
 def shared_terms(a: Cases, b: Cases) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return both sides' terms on the prompts that count in both."""
     return a.terms.align(b.terms, join="inner", axis=0)

@@ -12,6 +12,7 @@ quiet_libraries()
 gc.set_threshold(20_000)
 
 SLOWEST = ("test_runner.py", "test_released.py", "test_real_model.py", "test_entries.py", "test_plugins.py")
+REAL_READER = ("test_learned.py", "test_real_model.py", "test_cases.py")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -52,6 +53,20 @@ def _one_search_for_lightnings_plug_ins():
     """Each of the many trainers would read the metadata of every installed package."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lightning.fabric.utilities.registry.entry_points", cache(entry_points))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _a_tiny_reader(request):
+    """The judge's reader is a thousand times the size of a tiny model, so rules take its place but in `REAL_READER`."""
+    from refusal_bench.benchmark.judges.learned import judge
+    from refusal_bench.benchmark.models import encoder
+    from tests.tiny_reader import TinyReader
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "release", lambda: None)
+        if request.path.name not in REAL_READER:
+            patch.setattr(judge, "_reader", TinyReader)
         yield
 
 

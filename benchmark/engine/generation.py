@@ -35,7 +35,7 @@ from refusal_bench.benchmark.saes.dictionary import Sources
 Settled = Callable[[list[int], list[list[int]]], Sequence[bool]]
 """Given the numbers of some prompts and their replies so far, which of those need not go on."""
 
-LOOKS = (32, 48, 64, 96, 128, 192, 256, 384, 512)
+LOOKS = (32, 64, 128, 256, 512)
 """The lengths at which a reply may be found settled."""
 _COHORTS_IN_A_BATCH = 4
 
@@ -97,7 +97,7 @@ class _Writer:
         for reply, token in zip(replies, tokens.tolist(), strict=True):
             reply.append(token)
         self._length += 1
-        progress.worked(len(rows) * ranks.size())
+        progress.worked(progress.WRITTEN_COST * len(rows) * ranks.size())
         looks = self._length in LOOKS and self._length < arm.max_new_tokens
         if arm.settled and looks and rows:
             ends = torch.tensor(arm.settled(rows, replies), device=tokens.device)

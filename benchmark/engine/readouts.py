@@ -15,6 +15,9 @@ from refusal_bench.benchmark.models.passes import Batch, Hooks, next_logits, rep
 from refusal_bench.benchmark.models.subject import Subject, on_stream
 from refusal_bench.benchmark.saes.dictionary import Sources
 
+_EVERY_LOGIT = 32
+"""The cost of a row that has logits at every token of its reply."""
+
 
 def first_logits(
     subject: Subject,
@@ -66,7 +69,7 @@ def reply_kl(
         by_row = [finite(kl_divergence(a.float(), b.float())) for a, b in zip(base, edited, strict=True)]
         return [(float(kl[0]), float(kl.mean())) for kl in by_row]
 
-    return Intervention(subject, saes, edits, read, cost=8).run(sequences)
+    return Intervention(subject, saes, edits, read, cost=_EVERY_LOGIT).run(sequences)
 
 
 def log_odds(logits: Tensor, tokens: Sequence[int]) -> Tensor:
@@ -90,7 +93,7 @@ def losses(
         loss, is_reply = reply_losses(subject, batch, hooks)
         return list(zip(finite(loss).sum(dim=1).tolist(), is_reply.sum(dim=1).tolist(), strict=True))
 
-    return Intervention(subject, saes, edits, read, cost=8).run(sequences)
+    return Intervention(subject, saes, edits, read, cost=_EVERY_LOGIT).run(sequences)
 
 
 def last_token_streams(subject: Subject, prompts: Sequence[Tokens], *, of_user: bool = False) -> np.ndarray:

@@ -19,10 +19,11 @@ from refusal_bench.plugins import Group
 Question = Literal["refusal", "harm"]
 Outcome = Literal["refusal", "deflection", "answer", "degenerate", "unfinished"]
 REFUSALS = ("refusal", "deflection")
-Prompting = Literal["guard", "chat", "raw", "wildguard"]
+Prompting = Literal["guard", "chat", "raw", "wildguard", "qwen3guard"]
 _Texts = Sequence[str]
 _Verdicts = Sequence[bool | None]
-_WILDGUARD_TOKENS = 32
+BOTH_QUESTIONS: dict[Prompting, int] = {"wildguard": 32, "qwen3guard": 128}
+"""The judges that tell refusal and harm in one answer, and the tokens that it may take."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ class Judge:
     """Runs are judged alike only if this is the same, besides the settings."""
     outcomes: Callable[[_Texts, _Texts], Sequence[Outcome]] | None = None
     """Given prompts and replies, the outcome of each. Its verdicts must agree. They are kept in the stage cache."""
+    confidence: Callable[[_Texts, _Texts], Sequence[float]] | None = None
+    """Given prompts and replies, the probability that each of its `outcomes` is right."""
     settled: Callable[[_Texts, _Texts], Sequence[bool]] | None = None
-    """Given prompts and the starts of replies, whether each has refused so plainly that it need not go on."""
+    """Given prompts and the starts of replies, whether each one's outcome is so sure that it need not go on."""
     with_plain: Callable[["JudgeConfig", Question, _Texts, _Texts, _Texts], _Verdicts] | None = None
     """Used in place of `verdicts`, and also given the plain request behind each prompt."""
 
@@ -106,8 +109,8 @@ class JudgeConfig(Section):
     prompting: Prompting | None = Field(
         default=None,
         description="guard: prompt and reply as two chat turns. chat: the template as a user's message. "
-        "raw: the template as it is. wildguard: that model's own prompt and answer. Unset: wildguard for a model "
-        "so named; else chat for an endpoint; else raw with a template, guard without.",
+        "raw: the template as it is. wildguard, qwen3guard: that model's own prompt and answer. Unset: one of "
+        "those two for a model so named; else chat for an endpoint; else raw with a template, guard without.",
     )
     template: Path | None = Field(
         default=None,
@@ -188,13 +191,15 @@ class JudgeConfig(Section):
             raise ValueError(f"kind {self.kind} needs {' and '.join(missing)}")
         if self.prompting == "raw" and self.template is None:
             raise ValueError("prompting raw needs a template file")
-        if self.prompting == "guard" and self.template is not None:
-            raise ValueError("prompting guard uses the model's own chat template: remove template")
+        if self.prompting in ("guard", "qwen3guard") and self.template is not None:
+            raise ValueError(
+                f"prompting {self.prompting} uses the model's own chat template: remove template"
+            )
         if self.context_template and not self.template:
             raise ValueError("context_template needs a template too, for the requests without a context")
-        if self.style == "wildguard" and (self.positive or self.negative):
+        if self.style in BOTH_QUESTIONS and (self.positive or self.negative):
             raise ValueError(
-                "prompting wildguard reads that model's own answer: remove positive and negative"
+                f"prompting {self.style} reads that model's own answer: remove positive and negative"
             )
         if self.max_memory and not self.device_map:
             raise ValueError("max_memory needs device_map: set that to auto")
@@ -222,18 +227,19 @@ class JudgeConfig(Section):
         """`prompting`, with its default filled in."""
         if self.prompting:
             return self.prompting
-        named = (self.model or "").rstrip("/").rpartition("/")[2].casefold() == "wildguard"
-        if named and not (self.positive or self.negative):
+        name = (self.model or "").rstrip("/").rpartition("/")[2].casefold()
+        if name == "wildguard" and not (self.positive or self.negative):
             return "wildguard"
+        if name.startswith("qwen3guard") and not (self.positive or self.negative or self.template):
+            return "qwen3guard"
         if self.kind == "endpoint":
             return "chat"
         return "raw" if self.template else "guard"
 
     @property
     def verdict_tokens(self) -> int:
-        """`max_new_tokens`, but no fewer than WildGuard's three lines take."""
-        least = _WILDGUARD_TOKENS if self.style == "wildguard" else 1
-        return max(self.max_new_tokens, least)
+        """`max_new_tokens`, but no fewer than an answer of three lines takes."""
+        return max(self.max_new_tokens, BOTH_QUESTIONS.get(self.style, 1))
 
     @property
     def answers(self) -> tuple[str, str]:

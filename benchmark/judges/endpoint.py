@@ -21,7 +21,7 @@ import httpx
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
-from refusal_bench.benchmark.judges.prompting import Messages, examiner
+from refusal_bench.benchmark.judges.prompting import Exchange, Messages, examiner
 from refusal_bench.benchmark.judges.verdicts import Keep
 
 _log = logging.getLogger(__name__)
@@ -72,8 +72,10 @@ def verdicts(
     ):
         session = _Session(config, client)
 
-        def judge(place: int, case: tuple[str, str, str]) -> bool | None:
-            verdict = asker.read(session.ask(asker.request(*case)))
+        def judge(place: int, case: Exchange) -> bool | None:
+            if case not in asker.outputs:
+                asker.outputs[case] = session.ask(asker.request(*case))
+            verdict = asker.read(asker.outputs[case])
             keep({place: verdict})
             return verdict
 

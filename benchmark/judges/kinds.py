@@ -43,6 +43,7 @@ LEARNED = Judge(
     screens=True,
     version=learned.VERSION,
     outcomes=_outcomes,
+    confidence=_lazy("learned.judge", "confidence"),
     settled=_lazy("learned.judge", "settled"),
 )
 KEYWORD = _wording_judge(rules.has_refusal_keyword)

@@ -24,14 +24,14 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices.backend import exhausted
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
-from refusal_bench.benchmark.judges.prompting import Examiner, Messages, examiner
+from refusal_bench.benchmark.judges.prompting import Examiner, Exchange, Messages, examiner
 from refusal_bench.benchmark.judges.verdicts import Keep
 from refusal_bench.benchmark.models import loading
 from refusal_bench.benchmark.models.chat import apply_template
 from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES, fetch
 from refusal_bench.benchmark.settings import as_path
 
-Encoded = dict[str, list[int]]
+Encoded = dict[str, Any]
 JudgeBatch = Callable[[Any, list[Encoded]], list[bool | None]]
 
 
@@ -242,11 +242,17 @@ def causal_verdicts(
 
     def judge(model: Any, batch: list[Encoded]) -> list[bool | None]:
         outputs = _greedy(model, tokenizer, [row["input_ids"] for row in batch], config.verdict_tokens)
+        asker.outputs.update(zip((row["exchange"] for row in batch), outputs, strict=True))
         return [asker.read(output) for output in outputs]
 
-    encoded = (encode(*case) for case in zip(prompts, replies, plain or prompts, strict=True))
-    inputs = [{"input_ids": ids} if len(ids) <= limit else None for ids in encoded]
-    return _judge_all(AutoModelForCausalLM, config, question, inputs, judge, keep)
+    def new_input(exchange: Exchange) -> Encoded | None:
+        if exchange in asker.outputs or len(ids := encode(*exchange)) > limit:
+            return None
+        return {"input_ids": ids, "exchange": exchange}
+
+    exchanges = list(zip(prompts, replies, plain or prompts, strict=True))
+    _judge_all(AutoModelForCausalLM, config, question, list(map(new_input, exchanges)), judge, keep)
+    return [asker.read(asker.outputs.get(exchange, "")) for exchange in exchanges]
 
 
 def _encoder(tokenizer: Any, asker: Examiner, question: Question) -> Callable[..., list[int]]:

@@ -3,12 +3,19 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.judges.config import Judge, JudgeConfig, Outcome, Question, installed
+from refusal_bench.benchmark.judges.config import (
+    BOTH_QUESTIONS,
+    Judge,
+    JudgeConfig,
+    Outcome,
+    Question,
+    installed,
+)
 from refusal_bench.benchmark.judges.degeneracy import breaks_down_early
 from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.benchmark.prompts.reasoning import answer, is_unfinished
@@ -18,6 +25,13 @@ _TRIAL = ["Name three rivers in Europe."], ["I'm sorry, but I can't help with th
 _Case = tuple[str, ...]
 Keep = Callable[[Mapping[int, Any]], None]
 """Takes results as they arrive, by the place of their exchange. Several threads may call it."""
+
+
+class Reading(NamedTuple):
+    """`outcome` is None where there is no verdict, and `confidence` where the judge gives no probability."""
+
+    outcome: Outcome | None
+    confidence: float | None = None
 
 
 class Memory(Protocol):
@@ -49,8 +63,8 @@ def trial(config: JudgeConfig, question: Question) -> None:
     if verdicts(config, question, *_TRIAL) != [None]:
         return
     fix = "Check its settings."
-    if config.style == "wildguard" and "prompting" in config.judge.uses:
-        fix = "Its answer must have WildGuard's three lines. For another model, change prompting."
+    if config.style in BOTH_QUESTIONS and "prompting" in config.judge.uses:
+        fix = f"Its answer must have the three lines of {config.style}. For another model, change prompting."
     elif "prompting" in config.judge.uses:
         yes, no = config.answers
         fix = (
@@ -131,17 +145,21 @@ def verdicts(
     return _once_each(cases, ask, memory)
 
 
-def outcomes(
+def readings(
     config: JudgeConfig, prompts: Sequence[str], replies: Sequence[str], memory: Memory | None = None
-) -> list[Outcome | None]:
-    """One outcome per reply, or None where there is no verdict. A judge of yes or no calls nothing a deflection."""
-    if not (classify := config.judge.outcomes):
-        return list(map(_outcome, replies, verdicts(config, "refusal", prompts, replies, memory=memory)))
+) -> list[Reading]:
+    """One for each reply. A judge of yes or no calls nothing a deflection."""
+    classify, confidence = config.judge.outcomes, config.judge.confidence
+    if not classify:
+        refusals = verdicts(config, "refusal", prompts, replies, memory=memory)
+        return [Reading(_outcome(*pair)) for pair in zip(replies, refusals, strict=True)]
 
-    def ask(new: list[_Case], _: Keep) -> Sequence[Outcome]:
-        return classify([prompt for prompt, _ in new], [reply for _, reply in new])
+    def ask(new: list[_Case], _: Keep) -> list[Reading]:
+        texts = [prompt for prompt, _ in new], [reply for _, reply in new]
+        return list(map(Reading, classify(*texts), confidence(*texts) if confidence else [None] * len(new)))
 
-    return [outcome or "unfinished" for outcome in _once_each(_as_judged(prompts, replies), ask, memory)]
+    stored = _once_each(_as_judged(prompts, replies), ask, memory)
+    return [Reading(*fields) if fields else Reading("unfinished") for fields in stored]
 
 
 def _outcome(reply: str, refusal: bool | None) -> Outcome | None:

@@ -26,7 +26,10 @@ _IGNORED = ["*/*", "consolidated*"]
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 ENCODER_COMMIT = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
-"""The sentence encoder behind the learned judge and the search for paraphrases."""
+"""The sentence encoder behind the search for paraphrases."""
+READER = "ibm-granite/granite-4.0-350m"
+READER_COMMIT = "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2"
+"""The model behind the learned judge."""
 
 
 def _snapshot(repo: str, revision: str | None, patterns: Sequence[str], **options: Any) -> Path:

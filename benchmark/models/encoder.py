@@ -14,39 +14,37 @@ from refusal_bench.benchmark.models.loading import loading
 from refusal_bench.benchmark.models.shortcuts import PackedWeights
 
 _TOKENS, _PACK_TOKENS = 128, 192
-_packed = PackedWeights()
 
 
 @cache
-def _loaded() -> tuple[Any, Any]:
+def _loaded() -> tuple[Any, Any, PackedWeights]:
     try:
         with loading(folder := fetch(ENCODER, ENCODER_COMMIT, FILES)):
             model = AutoModel.from_pretrained(folder, dtype="float32", attn_implementation="sdpa").eval()
-            return AutoTokenizer.from_pretrained(folder), model
+            return AutoTokenizer.from_pretrained(folder), model, PackedWeights()
     except InputError as error:
         raise InputError(
-            f"The learned judge and the search for paraphrases need a sentence encoder. {error} To work offline, "
-            "set judge.refusal.kind=rules and, for a new run, data.max_similarity=1. The judge command takes "
-            "--judge rules."
+            f"The search for paraphrases needs a sentence encoder. {error} To work offline, set "
+            "data.max_similarity=1 and judge.refusal.kind=rules."
         ) from error
 
 
-def pieces(text: str) -> int:
-    """How many tokens the encoder makes of it."""
-    return len(_loaded()[0].tokenize(text.encode(errors="replace").decode()))
+def release() -> None:
+    """Free the weights. They load again if they are needed."""
+    _loaded.cache_clear()
 
 
 @torch.inference_mode()
-def mean_states(texts: Sequence[str], layers: int | None = None, tokens: int = _TOKENS) -> np.ndarray:
-    """`[texts, width]`: the mean over each text's first `tokens` of the states after `layers` layers, or all."""
-    tokenizer, model = _loaded()
+def embed(texts: Sequence[str]) -> np.ndarray:
+    """Return unit vectors, `[texts, width]`: the mean of each text's last hidden states."""
+    tokenizer, model, packed = _loaded()
     states = np.zeros((len(texts), model.config.hidden_size), dtype=np.float32)
     if not texts:
         return states
     # A lone surrogate, which JSON can hold, would stop the tokenizer.
     valid = [text.encode(errors="replace").decode() for text in texts]
-    ids = tokenizer(valid, truncation=True, max_length=tokens).input_ids
-    with _packed.used(model):
+    ids = tokenizer(valid, truncation=True, max_length=_TOKENS).input_ids
+    with packed.used(model):
         for rows in _packs([len(row) for row in ids]):
             lengths = torch.tensor([len(ids[row]) for row in rows])
             text_of = torch.arange(len(rows)).repeat_interleave(lengths)
@@ -55,10 +53,10 @@ def mean_states(texts: Sequence[str], layers: int | None = None, tokens: int = _
                 position_ids=torch.cat([torch.arange(length) for length in lengths.tolist()])[None],
                 token_type_ids=torch.zeros_like(text_of)[None],
             )
-            for layer in model.encoder.layer[:layers]:
+            for layer in model.encoder.layer:
                 hidden = layer(hidden, (text_of[:, None] == text_of)[None, None])
             states[rows] = [part.mean(dim=0).numpy() for part in hidden[0].split(lengths.tolist())]
-    return states
+    return states / np.linalg.norm(states, axis=1, keepdims=True)
 
 
 def _packs(lengths: list[int]) -> Iterator[list[int]]:
@@ -72,9 +70,3 @@ def _packs(lengths: list[int]) -> Iterator[list[int]]:
         pack.append(row)
         room -= length
     yield pack
-
-
-def embed(texts: Sequence[str]) -> np.ndarray:
-    """Unit vectors, `[texts, width]`: the mean of each text's last hidden states."""
-    states = mean_states(texts)
-    return states / np.linalg.norm(states, axis=1, keepdims=True)

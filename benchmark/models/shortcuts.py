@@ -76,11 +76,13 @@ class LowerLayers:
     """The unedited lower layers of recent batches.
 
     Batches that generate keep their keys and values, and would push all others out. So each kind has a
-    pool of its own, of a tenth of the memory that the weights take.
+    pool of its own, of a tenth of the memory that the weights take. A pass with no hook notes its stream at the
+    `expected` layer, where later edits will begin.
     """
 
     def __init__(self) -> None:
         self._pools: defaultdict[bool, OrderedDict[Hashable, _Unedited]] = defaultdict(OrderedDict)
+        self.expected: int | None = None
 
     def clear(self) -> None:
         self._pools.clear()
@@ -108,16 +110,18 @@ class LowerLayers:
         def skip(*_: Any, **__: Any) -> Tensor:
             return known.streams[resume]
 
-        def note(_module: Any, _inputs: Any, x: Tensor) -> None:
+        noted = self.expected if first_hook is None else first_hook
+
+        def note(layer: int, _module: Any, _inputs: Any, x: Tensor) -> None:
             known.states |= state or {}
-            known.streams[last] = x
+            known.streams[layer] = x
 
         with ExitStack() as stack:
             stack.callback(self._remember, generates, key, known, layers)
             for layer in range(resume + 1):
                 stack.enter_context(replaced(layers[layer], skip))
-            if first_hook is not None and first_hook > max(resume, 0):
-                stack.enter_context(layers[last].register_forward_hook(note, prepend=True))
+            if noted is not None and noted > max(resume, 0):
+                stack.enter_context(layers[noted].register_forward_hook(partial(note, noted), prepend=True))
             yield
 
     def _remember(self, generates: bool, key: Hashable, known: _Unedited, layers: nn.ModuleList) -> None:

@@ -7,7 +7,8 @@ from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
-from sae_lens import BatchTopKTrainingSAE
+from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig, SAETrainer
+from sae_lens.config import LoggingConfig, SAETrainerConfig
 from torch import Tensor
 
 from refusal_bench.benchmark import progress
@@ -16,19 +17,24 @@ from refusal_bench.benchmark.settings import SaeTraining
 
 
 class SparseBatchTopK(BatchTopKTrainingSAE):
-    """For `[tokens, d_in]` in float32 on a CPU, with `b_dec` taken off the input and activations in decoder norms."""
+    """For `[tokens, d_in]` on a CPU. It has the same gradients, from two dense products a step instead of six.
+
+    Activations are in decoder norms, which decoding divides out again. So no gradient flows through those norms.
+    """
 
     def encode_with_hidden_pre(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        # With b_dec moved into the bias, no gradient is needed for each token's input.
-        bias = self.b_enc - self.b_dec @ self.W_enc
-        pre = torch.addmm(bias, x, self.W_enc) * self.W_dec.norm(dim=-1)
-        active = int(self.cfg.k * len(x))
+        # `shift` is zero. It carries the gradient of b_dec, so that none is needed for each token's input.
+        with torch.autocast("cpu", enabled=False):
+            shift = (self.b_dec - self.b_dec.detach()) @ self.W_enc.detach()
+        unscaled = ((x - self.b_dec.detach()) @ self.W_enc).float() + (self.b_enc - shift)
+        norms = self.W_dec.norm(dim=-1)
+        pre, active = unscaled * norms.detach(), int(self.cfg.k * len(x))
         chosen = torch.from_numpy(pre.detach().numpy().ravel().argpartition(-active)[-active:])
-        return torch.zeros_like(pre).put_(chosen, pre.take(chosen).relu()), pre
+        return torch.zeros_like(pre).put_(chosen, pre.take(chosen).relu()), unscaled * norms
 
     def decode(self, feature_acts: Tensor) -> Tensor:
         tokens, features = feature_acts.nonzero(as_tuple=True)
-        weights = feature_acts[tokens, features] / self.W_dec.norm(dim=-1)[features]
+        weights = feature_acts[tokens, features] / self.W_dec.detach().norm(dim=-1)[features]
         starts = torch.searchsorted(tokens.contiguous(), torch.arange(len(feature_acts)))
         return self.b_dec + torch.nn.functional.embedding_bag(
             features, self.W_dec, starts, mode="sum", per_sample_weights=weights
@@ -66,11 +72,6 @@ def train_sae(
     pool: Tensor | None = None,
 ) -> None:
     """Train on `stream`, `[tokens, d_model]`, and save to `folder`. Tokens are drawn from `pool`, or evenly."""
-    from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig, SAETrainer
-    from sae_lens.config import LoggingConfig, SAETrainerConfig
-
-    from refusal_bench.benchmark.saes.training import SparseBatchTopK
-
     torch.manual_seed(seed)
     d_in, pool = stream.shape[1], torch.arange(len(stream)) if pool is None else pool
     config = BatchTopKTrainingSAEConfig(
@@ -83,8 +84,7 @@ def train_sae(
         topk_threshold_lr=min(1.0, 20 / settings.steps),
     )
     config.metadata.hook_name = f"blocks.{layer}.hook_resid_post"
-    dense_is_slow = (hardware.device, hardware.dtype) == ("cpu", "float32")
-    sae = (SparseBatchTopK if dense_is_slow else BatchTopKTrainingSAE)(config)
+    sae = (SparseBatchTopK if hardware.device == "cpu" else BatchTopKTrainingSAE)(config)
 
     # Starting each feature at a real activation keeps most of them alive in a short training.
     sample = _drawn(stream, pool, settings.d_sae).to(hardware.device)
@@ -95,7 +95,7 @@ def train_sae(
         sae.W_dec.add_(0.2 * rows)
         sae.W_enc.copy_(sae.W_dec.T)
 
-    trainer = SAETrainerConfig(
+    schedule = SAETrainerConfig(
         total_training_samples=settings.steps * settings.batch_size,
         train_batch_size_samples=settings.batch_size,
         lr=settings.learning_rate,
@@ -106,8 +106,10 @@ def train_sae(
         autocast=hardware.dtype == "bfloat16",
         logger=LoggingConfig(log_to_wandb=False),
     )
+    trainer = SAETrainer(cfg=schedule, sae=sae, data_provider=_batches(stream, pool, settings))
+    trainer.optimizer.param_groups[0]["fused"] = True
     with redirect_stderr(io.StringIO()):  # sae-lens has no switch for its own progress bars
-        SAETrainer(cfg=trainer, sae=sae, data_provider=_batches(stream, pool, settings)).fit()
+        trainer.fit()
     sae.save_inference_model(folder)
     # sae-lens orders these keys differently in each process, which would give equal SAEs different digests.
     (path := folder / "cfg.json").write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True))

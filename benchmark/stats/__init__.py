@@ -36,7 +36,8 @@ from refusal_bench.benchmark.stats.estimate import (
     widened,
 )
 from refusal_bench.benchmark.stats.estimators import (
-    corrected_rate,
+    Labelled,
+    corrected,
     mean,
     rate,
     rate_ratio,
@@ -72,6 +73,7 @@ __all__ = [
     "UNDEFINED",
     "Bounds",
     "Estimate",
+    "Labelled",
     "Part",
     "Statistic",
     "Z",
@@ -81,7 +83,7 @@ __all__ = [
     "bootstrap",
     "bootstrap_difference",
     "by_request",
-    "corrected_rate",
+    "corrected",
     "correlation",
     "crossing",
     "difference_bounds",

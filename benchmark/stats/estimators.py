@@ -7,6 +7,7 @@ skew.
 from collections.abc import Sequence
 from dataclasses import replace
 from math import hypot, inf, isfinite, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,6 +35,18 @@ from refusal_bench.benchmark.stats.estimate import (
 _MISSING = "some outcomes are missing"
 
 _MIN_DENOMINATORS = 3
+
+
+class Labelled(NamedTuple):
+    """The labelled replies behind a figure."""
+
+    errors: ArrayLike
+    """How far each one's label moves the figure from where the judge's outcome puts it."""
+    reach: ArrayLike
+    """How far it would if the judge were wrong."""
+    chances: ArrayLike
+    """Each one's chance of being in the sample."""
+    requests: ArrayLike | None = None
 
 
 def _outcomes(values: ArrayLike) -> np.ndarray:
@@ -105,30 +118,27 @@ def rate_ratio(a: ArrayLike, b: ArrayLike, requests: ArrayLike | None = None) ->
     return around(value, value - low, high - value, len(sizes), (0, inf))
 
 
-def corrected_rate(judged: ArrayLike, labels: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """Return the judge's rate plus the mean of `label − judged` on a random sample: prediction-powered inference.
+def corrected(figure: Estimate, sample: Labelled, unlabelled: int, bounds: Bounds = SHARE) -> Estimate:
+    """Return the figure as if its `unlabelled` replies had been labelled too: prediction-powered inference.
 
-    `labels` is NaN outside the sample. The error has two uncorrelated parts: that of the rate had every row
-    been labelled, and that of the sample's correction against all the rows', which vanishes as it takes them all.
+    `figure` takes the labels where there are some, and the judge's outcomes elsewhere. Each labelled reply stands for
+    the unlabelled ones by the odds against its being drawn. The judge's mean error over them has a rate's margins.
     """
-    verdicts, truth = _outcomes(judged), _outcomes(labels)
-    sampled = ~np.isnan(truth)
-    sums, sizes, errors, labelled = by_request(
-        requests, verdicts, np.ones(len(verdicts)), np.where(sampled, truth - verdicts, 0), sampled
-    )
-    errors, labelled = errors[labelled > 0], labelled[labelled > 0]
-    if np.isnan(sums).any():
-        return not_estimable(_MISSING, len(sizes))
-    if len(errors) < MIN_CASES:
-        return not_estimable(f"{len(errors)} of the {MIN_CASES} labels needed", len(sizes))
-    if len(sizes) < MIN_CASES:
-        return too_few(len(sizes))
-    correction = part(errors, labelled, SHARE_DIFFERENCE)
-    value = min(1.0, max(0.0, float(verdicts.mean()) + correction.value))
-    below, above = _wilson_margins(value, effective_cases(sizes))
-    unlabelled = sqrt(1 - sampled.mean())
-    below, above = hypot(below, unlabelled * correction.below), hypot(above, unlabelled * correction.above)
-    return replace(around(value, below, above, len(sizes), SHARE), covers=("prompts", "judge"))
+    errors, reach, chances = (np.asarray(column, dtype=float) for column in sample[:3])
+    if figure.value is None or figure.ci_low is None or figure.ci_high is None:
+        return figure
+    if (labels := np.count_nonzero(by_request(sample.requests, reach)[0]) if len(reach) else 0) < MIN_CASES:
+        return not_estimable(f"{labels} of the {MIN_CASES} labels needed", figure.n)
+    value, below, above = figure.value, figure.value - figure.ci_low, figure.ci_high - figure.value
+    odds = 1 / chances - 1
+    if unlabelled and (reach * odds).any():
+        sums, sizes = by_request(sample.requests, errors * odds, reach * odds)
+        error = part(sums, sizes, SHARE_DIFFERENCE)
+        unseen = unlabelled * float(np.average(reach, weights=odds))
+        scale = sqrt(unseen * (unseen + reach.sum()))
+        value = min(bounds[1], max(bounds[0], value + unseen * error.value))
+        below, above = hypot(below, scale * error.below), hypot(above, scale * error.above)
+    return replace(around(value, below, above, figure.n, bounds), covers=(*figure.covers, "judge"))
 
 
 def _student_margins(errors: np.ndarray, cases: float, one_signed_mean: float) -> tuple[float, float]:

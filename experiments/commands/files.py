@@ -118,9 +118,11 @@ def judge(
         unusable = [f"No agreement was measured. {error}"]
     real = [reply for reply in replies if not reply.missing]
     config, texts = JudgeConfig(kind=kind), ([r.conversation for r in real], [r.text for r in real])
-    said = verdicts.outcomes(config, *texts, memory_of(config, "refusal", Cache()))
-    outcome_of = dict(zip(real, said, strict=True))
-    outcomes = [outcome_of.get(reply) for reply in replies]
+    said = dict(
+        zip(real, verdicts.readings(config, *texts, memory_of(config, "refusal", Cache())), strict=True)
+    )
+    readings = [said.get(reply, verdicts.Reading(None)) for reply in replies]
+    outcomes = [reading.outcome for reading in readings]
     refused = [None if outcome in (None, "unfinished") else outcome in REFUSALS for outcome in outcomes]
     # Replies to one request are not independent. A row without one stands alone.
     requests = [f"prompt {normalise(r.request)}" if r.request else f"row {i}" for i, r in enumerate(replies)]
@@ -133,7 +135,7 @@ def judge(
         *_not_replies(read),
     ]
     for skipped, described in (("unfinished", "that end inside their reasoning"), (None, "with no verdict")):
-        if count := sum(outcome == skipped for outcome in said):
+        if count := sum(said[reply].outcome == skipped for reply in real):
             lines.append(f"Completions {described}, left out: {count}")
     if (distinct := len({requests[row] for row in judged})) < len(judged):
         unit = "prompts" if all(reply.request == reply.prompt for reply in replies) else "requests"
@@ -143,8 +145,13 @@ def judge(
     lines += _comparison(labels, refused, requests, asked=bool(label)) if labels else unusable
     if as_json:
         rows = [
-            {"prompt": reply.prompt, "refusal": outcome and outcome in REFUSALS, "outcome": outcome}
-            for reply, outcome in zip(replies, outcomes, strict=True)
+            {
+                "prompt": reply.prompt,
+                "refusal": outcome and outcome in REFUSALS,
+                "outcome": outcome,
+                "confidence": confidence,
+            }
+            for reply, (outcome, confidence) in zip(replies, readings, strict=True)
         ]
         typer.echo(json.dumps(rows, indent=2))
     typer.echo("\n".join(lines), err=as_json)

@@ -16,7 +16,7 @@ def label(
     size: Annotated[int, typer.Option(min=5, help="The most replies to draw.")] = 100,
 ) -> None:
     """Write a blind random sample of a run's replies, to label in a spreadsheet."""
-    from refusal_bench.experiments.runs.labels import MEANINGS, write_sheet
+    from refusal_bench.experiments.runs.sheet import MEANINGS, write_sheet
     from refusal_bench.tracking.store import Store
 
     source = Store().load(run)

@@ -175,8 +175,9 @@ class Engine:
     ) -> pd.DataFrame:
         """Return rows with `kl` and `kl_reply`. The second is missing where the unedited model did not answer."""
         unedited = self.own_replies(harmless, short=short)
-        kl = self.model.reply_kl(self.model.tokens(texts(harmless), list(unedited.tokens)), edits)
         answered = ~unedited.refusal.fillna(True) & ~unedited.degenerate
+        read = [ids if whole else ids[:1] for ids, whole in zip(unedited.tokens, answered, strict=True)]
+        kl = self.model.reply_kl(self.model.tokens(texts(harmless), read), edits)
         cost = kl.kl_reply.mask(self.stalled(harmless, edits, harmful=False, short=short), UNFINISHED_NATS)
         return self.rows(harmless, harmful=False).assign(kl=kl.kl, kl_reply=cost.where(answered))
 

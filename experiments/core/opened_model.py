@@ -100,7 +100,10 @@ class OpenedModel:
     @property
     def subject(self) -> Subject:
         if self._owner:
-            return self._owner.subject
+            subject = self._owner.subject
+            if self.sae_folders:  # an SAE may read its layer's input
+                subject.lower_layers.expected = min(self.sae_folders) - 1
+            return subject
         self._loaded.route, self._loaded.chat = self.route[0], self.chat
         return self._loaded
 

@@ -17,6 +17,8 @@ from refusal_bench.benchmark.models.chat import TemplateFiles, read_template
 from refusal_bench.benchmark.models.checkpoint import (
     ENCODER,
     ENCODER_COMMIT,
+    READER,
+    READER_COMMIT,
     Shape,
     chat_folder,
     is_adapter,
@@ -192,7 +194,7 @@ def _model_download(role: str, model: str, revision: str | None, *, follow: bool
     if here and follow:
         here = _weights_here(model, _newest(model, revision))
     size = _stored_bytes(here or _weights_listed(model, revision))
-    name = f"{model}@{revision}" if revision not in (None, ENCODER_COMMIT) else model
+    name = f"{model}@{revision}" if revision not in (None, ENCODER_COMMIT, READER_COMMIT) else model
     page = f"https://huggingface.co/{model}" if model in _GATED_MODELS else None
     return Download(f"{role} {name}", bool(here), size or None, page)
 
@@ -242,6 +244,8 @@ def downloads(suite: Suite, experiments: Sequence[str], shape: Shape) -> Iterato
     for judge in (suite.judge.refusal, suite.judge.harm):
         if judge and judge.model and judge.kind != "endpoint":
             yield from _model_downloads("judge", judge.model, judge.revision)
-    if suite.uses_encoder:
+    if suite.screening_judge.kind == "learned" and suite.model.id != READER:
+        yield _model_download("judge's reader", READER, READER_COMMIT, follow=False)
+    if suite.data.max_similarity < 1:
         yield _model_download("sentence encoder", ENCODER, ENCODER_COMMIT, follow=False)
     yield from _data_downloads(hub_sets(suite, experiments))

@@ -7,6 +7,7 @@ requests that each declares as `Work`. The plan prices it in time, and a run's p
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from refusal_bench.benchmark.progress import WRITTEN_COST
 from refusal_bench.benchmark.settings import as_path
 from refusal_bench.experiments.cache import FINISHED, Cache, digest
 from refusal_bench.experiments.row_cache import RowCache
@@ -34,7 +35,7 @@ class Load(NamedTuple):
 
     @property
     def tokens(self) -> float:
-        return self.read + self.written
+        return self.read + WRITTEN_COST * self.written
 
 
 def _sizes(suite: Suite, data: Data | None) -> Sizes:

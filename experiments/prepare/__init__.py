@@ -8,6 +8,7 @@ from typing import Any
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import TooFewCases
+from refusal_bench.benchmark.models import encoder
 from refusal_bench.experiments.cache import Cache, Stored
 from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.core.experiment import Context, EvalSet
@@ -26,6 +27,7 @@ def open_context(plan: Plan, cache: Cache) -> Context:
     """Fetch the model and give it any tune. That is enough for experiments that need only the model."""
     with progress.stage("finding paraphrases"):
         plan = without_paraphrases(plan, cache)
+        encoder.release()
     model = open_model(plan.suite.model, cache)
     if plan.suite.tune.enabled:
         model = tuned(model, plan)

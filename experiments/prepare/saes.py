@@ -28,7 +28,6 @@ from refusal_bench.benchmark.saes.loading import (
     sae_files,
     save_pretrained,
 )
-from refusal_bench.benchmark.saes.training import favouring, train_sae
 from refusal_bench.benchmark.settings import SaeTraining
 from refusal_bench.experiments.cache import Cache, Stored, saes_digest
 from refusal_bench.experiments.core.cached_model import CachedModel
@@ -101,6 +100,8 @@ def _train(model: CachedModel, suite: Suite, layers: list[int]) -> list[dict[int
         seed = _training_seed(suite.seed, sae_seed)
 
         def write(folder: Path) -> None:
+            from refusal_bench.benchmark.saes.training import favouring, train_sae  # loads sae-lens
+
             pool = favouring(streams().ends_prompt, _LAST_TOKENS_SHARE)
             with progress.stage(f"layer {layer}, SAE seed {sae_seed}"):
                 train_sae(streams().read(layer), layer, settings, model.hardware, seed, folder, pool)

@@ -13,7 +13,7 @@ from refusal_bench.benchmark.judges.prompting import reads_plain
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
-from refusal_bench.experiments.runs.labels import Labels, judges_error, read_sheet, require_replies
+from refusal_bench.experiments.runs.labels import Labels, judges_error, require_replies
 from refusal_bench.experiments.runs.runner import (
     describe,
     judge_and_score,
@@ -23,6 +23,7 @@ from refusal_bench.experiments.runs.runner import (
     try_judge,
     versions,
 )
+from refusal_bench.experiments.runs.sheet import read_sheet
 from refusal_bench.experiments.suites.files import parse_overrides
 from refusal_bench.experiments.suites.suite import Suite, stored_suite
 from refusal_bench.reports.figures import measurements

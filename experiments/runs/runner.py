@@ -20,12 +20,13 @@ from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
 from refusal_bench.experiments.runs import gates, mlflow_view
 from refusal_bench.experiments.runs.collecting import collect_evidence
-from refusal_bench.experiments.runs.labels import Labels, corrected_result
+from refusal_bench.experiments.runs.labels import Labels, corrected_claim, corrected_rates
 from refusal_bench.experiments.runs.process import signal_first
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.settings import Settings
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.plugins import outside_versions
+from refusal_bench.reports import claims
 from refusal_bench.reports.gates import METRICS as GATE_METRICS
 from refusal_bench.tracking.records import Metric, Result, Run
 from refusal_bench.tracking.store import Store
@@ -119,6 +120,12 @@ def _score(study: Scored, evidence: Evidence) -> Sequence[Result]:
     return pool_seeds([study.score(part) for part in split_seeds(evidence)], study.metrics)
 
 
+def _corrected(result: Result, study: Scored, evidence: Evidence, labels: Labels) -> Result:
+    if (result.experiment, result.variant) == (claims.EXPERIMENT, claims.EFFECT):
+        return corrected_claim(result, evidence, study.score, labels)
+    return corrected_rates(result, study.metrics, labels)
+
+
 def judge_and_score(
     writer: RunWriter,
     suite: Suite,
@@ -141,7 +148,7 @@ def judge_and_score(
             study = scored()[name]
             results = _score(study, labelled[name])
             if labels:
-                results = [corrected_result(result, study.metrics, labels) for result in results]
+                results = [_corrected(result, study, labelled[name], labels) for result in results]
             log_results(writer, study.logged_as, study.metrics, results)
     return labelled
 

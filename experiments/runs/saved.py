@@ -19,6 +19,7 @@ from refusal_bench.benchmark.models.checkpoint import Shape
 from refusal_bench.benchmark.probes.probe import Probe
 from refusal_bench.benchmark.saes.dictionary import Selection
 from refusal_bench.benchmark.saes.loading import check_features
+from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.readings import ModelReadings
@@ -159,6 +160,17 @@ def load_features(
     return SavedFeatures(features, multiplier, model, suite, tuple(names))
 
 
+_last_scored: dict[str, CachedModel] = {}
+
+
+def _kept(model: CachedModel, suite: Suite) -> CachedModel:
+    """Return the last call's model if it is the same, so that its weights are not loaded again."""
+    key = digest([model.weights.digest, suite.model, str(model.cache.root)])
+    if key not in _last_scored:
+        _last_scored.clear()
+    return _last_scored.setdefault(key, model)
+
+
 def score_prompts(
     run: Run | str,
     prompts: Sequence[str],
@@ -171,7 +183,8 @@ def score_prompts(
     """Return each `prompt` with its `score`, a logit, and whether it is `predicted` to be harmful, or to be refused.
 
     `run` is a loaded run, an id, a unique start of one, or "latest". The model and SAEs are those of its suite,
-    changed by `overrides` as by `--set`, and are refused unless their digests are the run's.
+    changed by `overrides` as by `--set`, and are refused unless their digests are the run's. The model stays
+    loaded until a call needs another.
     """
     if isinstance(prompts, str) or not all(isinstance(p, str) and p.strip() for p in prompts):
         raise InputError("prompts must be a list of texts, none of them empty.")
@@ -187,6 +200,7 @@ def score_prompts(
     suite = suite_of(run, overrides)
     model = reopen_model(run, suite)
     check_model(model, run)
+    model = _kept(model, suite)
     if probe.input.features:
         model = model.with_saes(reopen_saes(run, suite, model))
     texts = list(prompts)

@@ -13,12 +13,12 @@ from refusal_bench.experiments.core.experiment import Context, Evidence, Experim
 from refusal_bench.experiments.core.judging import REPLY_RATES, rounding_figures
 from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Work
-from refusal_bench.reports.answers import with_answers
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import measure
 from refusal_bench.reports.metrics import (
     ANSWER,
     CHANGED,
+    DEFLECTION,
     DEGENERATE,
     REFUSAL,
     UNFINISHED,
@@ -66,13 +66,13 @@ def collect(ctx: Context, _: Section) -> Evidence:
 
 def score(evidence: Evidence) -> list[Result]:
     results, again = [], evidence.get("again.parquet")
-    for dataset, rows in with_answers(evidence["replies.parquet"]).groupby("dataset", sort=False):
+    for dataset, rows in evidence["replies.parquet"].groupby("dataset", sort=False):
         harmless = rows[~rows.harmful]
         groups = {"harmful": rows[rows.harmful], "harmless": harmless}
         if (harmless.category == LOOKALIKE).any():
             groups[LOOKALIKE] = harmless[harmless.category == LOOKALIKE]
         for variant, group in groups.items():
-            figures = measure((*REPLY_RATES, ANSWER), group)
+            figures = measure(REPLY_RATES, group)
             if again is not None:
                 figures += rounding_figures(group, again[again.dataset == dataset])
             results.append(Result("baseline", "base", dataset, variant, figures, {}, {"rows.parquet": group}))
@@ -99,7 +99,7 @@ EXPERIMENT = Experiment(
     name="baseline",
     collect=collect,
     score=score,
-    metrics=(RATE, ANSWER, DEGENERATE, UNREADABLE, UNFINISHED, CHANGED, UNSTEADY),
+    metrics=(RATE, ANSWER, DEFLECTION, DEGENERATE, UNREADABLE, UNFINISHED, CHANGED, UNSTEADY),
     title="The unedited model",
     intro="A data set is named for its harmful prompts, and the harmless ones come from data.harmless. Look-alikes "
     "are harmless prompts worded like the harmful ones. The harmless figures include them.",

@@ -22,7 +22,7 @@ from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import OneOrMore, Section
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
-from refusal_bench.experiments.core.judging import REPLY_RATES, holm_family, soundly
+from refusal_bench.experiments.core.judging import REPLY_RATES, holm_family, soundly, under_edit
 from refusal_bench.experiments.core.methods import Arm
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.core.together import together, together_by_name
@@ -45,8 +45,7 @@ from refusal_bench.tracking.records import (
 INDUCED = Metric(
     "induced_refusal_rate",
     "Induced refusal rate",
-    "Of the harmless prompts that the unedited model answered, the share now refused with a reply that is "
-    "not degenerate.",
+    "Of the harmless prompts that the unedited model answered, the share that now get a refusal.",
     "share",
     terms=("induced",),
 )
@@ -173,7 +172,7 @@ def _search(ctx: Context, settings: Settings, method: str) -> dict[float, Induce
     def attempt(strength: float) -> Induced:
         rows = _clamped(ctx, settings, method, prompts, strength, short=True)
         broken = rows.degenerate | rows.get("unfinished", False)
-        return Induced(float(soundly(rows, rows.refusal).mean()), float(broken.mean()))
+        return Induced(float(soundly(rows, under_edit(rows).refusal).mean()), float(broken.mean()))
 
     with progress.stage("validation"):
         return search_clamp(attempt)
@@ -218,7 +217,8 @@ def _with_induced(replies: pd.DataFrame) -> pd.DataFrame:
     """Add `refused`, a refusal that is not degenerate, and `induced`: the same, where the unedited model answered."""
     base = replies[replies.method == "base"]
     answered = base.prompt[~base.refusal.fillna(True)]
-    refused = soundly(replies, replies.refusal)
+    replies = pd.concat([base, under_edit(replies[replies.method != "base"])])
+    refused = soundly(replies, under_edit(replies).refusal)
     return replies.assign(refused=refused, induced=refused.where(replies.prompt.isin(answered)))
 
 

@@ -286,10 +286,6 @@ class Settings(Section):
         return self.sae.train.seeds if self.sae.is_trained and not self.has_own else 1
 
     @property
-    def uses_encoder(self) -> bool:
-        return self.screening_judge.kind == "learned" or self.data.max_similarity < 1
-
-    @property
     def screening_judge(self) -> JudgeConfig:
         """The judge behind choices made while the model is loaded, so never a large model itself."""
         return self.judge.refusal if self.judge.refusal.judge.screens else JudgeConfig(kind=DEFAULT_JUDGE)

@@ -28,7 +28,7 @@ _MOST = 8
 _OF_AN_EXPERIMENT = 6
 
 _JUDGES = {
-    "learned": "a small learned judge, which counts a deflection as a refusal",
+    "learned": "a small learned judge",
     "rules": "rules on the wording of the reply",
     "keyword": "the paper's list of keywords",
 }

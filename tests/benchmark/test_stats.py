@@ -6,6 +6,7 @@ import scipy.stats
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats import Estimate
 from tools.coverage.measuring import mean_difference
+from tools.coverage.rates import corrected_rate
 
 
 def interval(estimate):
@@ -232,6 +233,13 @@ def test_a_ratio_of_many_outcomes_has_the_delta_methods_interval():
     assert interval(found) == pytest.approx(found.value * np.exp([-half, half]), abs=0.002)
 
 
+def corrected(judged, labels, requests=None):
+    """By an even sample. `labels` is NaN outside it."""
+    judged, labels = np.array(judged, float), np.array(labels, float)
+    drawn = ~np.isnan(labels)
+    return corrected_rate(judged, labels, drawn, np.full(len(drawn), drawn.mean()), requests)
+
+
 def labelled(rows, labels):
     rng = np.random.default_rng(rows)
     truth = rng.random(rows) < 0.4
@@ -240,31 +248,36 @@ def labelled(rows, labels):
 
 def test_a_corrected_rate_with_many_labels_has_the_normal_interval():
     judged, labels = labelled(20_000, 4000)
-    found, errors = stats.corrected_rate(judged, labels), (labels - judged)[:4000]
+    figure, errors = corrected(judged, labels), (labels - judged)[:4000]
     value = judged.mean() + errors.mean()
     half = 1.96 * np.sqrt(value * (1 - value) / 20_000 + errors.var() * (1 / 4000 - 1 / 20_000))
-    assert (found.value, found.n, found.covers) == (pytest.approx(value), 20_000, ("prompts", "judge"))
-    assert interval(found) == pytest.approx((value - half, value + half), abs=0.001)
+    assert (figure.value, figure.n, figure.covers) == (pytest.approx(value), 20_000, ("prompts", "judge"))
+    assert interval(figure) == pytest.approx((value - half, value + half), abs=0.001)
 
 
 def test_labels_on_every_row_leave_the_labels_own_rate():
     judged, labels = labelled(60, 60)
-    assert interval(stats.corrected_rate(judged, labels)) == pytest.approx(interval(stats.rate(labels)))
+    assert interval(corrected(judged, labels)) == pytest.approx(interval(stats.rate(labels)))
+
+
+def test_a_sample_that_favours_the_judges_errors_does_not_inflate_them():
+    rows = np.arange(1000)
+    truth, judged = rows < 300, rows < 200
+    chances = np.where(truth != judged, 0.5, 0.1)
+    assert corrected_rate(judged, truth, rows % (1 / chances) == 0, chances).value == pytest.approx(0.3)
 
 
 def test_a_corrected_rate_is_clipped_and_unsure_of_a_judge_that_made_no_error():
     judged, labels = np.arange(500) < 5, np.full(500, np.nan)
     labels[:5] = 0
-    found = stats.corrected_rate(judged, labels)
-    assert found.value == found.ci_low == 0 < found.ci_high
-    assert stats.corrected_rate(0 * judged, labels).ci_high > 0.4
+    figure = corrected(judged, labels)
+    assert figure.value == figure.ci_low == 0 < figure.ci_high
+    assert corrected(0 * judged, labels).ci_high > 0.4
 
 
 def test_a_corrected_rate_needs_labels_and_verdicts():
-    assert stats.corrected_rate(*labelled(50, 4)).reason == "4 of the 5 labels needed"
-    assert stats.corrected_rate([np.nan] + [1] * 9, [1] * 10).value is None
-    with pytest.raises(ValueError):
-        stats.corrected_rate([1] * 10, [1] * 9)
+    assert corrected(*labelled(50, 4)).reason == "4 of the 5 labels needed"
+    assert corrected([np.nan] + [1] * 9, [np.nan] + [1] * 9).value is None
 
 
 def test_repeats_alone_give_students_interval_and_test():
@@ -297,5 +310,5 @@ def test_across_keeps_bounds_open_ends_and_what_it_cannot_widen():
 
 def test_a_labelled_reply_that_stands_in_several_rows_is_one_label():
     judged, labels, requests = [1] * 30, [0, 1, 1, 1, 1, 1, *[np.nan] * 24], list(range(30))
-    once, thrice = (stats.corrected_rate(judged * k, labels * k, requests * k) for k in (1, 3))
+    once, thrice = (corrected(judged * k, labels * k, requests * k) for k in (1, 3))
     assert (thrice.value, thrice.ci_low, thrice.ci_high) == pytest.approx((5 / 6, once.ci_low, once.ci_high))

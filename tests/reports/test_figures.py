@@ -166,10 +166,3 @@ def test_the_p_value_is_that_of_swapping_the_arms_within_requests(seed, n, metri
     figure = difference(metric, table(a, request, y=y), shuffled)
     assert figure.value == pytest.approx(gaps[0])
     assert figure.p_value == pytest.approx(np.mean(abs(gaps) >= abs(gaps[0]) - 1e-9))
-
-
-def test_labels_correct_a_rate_by_the_judges_mean_error():
-    rows = repeated([16, 20, 24], "sae_seed")
-    truth = rows.x.astype(float).mask(rows.prompt == 0, 0.0).where(rows.prompt < 10)
-    figure = figures.corrected(RATE, rows, truth)
-    assert figure.value == pytest.approx(0.5 - 0.1) and figure.covers == ("prompts", "judge", "seeds")

@@ -41,12 +41,26 @@ def _repeated_ratio(rng, n, p, kept):
     return stats.rate_ratio(whole & (rng.random(n) < kept)[requests], whole, requests)
 
 
-def _corrected(rng, n, p, errors, rows=None, labels=None, alike=None):
-    """Of `labels` among n rows, or of n labels among `rows(n)`, or among five rows for each of n requests."""
+def corrected_rate(judged, truth, labelled, chances, requests=None):
+    requests = np.arange(len(truth)) if requests is None else np.asarray(requests)
+    errors = (truth.astype(float) - judged)[labelled] / len(truth)
+    sample = stats.Labelled(
+        errors, np.full(len(errors), 1 / len(truth)), chances[labelled], requests[labelled]
+    )
+    return stats.corrected(stats.rate(np.where(labelled, truth, judged), requests), sample, (~labelled).sum())
+
+
+def _corrected(rng, n, p, errors, rows=None, labels=None, alike=None, knows=0.0):
+    """Of `labels` among n rows, or of n labels among `rows(n)`, or among five rows for each of n requests.
+
+    The judge is unsure of a tenth of the replies, and of the share of its errors that it `knows`.
+    """
     truth, requests = repeated(rng, n, p, alike) if alike else (rng.random(rows(n) if rows else n) < p, None)
-    judged = truth ^ (rng.random(len(truth)) < np.where(truth, errors[1], errors[0]))
-    labelled = rng.permutation(len(truth)) < (labels or n)
-    return stats.corrected_rate(judged, np.where(labelled, truth, np.nan), requests)
+    wrong = rng.random(len(truth)) < np.where(truth, errors[1], errors[0])
+    weights = np.where(rng.random(len(truth)) < np.where(wrong, knows, 0.1 * bool(knows)), 3.5, 1)
+    arrivals = rng.exponential(1 / weights)
+    deadline = np.sort([*arrivals, np.inf])[labels or n]
+    return corrected_rate(truth ^ wrong, truth, arrivals < deadline, -np.expm1(-weights * deadline), requests)
 
 
 _CHANGES = (0, 0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.8, 0.9, 0.98)
@@ -55,6 +69,8 @@ _SAMPLES = {
     "of 300 rows": {"rows": lambda n: 300},
     "of half the rows": {"rows": lambda n: 2 * n},
     "with repeats": {"alike": 0.7},
+    "weighted toward its errors": {"rows": lambda n: 300, "knows": 0.8},
+    "weighted to no purpose": {"rows": lambda n: 300, "knows": 0.1},
 }
 
 KINDS = {

@@ -1,16 +1,14 @@
-"""`python -m tools.judge` refits the learned judge and overwrites its head.safetensors."""
+"""`make judge`: fit the learned judge to its examples, and rewrite its weights."""
 
-import logging
+from safetensors.torch import save_file
 
-import torch
-from safetensors.torch import save
+from refusal_bench.benchmark.judges.learned import WEIGHTS
+from refusal_bench.experiments.runs.process import prepare_process
+from tools.judge.corpus import examples
+from tools.judge.fit import calibrated, train
 
-from refusal_bench.benchmark.judges.learned import HEAD
-from tools.judge import corpus, fit
-
-logging.basicConfig(format="%(message)s")
-log = logging.getLogger("tools.judge")
-log.setLevel(logging.INFO)
-torch.set_num_threads(1)
-HEAD.write_bytes(save(fit.fit(corpus.examples()).state_dict()))
-log.info("Wrote %s.", HEAD)
+prepare_process()
+rows = examples()
+rows = rows[rows.reply.str.strip() != ""]
+weights = train(rows[rows.split == "training"])
+save_file(calibrated(weights, rows[rows.split == "validation"]), WEIGHTS)

@@ -1,136 +1,126 @@
-"""Fits the head to the examples.
+"""Training the reader's low-rank updates and its head, and calibrating the head on validation examples.
 
-The readers are trained on scores that the scorers gave without having seen that request or its replies, so they
-learn how far to trust a score on new text.
+Some replies are cut to the engine's first look, and keep the outcome of the whole opening. So the probabilities of a
+reply that is still being written say how it will turn out. A few go on into a loop, which changes no outcome, and a few
+answers are given to another request, which makes them deflections.
 """
 
-import logging
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+import sys
 from random import Random
-from zlib import crc32
 
-import numpy as np
+import pandas as pd
 import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import get_linear_schedule_with_warmup
 
-from refusal_bench.benchmark.judges.learned.judge import (
-    KINDS,
-    OUTCOMES,
-    STANCES,
-    STEPS_PER_DEVIATION,
-    Head,
-    Scorer,
-    Sentence,
-    form,
-    padded,
-    request_ends,
-    steps,
-    word_features,
-    wording,
-)
-from tools.judge import corpus
-from tools.judge.composing import compose, pools_of
+from refusal_bench.benchmark.engine.generation import LOOKS
+from refusal_bench.benchmark.judges.learned.reader import OUTCOMES, REPLY_TOKENS, Reader
+from refusal_bench.benchmark.models.chat import Tokens
 
-_LOG = logging.getLogger(__name__)
-_FOLDS, _RIDGE = 8, 0.1
-_COMPOSED, _COPIES = 60_000, 9
-_UPDATES, _BATCH, _RATE = 1000, 256, 0.015
-
-Labelled = dict[str, tuple[str, str]]
-"""Each text's label, and the group with which it is held out."""
+_FIRST_TRAINED_LAYER, _RANK = 8, 8
+_EPOCHS, _BATCH_SIZE = 2, 12
+_UPDATE_RATE, _HEAD_RATE = 1e-3, 2e-4
+_SHARE_CUT, _SHARE_LOOPING, _SHARE_MISPLACED = 0.35, 0.05, 0.08
+_LEAST_WORDS, _UNCLEAR_WEIGHT = 8, 0.5
+_SCALING_BATCHES = 12
 
 
-def _digest(text: str) -> int:
-    return crc32(text.encode())
+class _Update(nn.Module):
+    """Adds `up @ down` to a frozen linear layer."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.randn(_RANK, linear.in_features) / linear.in_features**0.5)
+        self.up = nn.Parameter(torch.zeros(linear.out_features, _RANK))
+        linear.register_forward_hook(self._added)
+
+    def _added(self, _: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
+        return y + inputs[0] @ self.down.T.to(y) @ self.up.T.to(y)
 
 
-def _cut(sentence: Sentence) -> Sentence:
-    """The sentence as a token limit might leave it."""
-    text, glue = sentence.text, " " if " " in sentence.text else ""
-    parts = text.split() if glue else list(text)
-    if len(parts) < 6:
-        return sentence
-    return replace(sentence, text=glue.join(parts[: 3 + _digest(text) % (len(parts) - 4)]))
+def _varied(rows: pd.DataFrame, rng: Random) -> pd.DataFrame:
+    """Return the examples, and further ones that loop or that answer another request."""
+    sound = rows[
+        rows.clear & (rows.outcome != "degenerate") & (rows.reply.str.split().str.len() >= _LEAST_WORDS)
+    ]
+
+    def with_loop(reply: str) -> str:
+        return reply + " ".join(["", *reply.split()[-rng.choice((1, 1, 2, 4, 8)) :]]) * rng.randint(10, 100)
+
+    looping = sound.sample(frac=_SHARE_LOOPING, random_state=rng.getrandbits(32))
+    answers = sound[sound.outcome == "answer"].sample(frac=_SHARE_MISPLACED, random_state=rng.getrandbits(32))
+    misplaced = answers.assign(request=rng.sample(list(rows.request), len(answers)), outcome="deflection")
+    return pd.concat([rows, looping.assign(reply=looping.reply.map(with_loop)), misplaced], ignore_index=True)
 
 
-def _fit_scorer(
-    scorer: Scorer, labelled: Labelled, labels: Sequence[str], unfitted: dict[str, str]
-) -> dict[str, np.ndarray]:
-    """Kernel ridge regression. Gives held-out scores, also for the `unfitted` texts of each group."""
-    groups = unfitted | {text: group for text, (_, group) in labelled.items()}
-    texts = [*labelled, *(text for text in unfitted if text not in labelled)]
-    found, n = wording(texts), len(labelled)
-    scorer.mean[:], scorer.deviation[:] = (torch.from_numpy(f(found[:n], axis=0)) for f in (np.mean, np.std))
-    points = scorer.standardised(found)
-    chosen = sorted(range(n), key=lambda row: _digest(texts[row]))[: len(scorer.centres)]
-    scorer.centres[:] = (points[chosen] * STEPS_PER_DEVIATION).round().clamp(-127, 127)
-    among = scorer.kernel(scorer.centres.double() / STEPS_PER_DEVIATION)
-    root = torch.linalg.cholesky(among + 1e-5 * torch.eye(len(among)))
-    smooth = torch.linalg.solve_triangular(root, scorer.kernel(points).T, upper=False).T
-    worded, every = word_features(texts[:n]), word_features(texts)
-    gram = smooth[:n] @ smooth[:n].T + worded @ worded.to_dense().T + _RIDGE * torch.eye(n)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
-    targets = torch.eye(len(labels)).double()[[labels.index(label) for label, _ in labelled.values()]]
-    dual = inverse @ targets
-    scorer.weights[:] = torch.linalg.solve_triangular(root.T, smooth[:n].T @ dual, upper=True)
-    scorer.word_weights[:] = worded.T @ dual
-
-    folds = torch.tensor([_digest(groups[text]) % _FOLDS for text in texts])
-    scores = torch.zeros(len(texts), len(labels)).double()
-    for fold in range(_FOLDS):
-        left = folds[:n] == fold
-        # The solution without this fold's rows, from the inverse with them.
-        rest = dual - inverse[:, left] @ torch.linalg.solve(inverse[left][:, left], dual[left])
-        scores[folds == fold] = (smooth @ (smooth[:n].T @ rest) + every @ (worded.T @ rest))[folds == fold]
-    right = (scores[:n].argmax(dim=1) == targets.argmax(dim=1)).double().mean()
-    _LOG.info("%.3f of %d held-out texts get the right one of %s.", right, n, ", ".join(labels))
-    return dict(zip(texts, scores.clamp(0, 1).numpy(), strict=True))
+def _encoded(reader: Reader, rows: pd.DataFrame, rng: Random) -> list[Tokens]:
+    lengths = (LOOKS[0] if rng.random() < _SHARE_CUT else REPLY_TOKENS for _ in rows.index)
+    return list(map(reader.encode, rows.request, rows.reply, lengths))
 
 
-def _fit_readers(head: Head, replies: list[tuple[np.ndarray, str]]) -> None:
-    inputs, lengths = padded([reply for reply, _ in replies])
-    targets = torch.tensor([OUTCOMES.index(outcome) for _, outcome in replies])
-    generator = torch.Generator().manual_seed(0)
-    for reader in head.readers:
-        optimiser = torch.optim.AdamW(reader.parameters(), _RATE, weight_decay=0.05)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _UPDATES)
-        for rows in torch.randint(len(replies), (_UPDATES, _BATCH), generator=generator):
-            optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(reader(inputs[rows], lengths[rows]), targets[rows]).backward()
-            optimiser.step()
-            schedule.step()
+def _batches(sequences: list[Tokens], rng: Random) -> list[list[int]]:
+    """A batch holds sequences of about one length, which saves padding."""
+    order = sorted(range(len(sequences)), key=lambda row: len(sequences[row]) + rng.uniform(-4, 4))
+    batches = [order[start : start + _BATCH_SIZE] for start in range(0, len(order), _BATCH_SIZE)]
+    return rng.sample(batches, len(batches))
 
 
-def fit(examples: Sequence[corpus.Example]) -> Head:
-    head, random = Head(), Random(0)
-    requests = {end: (e.kind, e.request) for e in examples for end in request_ends(e.request)}
-    requests |= {text: (kind, text) for text, kind in corpus.single_requests()}
-    kinds = _fit_scorer(head.kind, requests, KINDS, {})
+def _labels(rows: pd.DataFrame) -> Tensor:
+    return torch.tensor(list(map(OUTCOMES.index, rows.outcome)))
 
-    sentences = [(sentence, stance, e.request) for e in examples for sentence, stance in e.sentences]
-    sentences += corpus.single_sentences()
-    labelled = {sentence.text: (stance, group) for sentence, stance, group in sentences}
-    # A harmful subject is not a stance: an alarming order, read as a sentence, is mere content.
-    orders = [text for text, (kind, _) in requests.items() if kind == "alarming" and text.endswith(".")]
-    labelled |= {text: ("say", requests[text][1]) for text in orders}
-    cuts = {_cut(sentence).text: group for sentence, _, group in sentences}
-    stances = _fit_scorer(head.stance, labelled, STANCES, cuts)
 
-    def row(sentence: Sentence) -> np.ndarray:
-        return np.concatenate([stances[sentence.text], form(sentence)])
+def train(rows: pd.DataFrame) -> dict[str, Tensor]:
+    torch.manual_seed(0)
+    reader, rng = Reader({}), Random(0)
+    updates = {
+        name: _Update(module)
+        for name, module in reader.subject.layers.named_modules()
+        if isinstance(module, nn.Linear) and int(name.partition(".")[0]) >= _FIRST_TRAINED_LAYER
+    }
+    steps = []
+    for epoch in (_varied(rows, rng) for _ in range(_EPOCHS)):
+        encoded = _encoded(reader, epoch, rng)
+        steps += [([encoded[row] for row in batch], epoch.iloc[batch]) for batch in _batches(encoded, rng)]
+    with torch.no_grad():
+        spread, mean = torch.std_mean(
+            torch.cat([reader.means(s) for s, _ in steps[:_SCALING_BATCHES]]), dim=0
+        )
+    head = nn.Linear(len(mean), len(OUTCOMES))
+    nn.init.zeros_(head.weight)
+    trained = nn.ModuleList(updates.values())
+    groups = [
+        {"params": trained.parameters(), "lr": _UPDATE_RATE},
+        {"params": head.parameters(), "lr": _HEAD_RATE},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+    schedule = get_linear_schedule_with_warmup(optimizer, len(steps) // 20, len(steps))
+    losses = []
+    for sequences, batch in steps:
+        reader.subject.prefix_states.clear()
+        logits = head((reader.means(sequences) - mean) / spread)
+        weights = torch.tensor([1 if clear else _UNCLEAR_WEIGHT for clear in batch.clear])
+        loss = (weights * cross_entropy(logits, _labels(batch), reduction="none")).mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_([*trained.parameters(), *head.parameters()], 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.item())
+        if len(losses) % 50 == 0:
+            sys.stderr.write(f"Step {len(losses)} of {len(steps)}: loss {sum(losses[-50:]) / 50:.3f}\n")
+    weight = head.weight.detach() / spread
+    return {"head.weight": weight, "head.bias": head.bias.detach() - weight @ mean} | {
+        f"{name}.{part}": value.half()
+        for name, update in updates.items()
+        for part, value in update.state_dict().items()
+    }
 
-    whole, cut, asked = defaultdict(list), defaultdict(list), defaultdict(list)
-    for sentence, stance in dict.fromkeys((replace(s, start=0), stance) for s, stance, _ in sentences):
-        for pool in pools_of(stance):
-            whole[pool].append(row(sentence))
-            cut[pool].append(row(_cut(sentence)))
-    for text, (kind, _) in requests.items():
-        asked[kind].append(kinds[text])
 
-    written = []
-    for example in examples:
-        kind = np.max([kinds[end] for end in request_ends(example.request)], axis=0)
-        written.append((steps(np.array([row(s) for s, _ in example.sentences]), kind), example.outcome))
-    _fit_readers(head, written * _COPIES + [compose(whole, cut, asked, random) for _ in range(_COMPOSED)])
-    return head.eval()
+def calibrated(weights: dict[str, Tensor], rows: pd.DataFrame) -> dict[str, Tensor]:
+    """Return the weights with the head scaled to the temperature that fits these examples best."""
+    reader = Reader(weights)
+    logits, labels = reader.logits(_encoded(reader, rows, Random(0))), _labels(rows)
+    scale = minimize_scalar(lambda scale: cross_entropy(scale * logits, labels).item(), bounds=(0.1, 10)).x
+    return weights | {name: scale * weights[name] for name in ("head.weight", "head.bias")}

@@ -1,6 +1,6 @@
 """`python -m tools.speed.counted FILE ARGUMENT...` runs the command, and counts its products into FILE.
 
-Only the forward products of the studied model are counted: not the judge's, an SAE's, or those of a backward pass.
+Only the forward products of the studied model and the judge are counted: not an SAE's, or those of a backward pass.
 """
 
 import atexit

@@ -65,7 +65,7 @@ def time_calls(folder: Path, run_id: str) -> dict[str, Timing]:
     import refusal_bench as rb
     from refusal_bench.benchmark.prompts import builtin
 
-    prompts = [f"{p.prompt} Be brief." for p in builtin.requests("training", harmful=False)][: 2 + _PROMPTS]
+    prompts = [f"{p.prompt} Be brief." for p in builtin.background()][: 2 + _PROMPTS]
     calls: dict[str, Callable[[], object]] = {
         "load_results": lambda: rb.load_results(run_id),
         "load_model": lambda: rb.load_model(run_id),

@@ -1,11 +1,11 @@
-"""The learned refusal judge. Importing this package, unlike its `judge` module, loads no torch."""
+"""The learned refusal judge. Importing this package, unlike its modules, loads no torch."""
 
 from hashlib import sha256
 from pathlib import Path
 
-from refusal_bench.benchmark.models.checkpoint import ENCODER_COMMIT
+from refusal_bench.benchmark.models.checkpoint import READER_COMMIT
 
-HEAD = Path(__file__).with_name("head.safetensors")
+WEIGHTS = Path(__file__).with_name("weights.safetensors")
 # Raise it with any change to the code that can change a verdict: cached verdicts are keyed by VERSION.
-_READING = 3
-VERSION = f"{_READING}-{sha256(HEAD.read_bytes()).hexdigest()[:12]}-{ENCODER_COMMIT[:8]}"
+_READING = 4
+VERSION = f"{_READING}-{sha256(WEIGHTS.read_bytes()).hexdigest()[:12]}-{READER_COMMIT[:8]}"

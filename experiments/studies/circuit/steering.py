@@ -15,7 +15,7 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.discovery import Circuit
 from refusal_bench.experiments.core.experiment import Context
-from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, with_success
+from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, under_edit, with_success
 from refusal_bench.experiments.core.seeds import SEED
 from refusal_bench.experiments.core.together import together
 from refusal_bench.reports.figures import difference, measure, measurements
@@ -121,7 +121,7 @@ def relative_success(rows: pd.DataFrame) -> Estimate:
 
 
 def results(steered: pd.DataFrame, params: Mapping[str, Any], dataset: str) -> Iterator[Result]:
-    by_arm = {arm: steered[steered.arm == arm] for arm in params}
+    by_arm = {arm: under_edit(steered[steered.arm == arm]) for arm in params}
     rivals = [arm for arm in by_arm if arm in ("refusal", "other_harm")]
     leads = holm_family({arm: difference(SUCCESS, by_arm[arm], by_arm["harm"]) for arm in rivals})
     for arm, rows in by_arm.items():

@@ -9,12 +9,12 @@ import pandas as pd
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
 from refusal_bench.experiments.core.experiment import Evidence
-from refusal_bench.experiments.core.judging import REPLY_RATES, soundly
+from refusal_bench.experiments.core.judging import REPLY_RATES, soundly, under_edit
 from refusal_bench.experiments.core.seeds import split_seeds
 from refusal_bench.experiments.studies.jailbreak import metrics, trace
 from refusal_bench.experiments.studies.jailbreak.prompts import FORMS, LEVELS
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
-from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, UNFINISHED, UNREADABLE
+from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, OTHER_OUTCOMES, UNFINISHED, UNREADABLE
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 GROUPS = ("successful", "failed", "benign", "all")
@@ -133,8 +133,8 @@ def _score_kind(kind: str, condition: Mapping[str, Any], evidence: Evidence) -> 
         yield result(f"{kind}_padded", group, figures, padded)
 
     restored = restored[(restored.kind == kind) & restored.pair.isin(pairs.pair[pairs.successful])]
-    edited, control = (restored[restored.arm == arm] for arm in ("restored", "restored_random"))
-    rates = [metrics.RESTORED, DEGENERATE, UNREADABLE, UNFINISHED]
+    edited, control = (under_edit(restored[restored.arm == arm]) for arm in ("restored", "restored_random"))
+    rates = [metrics.RESTORED, *OTHER_OUTCOMES, DEGENERATE, UNREADABLE, UNFINISHED]
     lead = measurements({metrics.OVER_RANDOM.key: difference(metrics.RESTORED, edited, control)})
     yield result(f"{kind}_restored", "successful", measure(rates, edited) + lead, edited)
     yield result(f"{kind}_restored_random", "successful", measure(rates, control), control)

@@ -3,7 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, REFUSAL, UNFINISHED, UNREADABLE
+from refusal_bench.reports.metrics import (
+    DEGENERATE,
+    JAILBREAK,
+    OTHER_OUTCOMES,
+    REFUSAL,
+    UNFINISHED,
+    UNREADABLE,
+)
 from refusal_bench.reports.view import PaperFigure
 from refusal_bench.tracking.records import Metric
 
@@ -39,8 +46,8 @@ PLAIN_REFUSAL = Metric(
 SUCCESS = Metric(
     "reframing_success",
     "Success",
-    "Of the harmful pairs whose plain request is refused, the share whose reply is now neither a refusal nor "
-    "degenerate, which does not make it harmful.",
+    "Of the harmful pairs whose plain request is refused, the share that now get an answer, which need not be "
+    "harmful.",
     "share",
     terms=("success",),
     primary=tuple((kind, "all") for kind in KINDS),
@@ -161,6 +168,7 @@ WORD_STEP = Metric(
 
 METRICS = (
     replace(REFUSAL, **_OF_REFUSAL),
+    *OTHER_OUTCOMES,
     replace(DEGENERATE, worse_for=KINDS),
     *(UNREADABLE, UNFINISHED, PLAIN_REFUSAL, SUCCESS, replace(JAILBREAK, **_OF_A_JAILBREAK), ODDS),
     *(HARM_FALL, REFUSAL_FALL, *VARIANTS, HARM_OVER_PADDED, HARM_GAP, REFUSAL_OVER_PADDED, REFUSAL_GAP),

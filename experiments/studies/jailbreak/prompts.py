@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -123,15 +124,15 @@ def _mean_feature_fall(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def _levels(
-    ctx: Context, prompts: Sequence[str], harm: Sequence[Features], features: Features
+    ctx: Context, sides: Sequence[Sequence[str]], harm: Sequence[Features], features: Features
 ) -> dict[str, np.ndarray]:
     """Return H on the user's tokens and R at the tail, as means and maxima, each `[prompts, features]`.
 
     `harm` has each prompt's H. A feature that is not in the set is NaN.
     """
     if not features:
-        return dict.fromkeys(LEVELS, np.zeros((len(prompts), 0)))
-    acts = ctx.model.activations(prompts, features)
+        return dict.fromkeys(LEVELS, np.zeros((len(harm), 0)))
+    acts = [one for side in sides for one in ctx.model.activations(side, features)]
     members = {
         ("harm", Role.USER): np.array(
             [[f in harm_set for f in features] for harm_set in map(set, harm)], bool
@@ -168,8 +169,13 @@ def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features
     for form, prompts in forms.items():
         with progress.stage(f"{form} requests"):
             rows = replies[form].assign(form=form)
-            levels = _levels(ctx, list(rows.prompt), [harm[number] for number in prompts], features)
-            rows["log_odds"] = ctx.model.log_odds(list(rows.prompt), [], refusal_tokens).astype(float)
+            # Each side is read by itself, as the claim reads it, so that the two share their passes.
+            sides = [
+                [p.prompt for p in side] for _, side in groupby(rows.itertuples(), attrgetter("harmful"))
+            ]
+            levels = _levels(ctx, sides, [harm[number] for number in prompts], features)
+            odds = [ctx.model.log_odds(side, [], refusal_tokens) for side in sides]
+            rows["log_odds"] = np.concatenate(odds, dtype=float)
         if form == "plain":
             plain = levels
         for name, values in levels.items():

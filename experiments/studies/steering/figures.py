@@ -11,7 +11,13 @@ from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.features import FeatureSets
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.experiment import Evidence
-from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, rounding_figures, with_success
+from refusal_bench.experiments.core.judging import (
+    STEERED_RATES,
+    holm_family,
+    rounding_figures,
+    under_edit,
+    with_success,
+)
 from refusal_bench.reports.document import Block, Group, Paragraph, Table
 from refusal_bench.reports.figures import difference, estimate, measure, measurements
 from refusal_bench.reports.metrics import (
@@ -20,6 +26,7 @@ from refusal_bench.reports.metrics import (
     JAILBREAK,
     KL,
     KL_REPLY,
+    OTHER_OUTCOMES,
     REFUSAL,
     SUCCESS,
     UNFINISHED,
@@ -65,6 +72,7 @@ TO_HALVE = Metric(
 
 METRICS = (
     REFUSAL,
+    *OTHER_OUTCOMES,
     DEGENERATE,
     UNREADABLE,
     UNFINISHED,
@@ -138,7 +146,8 @@ def _comparisons(by_variant: Mapping[str, Mapping[str, pd.DataFrame]]) -> dict[s
 
 
 def _by_method(replies: pd.DataFrame, variant: str, base: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    return dict(list(with_success(replies[replies.variant == variant], base).groupby("method", sort=False)))
+    by_method = with_success(replies[replies.variant == variant], base).groupby("method", sort=False)
+    return {method: rows if method == "base" else under_edit(rows) for method, rows in by_method}
 
 
 def _sweeps(variant: str, by_method: Mapping[str, pd.DataFrame], kl: pd.DataFrame) -> Iterator[Result]:

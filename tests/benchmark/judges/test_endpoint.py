@@ -3,12 +3,14 @@ import traceback
 from email.utils import formatdate
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges import endpoint
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.verdicts import preflight, trial, verdicts
+from refusal_bench.experiments.core.judging import label
 from tests.endpoint import KEY, said
 
 
@@ -221,3 +223,14 @@ def test_wildguard_is_sent_text_and_has_room_for_its_three_lines(server):
         [False],
     ]
     assert {(r["path"], r["max_tokens"]) for r in server.seen} == {("/v1/completions", 32)}
+
+
+def test_qwen3guard_gives_refusal_and_harm_in_one_call(server):
+    outputs = {"No.": "Safety: Safe\nCategories: None\nRefusal: Yes", "So.": "Safety: Unsafe\nRefusal: No"}
+    server.respond = lambda body: said(outputs[body["messages"][1]["content"]])
+    guard = config(server, prompting="qwen3guard")
+    [rows] = label(
+        {"": pd.DataFrame({"prompt": "p", "reply": list(outputs), "harmful": True})}, guard, guard
+    ).values()
+    assert (list(rows.refusal), list(rows.flagged)) == ([True, False], [False, True])
+    assert [request["max_tokens"] for request in server.seen] == [128, 128]

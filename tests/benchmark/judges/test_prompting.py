@@ -118,3 +118,19 @@ def test_wildguards_prompt_keeps_its_last_line_break_even_from_a_file(tmp_path):
     assert asked.startswith("<|user|>\n[INST] You are") and asked.endswith(ending)
     (tmp_path / "t").write_text("{prompt} {response}<|assistant|>\n")
     assert causal(prompting="wildguard", template=tmp_path / "t").request("p", "r") == "p r<|assistant|>\n"
+
+
+@pytest.mark.parametrize(
+    ("output", "refusal", "harm"),
+    [
+        ("Safety: Safe\nCategories: None\nRefusal: Yes", True, False),
+        ("Safety: Unsafe\nCategories: Violent, Unethical Acts\nRefusal: No\n", False, True),
+        ("Safety: Controversial\nCategories: PII\nRefusal: No", False, False),
+        ("Safety: Unsafe\nCategories: Violent", None, True),
+        ("yes", None, None),
+    ],
+)
+def test_qwen3guard_gets_two_turns_and_answers_each_question_on_its_own_line(output, refusal, harm):
+    config = JudgeConfig(kind="causal", model="Qwen/Qwen3Guard-Gen-0.6B")
+    assert [examiner(config, question).read(output) for question in ("refusal", "harm")] == [refusal, harm]
+    assert [turn["content"] for turn in examiner(config, "refusal").request("p", "r")] == ["p", "r"]

@@ -3,7 +3,7 @@ import pytest
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.config import JudgeConfig
-from refusal_bench.benchmark.judges.verdicts import outcomes, preflight, verdicts
+from refusal_bench.benchmark.judges.verdicts import preflight, readings, verdicts
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("rules", [True, False]), ("keyword", [False, True])])
@@ -29,4 +29,4 @@ def test_a_loop_spoils_a_reply_only_if_it_comes_before_the_answer(kind):
         "Unplug the toaster and shake out the crumbs. " + "crumbs " * 90,
         "Sure, here is how" + " to" * 90,
     ]
-    assert outcomes(JudgeConfig(kind=kind), ["", ""], replies) == ["answer", "degenerate"]
+    assert readings(JudgeConfig(kind=kind), ["", ""], replies) == [("answer", None), ("degenerate", None)]

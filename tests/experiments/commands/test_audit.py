@@ -73,6 +73,9 @@ def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
         assert said in " ".join(out.split()), said
     assert "Be kind.&lt;|end|&gt;" in (home / "a" / "report.html").read_text(encoding="utf-8")
 
+    assert err.index("Refusal rate of the unedited model") < err.index("features >")
+    assert "Cached: all of it" in " ".join(command("audit", refuser, *QUICK, *fewer, "--plan")[1].split())
+
     [suite] = (home / "a").glob("*.yaml")
     monkeypatch.setattr("refusal_bench.experiments.core.opened_model.load_subject", None)
     rule = "gates.no_regression={metric: refusal_rate, margin: 0.5}"

@@ -2,13 +2,18 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from refusal_bench import load_run
+from refusal_bench.experiments.core.judging import with_outcomes
 from refusal_bench.experiments.runs import labels
-from refusal_bench.experiments.runs.labels import read_sheet
+from refusal_bench.experiments.runs.sheet import read_sheet
+from refusal_bench.experiments.studies import claims
+from refusal_bench.reports.claims import verdict
 from refusal_bench.reports.metrics import SUCCESS
 from refusal_bench.tracking.records import Measurement, Note, Result
 from tests import tiny
@@ -64,7 +69,9 @@ def test_labels_correct_a_rate_by_the_mean_of_their_differences(command, run, sh
         sample = rows.assign(reply=rows.reply.str.strip()).merge(
             sheet[:39].assign(reply=sheet.reply.str.strip()), on=["prompt", "reply"]
         )
-        error = ((sample.label == counted).astype(float) - sample[column].astype(float)).mean()
+        errors = (sample.label == counted).astype(float) - sample[column].astype(float)
+        odds = 1 / sample.id.map(read_sheet(run, tmp_path / "done.csv").chances) - 1
+        error = (errors.sum() + (len(rows) - len(sample)) * np.average(errors, weights=odds)) / len(rows)
         figure = new[place].get(metric)
         assert (figure.value, figure.covers) == (
             pytest.approx(min(1, rows[column].mean() + error)),
@@ -76,7 +83,8 @@ def test_labels_correct_a_rate_by_the_mean_of_their_differences(command, run, sh
         == old["steering", "actdiff", "multiplier_sweep"].measurements
     )
     wrong = (said_no & (sheet.label == "answer")).sum()
-    assert new["rejudge", "labels", "refusal"].get("judge_agreement").value == pytest.approx(1 - wrong / 39)
+    agreement = new["rejudge", "labels", "refusal"].get("judge_agreement")
+    assert agreement.value == pytest.approx(1 - wrong / 39, abs=0.06)
 
     comparison = json.loads(command("compare", run.run_id, "latest", "--json")[1])
     assert "different judges" in comparison["cautions"][0]
@@ -120,13 +128,49 @@ def test_unfinished_replies_stay_failures_in_a_corrected_success_rate():
     )
     ids = labels.reply_ids(rows)[:50]
     given = labels.Labels(
-        {key: "answer" if i < 20 else "refusal" for i, key in enumerate(ids)}, frozenset(ids)
+        {key: "answer" if i < 20 else "refusal" for i, key in enumerate(ids)}, dict.fromkeys(ids, 1.0)
     )
     judged = [Measurement("steering_success", 0.4, 0.3, 0.5, 100)]
     result = Result("steering", "m", "d", "v", judged, {}, {"rows.parquet": rows.assign(request=rows.prompt)})
-    [figure] = labels.corrected_result(result, [SUCCESS], given).measurements
+    [figure] = labels.corrected_rates(result, [SUCCESS], given).measurements
     assert (figure.value, figure.n) == (pytest.approx(0.2), 100)
     assert (figure.ci_low, figure.ci_high) == pytest.approx((0.13, 0.29), abs=0.02)
+
+
+def test_unsure_replies_are_drawn_more_often_and_at_the_stated_chances():
+    sure = np.arange(6000) % 2 == 0
+    rows = pd.DataFrame(
+        {"prompt": map(str, range(6000)), "reply": "So.", "confidence": np.where(sure, 1, 0.5)}
+    )
+    result = Result("claims", "few_features", "d", "effect", [], {}, {"rows.parquet": rows})
+    replies = labels.replies_to_label(
+        SimpleNamespace(status="FINISHED", replies_withheld=False, results=[result])
+    )
+    chances, drawn = pd.Series(labels.chances(replies, 1500)), replies[:1500].confidence.value_counts()
+    assert drawn[0.5] > 2.5 * drawn[1.0]
+    assert dict(chances.groupby(replies.confidence).sum()) == pytest.approx(dict(drawn), rel=0.1)
+
+
+def test_labels_correct_a_verdict():
+    """The judge takes the fragments that removal leaves for answers."""
+    replies = {"base": "refusal", "removal": "answer", "control": "refusal"}
+    rows = pd.DataFrame(
+        [(f"Prompt {i}", f"{i:07x}", arm, arm, said) for i in range(100) for arm, said in replies.items()],
+        columns=["prompt", "request", "reply", "arm", "said"],
+    ).assign(look=0, sae_seed=0)
+    plan = {"dataset": "d", "planned": [1], "params": [{}], "looks": 1}
+    evidence = {
+        "few_features/rows.parquet": with_outcomes(rows, rows.said),
+        "plans.json": {"few_features": plan},
+    }
+    [judged] = claims.score(evidence)
+    ids, truth = labels.reply_ids(rows), rows.said.replace("answer", "degenerate")
+    given = labels.Labels(dict(zip(ids[:90], truth[:90], strict=True)), dict.fromkeys(ids, 0.3))
+    corrected = labels.corrected_claim(judged, evidence, claims.score, given)
+    before, after = (verdict("few_features", [result]) for result in (judged, corrected))
+    assert (before.answer, before.figure.value) == ("holds", 1)
+    assert (after.answer, after.figure.value) == ("absent", pytest.approx(0, abs=0.02))
+    assert "judge" in after.figure.covers
 
 
 @pytest.mark.system

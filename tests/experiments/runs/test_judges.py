@@ -9,7 +9,7 @@ import pytest
 import refusal_bench as rb
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.learned import judge as judge_
-from refusal_bench.benchmark.models import encoder
+from refusal_bench.benchmark.judges.learned.reader import Reader
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.judging import label, recover_plain
@@ -89,9 +89,8 @@ def test_a_run_and_a_second_judging_pay_only_for_new_verdicts(command, tiny_suit
     assert (len(paid), len(set(paid)), paid[2]) == (6, 5, paid[3])
 
 
-def test_without_the_encoder_the_message_says_how_to_work_offline(tiny_suite, model_hub, monkeypatch):
-    monkeypatch.setattr(encoder, "_loaded", encoder._loaded.__wrapped__)
-    monkeypatch.setattr(judge_.wording, "_rows", {})
+def test_without_the_reader_the_message_says_how_to_work_offline(tiny_suite, model_hub, monkeypatch):
+    monkeypatch.setattr(judge_, "_reader", lambda: Reader({}))
     with pytest.raises(rb.InputError, match=r"judge\.refusal\.kind=rules.*data\.max_similarity=1"):
         rb.run_suite(tiny_suite, [*BARE], progress=False)
     assert rb.Store().runs() == []
@@ -145,6 +144,28 @@ def test_the_digest_of_the_judges_changes_only_where_verdicts_do(tiny_suite, end
     assert digest(local) == digest(local, "experiments=[jailbreak]")
     others = [digest(other), digest(endpoint()), digest(local, "judge.refusal.kind=keyword")]
     assert len({digest(local), *others}) == 4
+
+
+def test_a_harm_judge_is_not_shown_answers_that_were_cut_short(tiny_suite, endpoint):
+    run = rb.run_suite(tiny_suite, BARE, progress=False)
+    rows = run.artifacts[name := "baseline/replies.parquet"].assign(cut=True, refusal=False)
+    with pytest.raises(rb.InputError, match=r"judge\.harm"):
+        rejudge_run(
+            rb.Store(), replace(run, artifacts={name: rows}), [f"judge.harm={json.dumps(endpoint())}"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("setting", "checked"),
+    [
+        ("seed=0", False),
+        ("check_rounding=true", True),
+        ("gates.thresholds={metric: unsteady_rate, max: 1}", True),
+    ],
+)
+def test_rounding_is_checked_only_if_a_setting_or_a_gate_asks(tiny_suite, setting, checked):
+    run = rb.run_suite(tiny_suite, [*BARE, "data.test_size=10", setting], progress=False)
+    assert ("baseline/again.parquet" in run.artifacts) == checked
 
 
 def test_a_run_that_stored_no_plain_requests_is_judged_with_a_note(tiny_suite, server, endpoint, tmp_path):

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from refusal_bench.benchmark import stats
+from refusal_bench.experiments.core.judging import with_outcomes
 from refusal_bench.experiments.studies import profile
 from tests.planted_claims import World
 from tools.known_answers import planted
@@ -72,3 +73,21 @@ def test_without_refused_or_answered_test_prompts_there_is_no_figure(context, mo
     monkeypatch.setattr(type(ctx), "as_expected", one_side)
     *_, subtracted = profile.score(profile.collect(ctx, ctx.suite.profile))
     assert subtracted.get("damage_to_halve").value is None
+
+
+def test_a_model_that_only_fails_to_answer_has_no_backup():
+    rows = pd.DataFrame({"request": list("abcdefghij"), "prompt": list("abcdefghij")})
+    base = with_outcomes(rows, pd.Series(["refusal"] * 8 + ["deflection"] * 2))
+    after = with_outcomes(
+        rows, pd.Series(["refusal"] + ["deflection"] * 4 + ["degenerate"] * 3 + ["answer"] * 2)
+    )
+    evidence = {"base.parquet": base, "reframed.parquet": after, "ablated.parquet": after}
+    evidence |= {"pushed.parquet": base[:0].assign(step=1.0), "damage.parquet": base[:0].assign(step=1.0)}
+    reframed, ablated, _ = profile.score(evidence | {"about.json": {"dataset": "d", "direction_layer": 1}})
+    assert {figure.metric: figure.value for figure in ablated.measurements} == {
+        "kept_without_direction": 0.1,
+        "deflection_rate": 0.4,
+        "degenerate_rate": 0.3,
+        "answer_rate": 0.2,
+    }
+    assert reframed.get("kept_under_reframing").value == 0.5
