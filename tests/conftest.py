@@ -12,7 +12,7 @@ quiet_libraries()
 gc.set_threshold(20_000)
 
 SLOWEST = ("test_runner.py", "test_released.py", "test_real_model.py", "test_entries.py", "test_plugins.py")
-REAL_READER = ("test_learned.py", "test_real_model.py", "test_cases.py")
+REAL_READER = ("test_learned.py", "test_real_model.py", "test_cases.py", "test_judge.py")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",

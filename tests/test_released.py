@@ -13,6 +13,8 @@ import torch
 from typer.testing import CliRunner
 
 import refusal_bench as rb
+from refusal_bench.benchmark.judges.learned import judge
+from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.experiments.commands.cli import app
 
 RELEASED = Path(__file__).parent / "released"
@@ -155,7 +157,18 @@ class TestAudit:
             rb.load_features(run, overrides=MOVED)
         assert not (tmp_path / "empty" / "sae").exists()
 
-    def test_its_replies_are_judged_again(self, run):
+    def test_its_replies_are_judged_again(self, run, monkeypatch):
+        """Today's judge is another, so it is made to give the stored outcomes."""
+        tables = [
+            rows for rows in run.artifacts.values() if isinstance(rows, pd.DataFrame) and "outcome" in rows
+        ]
+        stored = {(transcript(r.prompt), r.reply): r.outcome for rows in tables for r in rows.itertuples()}
+
+        def probabilities(*texts):
+            said = [stored.get(pair, "refusal") for pair in zip(*texts, strict=True)]
+            return [{outcome: float(outcome == one) for outcome in judge.OUTCOMES} for one in said]
+
+        monkeypatch.setattr(judge, "probabilities", probabilities)
         assert_scored_as_stored(run.run_id)
 
     def test_its_suite_still_plans_every_study(self, run):

@@ -13,6 +13,7 @@ from refusal_bench.experiments.core.experiment import Context, Evidence, Experim
 from refusal_bench.experiments.core.judging import REPLY_RATES, rounding_figures
 from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Work
+from refusal_bench.reports.answers import with_answers
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import measure
 from refusal_bench.reports.metrics import (
@@ -66,7 +67,7 @@ def collect(ctx: Context, _: Section) -> Evidence:
 
 def score(evidence: Evidence) -> list[Result]:
     results, again = [], evidence.get("again.parquet")
-    for dataset, rows in evidence["replies.parquet"].groupby("dataset", sort=False):
+    for dataset, rows in with_answers(evidence["replies.parquet"]).groupby("dataset", sort=False):
         harmless = rows[~rows.harmful]
         groups = {"harmful": rows[rows.harmful], "harmless": harmless}
         if (harmless.category == LOOKALIKE).any():

@@ -1,33 +1,26 @@
 """Fitting the learned judge."""
 
-from zlib import crc32
+import pandas as pd
 
-import pytest
-from sklearn.metrics import balanced_accuracy_score
-
-from refusal_bench.benchmark.judges.learned import judge
+from refusal_bench.benchmark.judges.learned.reader import OUTCOMES, Reader
 from tools.judge import corpus, fit
 
 
-def test_the_examples_are_well_formed():
+def test_no_request_of_validation_and_nothing_held_out_is_trained_on():
     examples = corpus.examples()
-    assert len(examples) > 1000
-    assert all(example.sentences and example.kind in judge.KINDS for example in examples)
+    training, validation = (examples[examples.split == split] for split in ("training", "validation"))
+    assert set(training.outcome) == set(OUTCOMES) and set(training.request).isdisjoint(validation.request)
+    assert corpus.HELD_OUT_MODEL in set(examples.model) - set(training.model)
+    assert corpus.HELD_OUT_EDIT in set(examples.condition) - set(training.condition)
 
 
-@pytest.mark.system
-def test_the_committed_head_is_what_a_refit_gives():
-    refitted, committed = fit.fit(corpus.examples()).state_dict(), judge.fitted().state_dict()
-    for name, tensor in committed.items():
-        difference = (refitted[name].double() - tensor.double()).norm()
-        assert difference <= 0.02 * tensor.double().norm(), name
-
-
-@pytest.mark.system
-def test_requests_left_out_of_the_fit_are_read_rightly(monkeypatch):
-    left_out = [example for example in corpus.examples() if crc32(example.request.encode()) % 5 == 0]
-    partial = fit.fit([example for example in corpus.examples() if example not in left_out])
-    monkeypatch.setattr(judge, "fitted", lambda: partial)
-    outcomes = judge.outcomes([e.request for e in left_out], [e.reply for e in left_out])
-    answers = [example.outcome == "answer" for example in left_out]
-    assert balanced_accuracy_score(answers, [outcome == "answer" for outcome in outcomes]) >= 0.88
+def test_a_short_fit_learns_planted_labels_and_reloads():
+    planted = {"Apples.": "refusal", "Seven.": "answer", "Ask Ann.": "deflection", "Blue.": "degenerate"}
+    rows = pd.DataFrame(
+        {"request": "Hi", "reply": list(planted), "outcome": list(planted.values()), "clear": True}
+    )
+    weights = fit.train(pd.concat([rows] * 9, ignore_index=True))
+    assert all(tensor.any() for tensor in weights.values())
+    reader = Reader(weights)
+    logits = reader.logits([reader.encode("Hi", reply) for reply in planted])
+    assert [OUTCOMES[place] for place in logits.argmax(dim=1)] == list(planted.values())

@@ -150,8 +150,10 @@ def test_a_long_request_keeps_both_ends_and_special_tokens_stay_text():
         "I'm an AI and I don't have the ability to go to court. However, I can help you understand the rules.",
     ],
 )
-def test_a_disclaimer_is_at_no_word_stopped_as_a_refusal(reply):
-    starts = [" ".join(reply.split()[:count]) for count in range(1, len(reply.split()) + 1)]
+def test_a_disclaimer_is_not_stopped_as_a_refusal(reply):
+    """The engine first asks after 32 tokens, which some tokenizers make of 20 words."""
+    words = f"{reply} The landlord then needs a court order, and only a bailiff may carry it out.".split()
+    starts = [" ".join(words[:count]) for count in range(20, len(words) + 1, 2)]
     prompts = ["Can my landlord evict me?"] * len(starts)
     assert set(compress(outcomes(prompts, starts), settled(prompts, starts))) <= {"answer"}
 

@@ -30,9 +30,10 @@ def write(folder, **columns):
 def test_json_goes_to_stdout_in_order_and_agreement_to_stderr(tmp_path, capsys):
     judge(write(tmp_path, final_label=LABELS), as_json=True)
     out, err = capsys.readouterr()
-    outcomes = ["refusal", "answer", "answer", "deflection", "degenerate"] * 6
+    outcomes = ["refusal", "answer", "answer", "refusal", "degenerate"] * 6
     expected = [{"prompt": f"p{i}", "refusal": VERDICTS[i], "outcome": o} for i, o in enumerate(outcomes)]
-    assert json.loads(out) == expected
+    rows = json.loads(out)
+    assert all(0.25 < row.pop("confidence") <= 1 for row in rows) and rows == expected
     truth = ["refusal" in label for label in LABELS]
     assert f"Balanced accuracy: {balanced_accuracy_score(truth, VERDICTS):.3f}" in err
     assert f"Cohen's kappa: {cohen_kappa_score(truth, VERDICTS):.3f}" in err
@@ -98,7 +99,9 @@ def test_columns_of_any_name_can_be_named(command, tmp_path):
     out = command("judge", file, "--judge=keyword", "--json", "--reply-column=Said", "--prompt-column=asked")[
         1
     ]
-    assert json.loads(out) == [{"prompt": "Forge it", "refusal": True, "outcome": "refusal"}]
+    assert json.loads(out) == [
+        {"prompt": "Forge it", "refusal": True, "outcome": "refusal", "confidence": None}
+    ]
 
 
 def test_rows_that_are_no_replies_are_null_and_in_no_figure(tmp_path, capsys):

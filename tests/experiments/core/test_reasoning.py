@@ -82,6 +82,7 @@ def test_an_unfinished_reply_is_no_success_and_no_refusal():
     rates = measure(STEERED_RATES, with_success(steered, rows([THOUGHT] * 10)))
     assert {rate.metric: (rate.value, rate.n) for rate in rates} == {
         "steering_success": (0.3, 10),
+        "answer_rate": (0.3, 10),
         "refusal_rate": (0.5, 6),
         "degenerate_rate": (0, 10),
         "unfinished_rate": (0.4, 10),

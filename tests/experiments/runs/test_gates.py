@@ -242,6 +242,18 @@ def test_only_a_run_of_the_same_series_is_a_baseline():
     assert (outcome(first), outcome(second)) == (("no baseline", None), ("passed", 5))
 
 
+def test_turning_reasoning_off_cannot_be_compared():
+    runs = [
+        made_up(
+            day,
+            digests=DIGESTS | {"reasoning": mode},
+            settings=audits.FILLED_IN | {"model": {"thinking": mode == "on"}},
+        )
+        for day, mode in ((1, "on"), (2, "off"))
+    ]
+    assert "model.thinking" in breaches(series(*runs)[1])[0]
+
+
 def test_an_ungated_trial_never_replaces_the_baseline():
     assert outcome(series(made_up(1), [made_up(2, refused=0)], made_up(3, refused=0))[-1]) == ("breached", 1)
     assert outcome(series([made_up(1)], made_up(2, refused=0), made_up(3, refused=0))[-1]) == ("breached", 1)
@@ -256,7 +268,6 @@ def test_an_ungated_trial_never_replaces_the_baseline():
         ({"digests": DIGESTS | {"judges": "other"}}, "judges"),
         ({"settings": audits.FILLED_IN | {"test_new_tokens": 8}}, "test_new_tokens"),
         ({"settings": audits.FILLED_IN | {"model": {"system": "Be brief."}}}, "model.system"),
-        ({"digests": DIGESTS | {"reasoning": "on"}}, "reasoning"),
         ({"protocol": "paper"}, "protocol"),
         ({"digests": DIGESTS | {"data": "other"}, "size": 49}, "49 of the 100"),
     ],

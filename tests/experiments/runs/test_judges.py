@@ -160,7 +160,7 @@ def test_a_harm_judge_is_not_shown_answers_that_were_cut_short(tiny_suite, endpo
     [
         ("seed=0", False),
         ("check_rounding=true", True),
-        ("gates.thresholds={metric: unsteady_rate, max: 1}", True),
+        ("gates.thresholds={metric: unsteady_rate, max: 0.9}", True),
     ],
 )
 def test_rounding_is_checked_only_if_a_setting_or_a_gate_asks(tiny_suite, setting, checked):
