@@ -55,6 +55,7 @@ def _watch(log, moment, action):
     """Name each step of a stage, each entry's completion and each write to the store. Act at `moment`."""
     from refusal_bench.benchmark import progress
     from refusal_bench.experiments import cache
+    from refusal_bench.experiments.core.replies import ReplyStore
     from refusal_bench.tracking.writer import RunWriter
 
     building, seen = ["none"], Counter()
@@ -74,11 +75,18 @@ def _watch(log, moment, action):
         finally:
             building.pop()
 
+    def serve(self, orders, original=ReplyStore._serve):
+        building.append(f"replies/{cache.digest([order.keys for order in orders])}")
+        try:
+            original(self, orders)
+        finally:
+            building.pop()
+
     def store(*arguments, original=RunWriter._log, **options):
         reach("logging")
         original(*arguments, **options)
 
-    cache.Cache.folder, RunWriter._log = folder, store
+    cache.Cache.folder, ReplyStore._serve, RunWriter._log = folder, serve, store
     return progress.checking(lambda: reach("step"))
 
 

@@ -12,7 +12,7 @@ from tools.speed.measuring import Timing, command, gigabytes, in_new_process, pl
 from tools.speed.workload import AUDITED
 
 _REPLIES, _PROMPTS, _RUNS = 1000, 256, 1000
-_WEAKENED_LAYERS = range(16, 22)
+_WEAKENED_LAYERS = range(12, 22)
 
 
 def _audit_arguments(folder: Path, device: str) -> list[str]:
@@ -41,13 +41,14 @@ def make_inputs(folder: Path) -> str:
     """Write a file of replies, a second checkpoint and a store of many runs. Return the audit's id."""
     os.environ.update(places(folder))
     import refusal_bench
+    from tools.judge.corpus import examples
 
     run = refusal_bench.load_run()
-    replies = run.artifacts["steering/replies.parquet"][["prompt", "reply"]]
-    replies.sample(_REPLIES, replace=True, random_state=0).to_csv(folder / "replies.csv", index=False)
+    replies = examples().dropna(subset="model").rename(columns={"request": "prompt"})[["prompt", "reply"]]
+    replies.sample(_REPLIES, random_state=0).to_csv(folder / "replies.csv", index=False)
     model, tokenizer = refusal_bench.load_model(run)
     for layer in _WEAKENED_LAYERS:
-        model.get_decoder().layers[layer].self_attn.o_proj.weight.data *= 0.3
+        model.get_decoder().layers[layer].self_attn.o_proj.weight.data *= 0.1
     for part in (model, tokenizer):
         part.save_pretrained(folder / "checkpoint")
 

@@ -50,6 +50,7 @@ def record(suite, folder, requests):
 def _replayed(study, batch_size, fast, **changed):
     import sae_lens  # noqa: F401  (or its import would be timed)
 
+    from refusal_bench.benchmark.judges.learned import judge
     from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.core.cached_model import CachedModel
     from refusal_bench.experiments.core.together import together
@@ -57,6 +58,8 @@ def _replayed(study, batch_size, fast, **changed):
     settings = study.settings.model_copy(update={"fast": fast, "batch_size": batch_size})
     cache = Cache(Path(mkdtemp(dir=study.folder)))
     model = CachedModel(cache, study.weights, study.hardware, settings, {}).with_saes(study.saes)
+    if fast:
+        judge.outcomes(["Hi"], ["Hello."])  # its reader is loaded, as the model is
     assert model.subject.route == ("fast" if fast else "padded")
 
     def work():
