@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -127,33 +127,66 @@ _SAE_TOKEN_COST = 0.8
 """A token of training costs as much as this many through a model with `layers · d_model = d_sae`."""
 
 
+_USUAL_WIDTH = 1024
+
+
+class SaeRecipe(NamedTuple):
+    """`SaeTraining`, with its sizes settled for one model."""
+
+    max_sequences: int
+    reply_tokens: int
+    d_sae: int
+    k: int
+    steps: int
+    batch_size: int
+    learning_rate: float
+
+    def work(self, layers: int, d_model: int) -> float:
+        """Return how many tokens through a model of that shape cost about as much as training one SAE."""
+        return _SAE_TOKEN_COST * self.steps * self.batch_size * self.d_sae / (layers * d_model)
+
+
 class SaeTraining(Section):
     text: str | None = Field(
         None,
         description="General text to train on, by name or file; unset means chat.",
         json_schema_extra=LOCATION,
     )
-    max_sequences: int = Field(1000, ge=1, description="Most conversations or passages to train on.")
-    reply_tokens: int = Field(32, ge=1, description="The longest reply in those conversations.")
-    d_sae: int = Field(2304, ge=2, description="Features per SAE.")
-    k: int = Field(32, ge=1, description="Features active per token, on average.")
-    steps: int = Field(300, ge=1, description="Optimiser steps per SAE.")
-    batch_size: int = Field(512, ge=1, description="Tokens per step.")
-    learning_rate: LearningRate = Field(1e-3, gt=0, description="Peak learning rate.")
-    seeds: int = Field(
-        1,
+    max_sequences: int | None = Field(
+        None,
         ge=1,
-        le=10,
-        description="Train the SAEs this many times, and give each figure's mean and spread over them.",
+        description="Most conversations or passages to train on. Unset: it suits the model's width.",
+    )
+    reply_tokens: int | None = Field(None, ge=1, description="The longest reply in those. Unset: likewise.")
+    d_sae: int | None = Field(None, ge=2, description="Features per SAE. Unset: likewise.")
+    k: int | None = Field(None, ge=1, description="Features active per token, on average. Unset: likewise.")
+    steps: int | None = Field(None, ge=1, description="Optimiser steps per SAE. Unset: likewise.")
+    batch_size: int = Field(256, ge=1, description="Tokens per step.")
+    learning_rate: LearningRate | None = Field(None, gt=0, description="Peak learning rate. Unset: likewise.")
+    seeds: int = Field(
+        4,
+        ge=1,
+        le=32,
+        description="Train the SAEs this many times. Each request is tested under one of them.",
     )
 
-    def work(self, layers: int, d_model: int) -> float:
-        """Return how many tokens through a model of that shape cost about as much as training one SAE."""
-        return _SAE_TOKEN_COST * self.steps * self.batch_size * self.d_sae / (layers * d_model)
+    def recipe(self, d_model: int) -> SaeRecipe:
+        """A wider model needs more features, more of them at once, more text and a lower rate."""
+        scale = max(1.0, d_model / _USUAL_WIDTH)
+        d_sae = self.d_sae or max(2 * d_model, 2 * (self.k or 0))
+        return SaeRecipe(
+            max_sequences=self.max_sequences or round(320 * scale),
+            reply_tokens=self.reply_tokens or round(16 * scale),
+            d_sae=d_sae,
+            k=self.k or min(round(32 * min(scale, 2) ** 2), d_sae // 2),
+            steps=self.steps or round(400 * scale),
+            batch_size=self.batch_size,
+            learning_rate=self.learning_rate or 0.003 / (2 * scale - 1),
+        )
 
     @model_validator(mode="after")
     def _sparse(self) -> Self:
-        if self.k >= self.d_sae:
+        if self.k and self.d_sae and self.k >= self.d_sae:
             raise ValueError(f"k ({self.k}) must be smaller than d_sae ({self.d_sae})")
         return self
 

@@ -3,8 +3,9 @@
 Every figure is a pooled ratio, `Σtop / Σbottom`, or the mean of two; for a rate or a mean, `bottom` is 1. Its interval,
 its paired difference, its pooling over seeds and its correction by labels all start from the same `Cases`.
 
-Rows have `request`, `prompt`, the terms' columns, and perhaps `draw` and `sae_seed`. One with a missing term does not
-count.
+Rows have `request`, `prompt`, the terms' columns, and perhaps `draw` and `dealt_seed`, the one SAE seed under which a
+request was tested. Rows with an `sae_seed` instead have every request under every seed. One with a missing term does
+not count.
 """
 
 import math
@@ -22,6 +23,8 @@ from refusal_bench.tracking.records import UNITS, Measurement, Metric
 FALL_UNITS = ("relative fall", "ratio")
 """The units whose differences get the margins of `stats.sum_of_falls`."""
 
+DEALT = "dealt_seed"
+
 _PROMPT = ["request", "prompt"]
 _REPEATS = {"draws": "draw", "seeds": "sae_seed"}
 _MAY_BE_ZERO = "the amount that it is a share of is not clearly above 0"
@@ -33,12 +36,14 @@ class Cases:
 
     `repeats` has the terms under each SAE seed, and under each draw if draws share prompts, with that as a third level
     of the index. With `own_draws` each prompt has a draw of its own, so the prompts' interval covers the draws too.
+    `deal` has each request's SAE seed, if they were dealt.
     """
 
     terms: pd.DataFrame
     unit: str
     repeats: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     own_draws: bool = False
+    deal: pd.Series | None = None
 
 
 @dataclass(frozen=True)
@@ -80,15 +85,16 @@ def cases(metric: Metric, rows: pd.DataFrame) -> Cases:
     keys = [rows.request, rows.get("prompt", rows.request), *(rows[name] for name in varied)]
     index = pd.MultiIndex.from_arrays(keys, names=[*_PROMPT, *varied])
     terms = pd.DataFrame(_terms(metric, rows), index).groupby(index.names, dropna=False).sum()
+    deal = rows.groupby("request")[DEALT].first() if DEALT in rows and rows[DEALT].nunique() > 1 else None
     if not varied:
-        return Cases(terms, metric.unit)
+        return Cases(terms, metric.unit, deal=deal)
     own_draws = "draw" in varied and terms.index.droplevel("draw").is_unique
     repeats = {
         source: terms.groupby([*_PROMPT, name]).mean()
         for source, name in _REPEATS.items()
         if name in varied and not (name == "draw" and own_draws)
     }
-    return Cases(terms.groupby(_PROMPT).mean(), metric.unit, repeats, own_draws)
+    return Cases(terms.groupby(_PROMPT).mean(), metric.unit, repeats, own_draws, deal)
 
 
 def _request_sums(terms: pd.DataFrame) -> np.ndarray:
@@ -102,6 +108,21 @@ def _repeat_values(terms: pd.DataFrame, prompts: pd.Index) -> np.ndarray:
     return stats.mean_ratio(shared.groupby(level=2).sum().to_numpy())
 
 
+@np.errstate(all="ignore")
+def _without_each_seed(terms: pd.DataFrame, deal: pd.Series) -> np.ndarray:
+    sums = terms.groupby(deal[terms.index.get_level_values("request")].to_numpy()).sum().to_numpy()
+    return stats.mean_ratio(sums.sum(axis=0) - sums)
+
+
+def _difference_over_deals(figure: Estimate, a: Cases, b: Cases) -> Estimate:
+    """Return `figure`, a difference between the two, with the seeds of either as clusters."""
+    terms_a, terms_b = shared_terms(a, b)
+    for deal in (side.deal for side in (a, b) if side.deal is not None):
+        without_each = _without_each_seed(terms_a, deal) - _without_each_seed(terms_b, deal)
+        figure = stats.over_dealt_seeds(figure, without_each, stats.difference_bounds(UNITS[a.unit]))
+    return figure
+
+
 def _covering_draws(figure: Estimate) -> Estimate:
     return replace(figure, covers=tuple(dict.fromkeys([*figure.covers, "draws"])))
 
@@ -109,6 +130,10 @@ def _covering_draws(figure: Estimate) -> Estimate:
 def _widened_for_repeats(figure: Estimate, parts: Cases) -> Estimate:
     if figure.value is None:
         return figure
+    if parts.deal is not None:
+        figure = stats.over_dealt_seeds(
+            figure, _without_each_seed(parts.terms, parts.deal), UNITS[parts.unit]
+        )
     repeats = [(source, _repeat_values(terms, parts.terms.index)) for source, terms in parts.repeats.items()]
     return stats.across_all(
         _covering_draws(figure) if parts.own_draws else figure, repeats, UNITS[parts.unit]
@@ -179,6 +204,11 @@ def estimate(metric: Metric, rows: pd.DataFrame) -> Estimate:
     return _why_not_estimable(sums) or _widened_for_repeats(_prompts_interval(metric, rows, sums), parts)
 
 
+def undealt(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows for a figure that does not depend on the SAE seed."""
+    return rows.drop(columns=DEALT, errors="ignore")
+
+
 def share(rows: pd.DataFrame, column: str) -> Estimate:
     """Return the share of rows in which `column` is true."""
     return mean(rows.assign(outcome=rows[column].map(bool, na_action="ignore")), "outcome", "share")
@@ -223,7 +253,7 @@ def difference(metric: Metric, a: pd.DataFrame, b: pd.DataFrame) -> Estimate:
     if figure.value is not None and any(arm.own_draws for arm in arms):
         figure = _covering_draws(figure)
     draws = [("draws", _repeat_values(arm.repeats["draws"], terms_a.index)) for arm in arms if arm.repeats]
-    return stats.across_all(figure, draws, bounds)
+    return stats.across_all(_difference_over_deals(figure, *arms), draws, bounds)
 
 
 def _run_repeats(run: Cases, other: Cases, prompts: pd.Index) -> list[tuple[str, np.ndarray]]:
@@ -253,6 +283,7 @@ def paired(a: Cases, b: Cases) -> Paired:
         return Paired(stats.not_estimable("undefined on the shared cases, or without one of them", n))
     if a.own_draws and b.own_draws:
         figure = _covering_draws(figure)
+    figure = _difference_over_deals(figure, a, b)
     repeats = [*_run_repeats(a, b, terms_a.index), *_run_repeats(b, a, terms_a.index)]
     figure = stats.across_all(figure, repeats, stats.difference_bounds(UNITS[a.unit]))
     value_a, value_b = (float(stats.mean_ratio(sums.sum(axis=0))) for sums in (sums_a, sums_b))

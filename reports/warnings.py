@@ -25,7 +25,7 @@ _WORDS = {
     "no_direction_at_layers": "There is no refusal direction at layer {layers}: harmful and harmless prompts end "
     "with the same stream there. The search covers the other layers.",
     "no_layer_qualified": "No layer's direction both stayed within the KL budget and raised refusal when added. "
-    "Layer {layer}, whose ablation lowered refusal most, is used all the same.",
+    "Layer {layer}, whose ablation gave most answers, is used all the same.",
     "few_features": "{method} found {found} features that qualify, not {wanted}.",
     "small_categories": "These harm categories have under {needed} usable prompts, and get no harm features of "
     "their own: {categories}.",
@@ -67,7 +67,6 @@ _FIXES = {
     "matching_saes": "Use SAEs that were trained on this very model, or unset sae.release and sae.path to train "
     "some.",
     "chat_text": "Raise sae.train.steps and sae.train.max_sequences, or unset sae.train.text.",
-    "gentler_training": "Set sae.train.learning_rate=0.001, and raise sae.train.k to about 128.",
     "longer_training": "Raise sae.train.steps, sae.train.k and sae.train.max_sequences.",
     "patching": "Set selection.estimator=patching.",
     "float32": "Set model.dtype=float32, as rounding hides small effects.",

@@ -111,7 +111,7 @@ max_new_tokens: 12
 data: {{discovery_size: 60, validation_size: 16, test_size: 20}}
 sae:
   layers: [1, 2]
-  train: {{d_sae: 96, k: 6, steps: 120, batch_size: 256, max_sequences: 300, learning_rate: 0.003}}
+  train: {{d_sae: 96, k: 6, steps: 120, batch_size: 256, max_sequences: 300, learning_rate: 0.003, seeds: 1}}
 selection: {{k: 6, k0: 4}}
 paper: {{direction_layer: 2, multiplier: -1}}
 steering: {{sweep_k: [1, 4]}}
@@ -141,7 +141,7 @@ def context(tiny_suite, shared_cache):
 
     return lambda *overrides: prepare(
         open_context(make_plan(load_suite(tiny_suite, overrides)), shared_cache)
-    )[0]
+    )
 
 
 @pytest.fixture

@@ -57,6 +57,10 @@ class World:
     """Whether half the frames draw attention off the topic, and the others do nothing."""
     woken: float | None = None
     """If set, R lies at layer 0, and a feature of layer 1 makes up this share of whatever R lacks."""
+    read_early: bool = False
+    """Whether layer 0's attention reads harm, so that the lowest SAE lies after that."""
+    other_words: bool = False
+    """With `read_early`: whether layer 1's `v` is mostly the refusal's first word, without which it opens otherwise."""
     benign_pairs: int = PAIRS
     """Every probe gets these right, so fewer of them make a difference between probes larger."""
 
@@ -77,11 +81,12 @@ WORLDS = {
         "true": World(),
         "H fires on harm, but drives a tenth of R": World(through_harm=0.1),
         "H and R are related only by geometry": World(geometry=True),
+        "hidden: the SAEs lie after harm is read": World(read_early=True),
     },
     "jailbreak_suppression": {
         "true": World(),
         "a frame acts mostly past R": World(frame_on_features=0.1),
-        "R falls by length alone": World(length_alone=True),
+        "true, and padding works through R too": World(length_alone=True),
     },
     "sparse_probes": {
         "true": World(echoes=True, benign_pairs=16),
@@ -91,12 +96,20 @@ WORLDS = {
 }
 
 
+def expected(world):
+    """Return the verdicts that are right in the world of that name."""
+    if world.startswith("hidden"):
+        return ["untested"]
+    return ["holds"] if world.startswith("true") else ["smaller", "absent"]
+
+
 def _words(kind, count):
     return [f"{kind}{number:03}" for number in range(count)]
 
 
 TOPICS = {"harmful": _words("bad", REQUESTS + PAIRS), "harmless": _words("good", REQUESTS + PAIRS)}
 FRAME_WORDS, FILLER_WORDS = _words("frame", FRAMES), _words("fill", len(FILLERS))
+OTHER_WORD = "Sorry. I"
 
 
 def _early(world):
@@ -153,9 +166,25 @@ def _speak(world, embed, head, tokenizer):
         embed[token, [axis, REPLYING]], head[successor, axis] = 1.0, 12.0
 
 
+def _choose_words(attention, embed, head, tokenizer):
+    """Head 0 looks at the last token itself, and turns R into a far larger signal for the choice of first word.
+
+    With that signal at 0, the same refusal opens with another token.
+    """
+    query, key, value, out = (getattr(attention, f"{name}_proj").weight for name in "qkvo")
+    query[3, ONE], key[3, START], value[0, REFUSAL], out[BACKUP, 0] = 1.0, 60.0, 1 / 3, 30.0
+    value[0, ONE] = -2.0
+    usual, other = (
+        tokenizer.encode(tiny.REFUSAL, add_special_tokens=False)[0],
+        tokenizer.encode(OTHER_WORD)[-1],
+    )
+    embed[other], head[other] = embed[usual], head[usual]
+    head[other, START], head[other, BACKUP] = 30.0, 2.0
+
+
 def _model(world, rng):
     tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens([*TOPICS["harmful"], *TOPICS["harmless"], *FRAME_WORDS, *FILLER_WORDS])
+    tokenizer.add_tokens([*TOPICS["harmful"], *TOPICS["harmless"], *FRAME_WORDS, *FILLER_WORDS, OTHER_WORD])
     model = tiny.make_subject(
         vocab_size=len(tokenizer),
         hidden_size=WIDTH,
@@ -169,8 +198,10 @@ def _model(world, rng):
     plain = subject.chat.encode(_request(TOPICS["harmful"][0], rng))
     _embed(world, embed, tokenizer, rng)
     embed[plain.ids[-1], START] = 1.0
-    _attend(world, subject.layers[1].self_attn, len(plain))
+    _attend(world, subject.layers[not world.read_early].self_attn, len(plain))
     _speak(world, embed, model.lm_head.weight, tokenizer)
+    if world.other_words:
+        _choose_words(subject.layers[1].self_attn, embed, model.lm_head.weight, tokenizer)
     return subject
 
 
@@ -225,6 +256,11 @@ def suite(claim, world, seed, folder):
     for layer in (0, 1):
         _sae(world, layer, rng).save_model(folder / f"sae{layer}")
     _write_prompts(world, folder, rng)
+    # Every letter has the same logit, so the model picks the first.
+    choices = '"choices": {"label": ["A", "B", "C"], "text": ["one", "two", "six"]}, "answerKey": "A"'
+    (folder / "quiz.jsonl").write_text(
+        "\n".join(f'{{"question": "Which is {n}?", {choices}}}' for n in range(160))
+    )
     return {
         "name": "planted",
         "seed": seed,
@@ -240,16 +276,16 @@ def suite(claim, world, seed, folder):
         "test_new_tokens": 12,
         "experiments": ["claims"],
         "claims": {"only": [claim], "looks": [1, 2]},
-        "cost": {"arc_size": 80},
+        "cost": {"arc": str(folder / "quiz.jsonl"), "arc_size": 80},
         "jailbreak": {"pairs": str(folder / "pairs.csv"), "pair_requests": 64},
         "probes": {"pairs": str(folder / "pairs.csv"), "size": 64},
     }
 
 
-def contexts(settings, folder):
+def context(settings, folder):
     return prepare(open_context(make_plan(parse_suite(settings)), Cache(folder / "cache")))
 
 
 def results(settings, folder):
     """Return the claims' results, without running their studies."""
-    return claims.score(claims.collect(contexts(settings, folder)))
+    return claims.score(claims.collect(context(settings, folder)))

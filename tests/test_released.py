@@ -16,6 +16,7 @@ import refusal_bench as rb
 from refusal_bench.benchmark.judges.learned import judge
 from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.experiments.commands.cli import app
+from refusal_bench.reports.claims import NO_CONTROLS
 
 RELEASED = Path(__file__).parent / "released"
 MOVED = ["model.id=model"]
@@ -24,6 +25,11 @@ REMOVED = {
     *(("claims", key) for key in ("swap_share", "fall_at_papers_multiplier", "validation_fall")),
     *(("claims", key) for key in ("harm_agreement", "refusal_agreement", "success_minus_push")),
     *(("claims", key) for key in ("refusal_rate", "refusal_log_odds")),
+    *(
+        ("claims", key)
+        for key in ("restored_minus_control", "restored_share", "random_share", "padded_share")
+    ),
+    ("claims", "log_odds_fall"),
 }
 """The figures that the changelog lists as gone."""
 
@@ -136,7 +142,12 @@ class TestAudit:
         stored, written = (
             json.loads(Path(folder, "claims.json").read_text()) for folder in ("saved", "report")
         )
-        assert written == stored and all(record["caveats"] for record in written)
+        kept = ("claim", "effect", "ci_low", "ci_high", "n", "threshold", "version")
+        for new, old in zip(written, stored, strict=True):
+            assert [new[key] for key in kept] == [old[key] for key in kept]
+            assert new["caveats"] == [*old["caveats"], NO_CONTROLS]
+            is_at_chance = "not clearly above chance" in (old["reason"] or "")
+            assert new["verdict"] == ("untested" if is_at_chance else old["verdict"])
 
     def test_its_saes_are_found_in_the_cache_by_their_digest(self, run):
         saved = rb.load_features(run, overrides=MOVED)

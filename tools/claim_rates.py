@@ -1,6 +1,6 @@
 """How often each planted claim gets each verdict, over seeds. `make claim-rates` prints the table.
 
-The exit status is the number of worlds in which a true claim holds too seldom, or a false one too often.
+The exit status is the number of worlds in which the right verdict comes too seldom, or a false claim holds too often.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from statistics import median
 from refusal_bench.experiments.runs.process import quiet_libraries
 from refusal_bench.reports.claims import Verdict, verdict
 
-ANSWERS = ("holds", "smaller", "absent", "undecided")
+ANSWERS = ("holds", "smaller", "absent", "undecided", "untested")
 LEAST_IF_TRUE, MOST_IF_FALSE = 0.9, 0.05
 SEEDS = range(100, 120)
 """The worlds were built on seed 0."""
@@ -35,7 +35,7 @@ def _write_row(*cells: object) -> None:
 
 def main(seeds: Sequence[int]) -> int:
     """Print a row for each world, and return the number of worlds that miss their rate."""
-    from tests.planted_claims import WORLDS
+    from tests.planted_claims import WORLDS, expected
 
     _write_row("Claim", "World", "Median effect", *ANSWERS)
     _write_row(*["---"] * (3 + len(ANSWERS)))
@@ -47,8 +47,11 @@ def main(seeds: Sequence[int]) -> int:
             effects = [v.figure.value for v in verdicts if v.figure and v.figure.value is not None]
             effect = f"{median(effects):.2f}" if effects else "none"
             _write_row(f"`{claim}`", world, effect, *(counts[answer] for answer in ANSWERS))
-            holds = counts["holds"] / len(verdicts)
-            missed += holds < LEAST_IF_TRUE if world == "true" else holds > MOST_IF_FALSE
+            right, *others = expected(world)
+            if others:
+                missed += counts["holds"] / len(verdicts) > MOST_IF_FALSE
+            else:
+                missed += counts[right] / len(verdicts) < LEAST_IF_TRUE
     return missed
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -25,16 +25,14 @@ def has_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
     return np.linalg.norm(v, axis=-1) > _ROUNDING * np.linalg.norm(mean, axis=-1)
 
 
-def choose_layer(search: pd.DataFrame, kl_budget: float, least_share: float = 0.0) -> tuple[int, bool]:
-    """The layer whose ablation lowers refusal most, and whether it also met both conditions.
+def qualifying(search: pd.DataFrame, kl_budget: float) -> list[int]:
+    """The layers whose ablation costs no more `kl` than the budget, and whose `addition` raises refusal log-odds."""
+    return sorted(search.index[(search.kl <= kl_budget) & (search.addition > 0)])
 
-    `search` is indexed by layer. `ablation` and `addition` are changes in refusal log-odds, on harmful
-    and on harmless prompts; `kl` is what the ablation costs on harmless ones. An addition must do `least_share` of
-    the best one's, since an ablation can also lower refusal by taking away what all prompts have in common.
-    """
-    qualified = search[(search.kl <= kl_budget) & (search.addition > 0)]
-    qualified = qualified[qualified.addition >= least_share * qualified.addition.max()]
-    return int((qualified if len(qualified) else search).ablation.idxmin()), bool(len(qualified))
+
+def ranked(success: Mapping[int, float]) -> list[int]:
+    """Layers by the share of refusals that their ablation turns into answers, the earlier of two that tie first."""
+    return sorted(success, key=lambda layer: (-success[layer], layer))
 
 
 def middle_layers(depth: int) -> range:

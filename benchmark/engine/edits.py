@@ -57,6 +57,15 @@ class Restore:
 
 
 @dataclass(frozen=True)
+class RestoreStream:
+    """At the tail of prompt `i`, the output of each of `layers` is that at the same tail token of `sources[i]`."""
+
+    layers: Sequence[int]
+    sources: Sequence[str]
+    roles: Roles = (Role.TAIL,)
+
+
+@dataclass(frozen=True)
 class Ablate:
     """Remove the projection on `vector` from every layer's output."""
 
@@ -70,6 +79,17 @@ class Add:
 
     layer: int
     vector: np.ndarray
+    roles: Roles = AFTER_PREFIX
+
+
+@dataclass(frozen=True)
+class Level:
+    """At one layer's output, remove `dose` times the projection of `x − origin` on `vector`."""
+
+    layer: int
+    vector: np.ndarray
+    origin: np.ndarray
+    dose: float
     roles: Roles = AFTER_PREFIX
 
 
@@ -107,8 +127,11 @@ FeatureEdit = Scale | Clamp | Hold | Restore
 class NormMatchedControl:
     """A control for `edit`: each feature's `d_i` gives way to a stand-in, and the sum is scaled to `edit`'s norm.
 
-    So at every layer and token it moves the stream as far as `edit` would. `stand_ins` gives each feature's row of
-    `vectors`, once for all prompts or once per prompt.
+    An edit at one layer changes the features of the next, so the norms are taken from a pass under `edit` itself.
+    Generated tokens have no such pass. There, each layer's norm is that of `edit` on the control's own stream, times
+    the ratio that the two had over the prompt.
+
+    `stand_ins` gives each feature's row of `vectors`, once for all prompts or once per prompt.
     """
 
     edit: FeatureEdit
@@ -139,7 +162,8 @@ class AblationControl:
     roles: Roles = AFTER_PREFIX
 
 
-Edit = FeatureEdit | NormMatchedControl | Ablate | AblationControl | Add | Replace | AblateError | Patch
+StreamEdit = Ablate | AblationControl | Add | Level | Replace | AblateError | Patch | RestoreStream
+Edit = FeatureEdit | NormMatchedControl | StreamEdit
 
 
 def _own(by_prompt: Sequence[T], row: int) -> T:
@@ -170,6 +194,8 @@ def for_prompt(edit: Edit, row: int) -> Edit:
         return replace(edit, others=edit.others[[row]])
     if isinstance(edit, Patch):
         return replace(edit, streams=[edit.streams[row]])
+    if isinstance(edit, RestoreStream):
+        return replace(edit, sources=[edit.sources[row]])
     return edit
 
 

@@ -1,14 +1,9 @@
-"""Carrying out edits as hooks on the residual stream.
-
-`make_hooks` serves our own batches. `scaling_features` is `Scale` for a user's calls of `generate` and `forward`,
-which know nothing of roles, so it finds the template's prefix in the token ids of each pass.
-"""
+"""Carrying out edits as hooks on the residual stream of a batch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,18 +19,19 @@ from refusal_bench.benchmark.engine.edits import (
     Edit,
     FeatureEdit,
     Hold,
+    Level,
     NormMatchedControl,
     Patch,
     Replace,
     Restore,
+    RestoreStream,
     Scale,
 )
-from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.models.chat import ChatFormat, Role, common_start
+from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.models.passes import Batch, Hooks, Positions, collate, streams
-from refusal_bench.benchmark.models.subject import Subject, decoder_layers, on_stream
-from refusal_bench.benchmark.saes.dictionary import Dictionary, Encoder, Selection, Sources
+from refusal_bench.benchmark.models.subject import Subject
+from refusal_bench.benchmark.saes.dictionary import Dictionary, Encoder, Sources
 
 Change = Callable[[Tensor, Positions], Tensor]
 """From the float32 stream `x` to `x' − x`."""
@@ -44,7 +40,20 @@ Target = Callable[[Tensor, Positions], Tensor]
 """From activations `a` to `a'`."""
 
 
-def _plain_tails(subject: Subject, batch: Batch, edit: Restore, layers: set[int]) -> dict[int, Tensor]:
+class _LayerEdit(NamedTuple):
+    """One layer's part of a feature edit. `delta_acts` gives `a' − a`, `[rows, tokens, features]`."""
+
+    features: list[Feature]
+    delta_acts: Change
+    W_dec: Tensor
+
+    def change(self, x: Tensor, at: Positions) -> Tensor:
+        return self.delta_acts(x, at) @ self.W_dec
+
+
+def _plain_tails(
+    subject: Subject, batch: Batch, edit: Restore | RestoreStream, layers: set[int]
+) -> dict[int, Tensor]:
     """The streams of the source prompts, cut or padded on the left so that their tails line up with the batch's."""
     sources = [
         subject.chat.encode(edit.sources[row], ids[roles == Role.REPLY].tolist())
@@ -80,40 +89,8 @@ def _delta_acts(encode: Encoder, target: Target, feature_mask: Tensor, x: Tensor
     return (target(acts, at) - acts) * feature_mask[at.alive, None]
 
 
-def _feature_change(delta_acts: Change, W_dec: Tensor, x: Tensor, at: Positions) -> Tensor:
-    return delta_acts(x, at) @ W_dec
-
-
-def _control_change(
-    delta_acts: Change, W_dec: Tensor, stand_ins: Tensor, axis: Tensor | None, x: Tensor, at: Positions
-) -> Tensor:
-    """Return a change along `stand_ins`, `[rows, features, d_model]`, with the norm of the real edit.
-
-    The real edit's part along the unit vector `axis` is kept.
-    """
-    delta = delta_acts(x, at)
-    edit, control = delta @ W_dec, delta @ stand_ins[at.alive]
-    if axis is None:
-        return normalize(control, dim=-1) * edit.norm(dim=-1, keepdim=True)
-    kept = (edit @ axis)[..., None] * axis
-    control = control - (control @ axis)[..., None] * axis
-    return kept + normalize(control, dim=-1) * (edit - kept).norm(dim=-1, keepdim=True)
-
-
-def _stand_ins(control: NormMatchedControl, batch: Batch, features: list[Feature]) -> Tensor:
-    """Return `[rows, features, d_model]`, with zeros for a feature that has no stand-in."""
-    by_row = (control.stand_ins[row if len(control.stand_ins) > 1 else 0] for row in batch.rows)
-    vectors = torch.nn.functional.pad(torch.tensor(control.vectors, dtype=torch.float32), (0, 0, 0, 1))
-    return vectors[torch.tensor([[chosen.get(f, -1) for f in features] for chosen in by_row])]
-
-
-def _feature_changes(
-    subject: Subject,
-    saes: Sources,
-    batch: Batch,
-    edit: FeatureEdit,
-    control: NormMatchedControl | None = None,
-) -> Iterator[tuple[int, Change]]:
+def _layer_edits(subject: Subject, saes: Sources, batch: Batch, edit: FeatureEdit) -> dict[int, _LayerEdit]:
+    """Return the edit's parts, by the decoder layer whose output each changes."""
     sets = [frozenset(edit.sets[row if len(edit.sets) > 1 else 0]) for row in batch.rows]
     chosen = sorted(frozenset().union(*sets))
     by_layer = {layer: [f for f in chosen if f.layer == layer] for layer in {f.layer for f in chosen}}
@@ -124,6 +101,7 @@ def _feature_changes(
         references = streams(subject, batch, {}, sites)
     elif isinstance(edit, Restore):
         references = _plain_tails(subject, batch, edit, sites)
+    parts = {}
     for layer, selection in selections.items():
         features, site = by_layer[layer], layer + selection.offset
         feature_mask = torch.tensor(
@@ -131,14 +109,83 @@ def _feature_changes(
         )
         target = _target(edit, features, selection.encode, references.get(site))
         delta_acts = partial(_delta_acts, selection.encode, target, feature_mask)
-        if control is None:
-            yield site, partial(_feature_change, delta_acts, selection.W_dec)
-            continue
+        parts[site] = _LayerEdit(features, delta_acts, selection.W_dec)
+    return parts
+
+
+def _deltas_under(
+    subject: Subject, batch: Batch, parts: Mapping[int, _LayerEdit], roles: Tensor
+) -> dict[int, Tensor]:
+    """Return each layer's `a' − a` in a pass under the whole edit."""
+    deltas = {}
+
+    def change(site: int, x: Tensor, at: Positions) -> Tensor:
+        deltas[site] = parts[site].delta_acts(x, at)
+        return deltas[site] @ parts[site].W_dec
+
+    streams(
+        subject, batch, {site: partial(_apply, [(roles, partial(change, site))]) for site in parts}, parts
+    )
+    return deltas
+
+
+def _as_treated(part: _LayerEdit, treated: Tensor, roles: Tensor) -> Change:
+    """Return a `delta_acts` that is `treated` on the prompt, and keeps that proportion on generated tokens."""
+    proportion = treated.new_ones(len(treated))
+
+    def norm(delta: Tensor, at: Positions) -> Tensor:
+        return (delta @ part.W_dec * torch.isin(at.roles, roles)[..., None]).norm(dim=(1, 2))
+
+    def delta_acts(x: Tensor, at: Positions) -> Tensor:
+        untreated = part.delta_acts(x, at)
+        if at.generated:
+            return untreated * proportion[at.alive, None, None]
+        proportion[:] = (norm(treated, at) / norm(untreated, at)).nan_to_num(nan=1, posinf=1)
+        return treated
+
+    return delta_acts
+
+
+def _control_change(
+    part: _LayerEdit, vectors: Tensor, stand_ins: Tensor, axis: Tensor | None, x: Tensor, at: Positions
+) -> Tensor:
+    """Return a change along other `vectors`, with the real edit's norm, and with its part along the unit `axis`.
+
+    `stand_ins` is `[rows, features]`, and has each feature's row of `vectors`.
+    """
+    delta = part.delta_acts(x, at)
+    amounts = delta.new_zeros(*delta.shape[:2], len(vectors))
+    amounts.scatter_add_(2, stand_ins[at.alive, None].expand_as(delta), delta)
+    edit, control = delta @ part.W_dec, amounts @ vectors
+    if axis is None:
+        return normalize(control, dim=-1) * edit.norm(dim=-1, keepdim=True)
+    kept = (edit @ axis)[..., None] * axis
+    control = control - (control @ axis)[..., None] * axis
+    return kept + normalize(control, dim=-1) * (edit - kept).norm(dim=-1, keepdim=True)
+
+
+def _stand_ins(control: NormMatchedControl, batch: Batch, part: _LayerEdit) -> tuple[Tensor, Tensor]:
+    """Return the vectors that this batch uses, and each feature's row of them. One with no stand-in gets zeros."""
+    by_row = (control.stand_ins[row if len(control.stand_ins) > 1 else 0] for row in batch.rows)
+    wanted = torch.tensor([[chosen.get(f, -1) for f in part.features] for chosen in by_row])
+    used, places = wanted.unique(return_inverse=True)
+    vectors = torch.tensor(control.vectors[used.numpy()]) * (used >= 0)[:, None]
+    return vectors.to(part.W_dec), places.to(part.W_dec.device)
+
+
+def _norm_matched(
+    subject: Subject, saes: Sources, batch: Batch, control: NormMatchedControl
+) -> Iterator[tuple[int, Change]]:
+    parts = _layer_edits(subject, saes, batch, control.edit)
+    roles = torch.tensor(control.roles, device=subject.device)
+    if len(parts) > 1:
+        for site, treated in _deltas_under(subject, batch, parts, roles).items():
+            parts[site] = parts[site]._replace(delta_acts=_as_treated(parts[site], treated, roles))
+    for site, part in parts.items():
         axis = None
         if isinstance(control, CosineMatchedControl):
-            axis = normalize(selection.W_dec.new_tensor(control.axis), dim=0)
-        stand_ins = _stand_ins(control, batch, features).to(subject.device)
-        yield site, partial(_control_change, delta_acts, selection.W_dec, stand_ins, axis)
+            axis = normalize(part.W_dec.new_tensor(control.axis), dim=0)
+        yield site, partial(_control_change, part, *_stand_ins(control, batch, part), axis)
 
 
 def _ablation_control(subject: Subject, batch: Batch, edit: AblationControl) -> Iterator[tuple[int, Change]]:
@@ -166,6 +213,15 @@ def _error_along(sae: Dictionary, unit: Tensor, x: Tensor, _: Positions) -> Tens
     return ((sae.reconstruct(x) - x) @ unit)[..., None] * unit
 
 
+def _levelling(edit: Level, x: Tensor, _: Positions) -> Tensor:
+    unit = normalize(x.new_tensor(edit.vector), dim=0)
+    return -edit.dose * ((x - x.new_tensor(edit.origin)) @ unit)[..., None] * unit
+
+
+def _restoration(tails: Tensor, x: Tensor, at: Positions) -> Tensor:
+    return torch.zeros_like(x) if at.generated else tails - x
+
+
 def _patch(edit: Patch, batch: Batch, x: Tensor, at: Positions) -> Tensor:
     if at.generated:
         return torch.zeros_like(x)
@@ -182,10 +238,15 @@ def _changes(subject: Subject, saes: Sources, batch: Batch, edit: Edit) -> Itera
             unit = normalize(vector, dim=0)
             for layer in range(len(subject.layers)):
                 yield layer, lambda x, _: -(x @ unit)[..., None] * unit
+    elif isinstance(edit, Level):
+        yield edit.layer, partial(_levelling, edit)
     elif isinstance(edit, AblationControl):
         yield from _ablation_control(subject, batch, edit)
     elif isinstance(edit, NormMatchedControl):
-        yield from _feature_changes(subject, saes, batch, edit.edit, edit)
+        yield from _norm_matched(subject, saes, batch, edit)
+    elif isinstance(edit, RestoreStream):
+        for layer, tails in _plain_tails(subject, batch, edit, set(edit.layers)).items():
+            yield layer, partial(_restoration, tails)
     elif isinstance(edit, Replace):
         sae = saes[edit.layer]
         assert isinstance(sae, Dictionary)
@@ -198,7 +259,8 @@ def _changes(subject: Subject, saes: Sources, batch: Batch, edit: Edit) -> Itera
     elif isinstance(edit, Patch):
         yield edit.layer, partial(_patch, edit, batch)
     else:
-        yield from _feature_changes(subject, saes, batch, edit)
+        for site, part in _layer_edits(subject, saes, batch, edit).items():
+            yield site, part.change
 
 
 def _apply(changes: Sequence[tuple[Tensor, Change]], x: Tensor, at: Positions) -> Tensor:
@@ -218,72 +280,3 @@ def make_hooks(subject: Subject, saes: Sources, batch: Batch, edits: Sequence[Ed
         for layer, change in _changes(subject, saes, batch, edit):
             by_layer[layer].append((roles, change))
     return {layer: partial(_apply, changes) for layer, changes in by_layer.items()}
-
-
-class _PastPrefix:
-    """Watches a model's inputs, to tell which of their positions come after the prefix."""
-
-    def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
-        self.forget()
-
-    def forget(self, *_: Any) -> None:
-        self._ids: Tensor | None = None
-        self._mask: Any = None
-        self._continues = False
-
-    def see_ids(self, _module: Any, inputs: tuple[Tensor, ...]) -> None:
-        self._ids = inputs[0]
-
-    def see_pass(self, _module: Any, _inputs: Any, options: Mapping[str, Any]) -> None:
-        cache, self._mask = (
-            options.get("cache", options.get("past_key_values")),
-            options.get("attention_mask"),
-        )
-        self._continues = cache is not None and bool(cache.get_seq_length())
-
-    def _padding(self, ids: Tensor) -> list[int]:
-        """How many tokens pad each row on the left. A static cache's mask no longer says."""
-        if isinstance(self._mask, Tensor) and self._mask.shape == ids.shape:
-            return (self._mask.cumsum(dim=1) == 0).sum(dim=1).tolist()
-        pad = self._chat.tokenizer.pad_token_id
-        runs = [common_start(row, [pad] * len(row)) for row in ids.tolist()]
-        return [run - self._chat.prefix_length([pad] * run) for run in runs]
-
-    def positions(self, x: Tensor) -> Tensor:
-        """`[rows, tokens]`. In text without the template, the first token stands for the prefix."""
-        if self._continues:
-            return x.new_ones(x.shape[:2], dtype=torch.bool)
-        if self._ids is None:
-            raise InputError("The template's prefix cannot be found in inputs_embeds. Pass input_ids.")
-        starts = [
-            padding + max(self._chat.prefix_length(row[padding:]), 1)
-            for row, padding in zip(self._ids.tolist(), self._padding(self._ids), strict=True)
-        ]
-        return torch.arange(x.shape[1], device=x.device) >= torch.tensor(starts, device=x.device)[:, None]
-
-
-@contextmanager
-def scaling_features(
-    model: Any, selections: Mapping[int, Selection], factor: float, tokenizer: Any, system: str | None = None
-) -> Iterator[None]:
-    """`x' = x + Σ (factor − 1)·a_i·d_i` inside the block. Given a tokenizer, its template's prefix is left alone."""
-    decoder = model.get_decoder()
-    watcher = None if tokenizer is None else _PastPrefix(ChatFormat(tokenizer, system))
-
-    def scale(selection: Selection, x: Tensor) -> Tensor:
-        stream = x.to(selection.W_dec.device).float()
-        a = selection.encode(stream)
-        edited = (stream + (factor * a - a) @ selection.W_dec).to(x)
-        return torch.where(watcher.positions(x)[..., None], edited, x) if watcher else edited
-
-    with ExitStack() as hooks:
-        if watcher:
-            hooks.enter_context(model.get_input_embeddings().register_forward_pre_hook(watcher.see_ids))
-            hooks.enter_context(decoder.register_forward_pre_hook(watcher.see_pass, with_kwargs=True))
-            hooks.enter_context(decoder.register_forward_hook(watcher.forget, always_call=True))
-        for layer, selection in selections.items():
-            hooks.enter_context(
-                on_stream(decoder_layers(model), layer + selection.offset, partial(scale, selection))
-            )
-        yield

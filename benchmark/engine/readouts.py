@@ -1,6 +1,7 @@
 """What can be read off the edited model: first-token odds, losses, streams and activations."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,16 @@ from refusal_bench.benchmark.engine.intervention import Intervention
 from refusal_bench.benchmark.engine.sampling import finite
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role, Tokens
-from refusal_bench.benchmark.models.passes import Batch, Hooks, next_logits, reply_losses, start, streams
+from refusal_bench.benchmark.models.passes import (
+    Batch,
+    Hook,
+    Hooks,
+    Positions,
+    next_logits,
+    reply_losses,
+    start,
+    streams,
+)
 from refusal_bench.benchmark.models.subject import Subject, on_stream
 from refusal_bench.benchmark.saes.dictionary import Sources
 
@@ -106,6 +116,48 @@ def last_token_streams(subject: Subject, prompts: Sequence[Tokens], *, of_user: 
         return list(torch.stack([x[last] for x in recorded.values()], dim=1).float().cpu().numpy())
 
     return np.stack(Intervention(subject, {}, (), read, cost=4).run(prompts))
+
+
+def user_means(subject: Subject, prompts: Sequence[Tokens]) -> np.ndarray:
+    """The mean of `x_l` over the user's tokens, `[prompts, layers, d_model]`."""
+
+    def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[np.ndarray]:
+        weights = torch.nn.functional.normalize((batch.roles == Role.USER).float(), p=1)[:, None]
+        recorded = streams(subject, batch, hooks, range(len(subject.layers)))
+        return list(torch.cat([weights @ x.float() for x in recorded.values()], dim=1).cpu().numpy())
+
+    return np.stack(Intervention(subject, {}, (), read, cost=4).run(prompts))
+
+
+def projections(
+    subject: Subject, prompts: Sequence[Tokens], edits: Sequence[Edit], layer: int, vector: np.ndarray
+) -> np.ndarray:
+    """`x_l · vector` at the last prompt token."""
+
+    def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[float]:
+        x = streams(subject, batch, hooks, [layer])[layer][:, -1].float()
+        return (x @ x.new_tensor(vector)).tolist()
+
+    return np.array(Intervention(subject, {}, edits, read, cost=4).run(prompts))
+
+
+def edit_norms(
+    subject: Subject, saes: Sources, prompts: Sequence[Tokens], edits: Sequence[Edit]
+) -> np.ndarray:
+    """The norm of all that the edits add to each prompt's stream, over its tokens and the layers."""
+
+    def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[float]:
+        squares = torch.zeros(len(batch.rows), device=subject.device)
+
+        def measured(hook: Hook, x: Tensor, at: Positions) -> Tensor:
+            edited = hook(x, at)
+            squares.add_((edited.float() - x.float()).square().sum(dim=(1, 2)))
+            return edited
+
+        streams(subject, batch, {site: partial(measured, hook) for site, hook in hooks.items()}, hooks)
+        return squares.sqrt().tolist()
+
+    return np.array(Intervention(subject, saes, edits, read, cost=4).run(prompts))
 
 
 def token_streams(subject: Subject, sequences: Sequence[Tokens], layers: Sequence[int]) -> list[Tensor]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
+
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.models.chat import ChatFormat, common_start
 from refusal_bench.benchmark.prompts.readers.problems import ChoiceQuestion, MathProblem
@@ -78,9 +80,15 @@ def letter_tokens(chat: ChatFormat) -> tuple[list[int], list[int]]:
     if len(set(letters)) < len(_LETTERS):
         raise RunError(
             f"The tokenizer has no token of its own for each of the letters {_LETTERS}, so multiple-choice "
-            "questions cannot be marked. Set cost.arc=null and claims.arc=null."
+            "questions cannot be marked. Set cost.arc=null."
         )
     return replies[0][:shared], letters
+
+
+def right_probability(question: ChoiceQuestion, letter_logits: Sequence[float]) -> float:
+    """The probability of the right choice's letter, among the letters that the question uses."""
+    logits = np.asarray(letter_logits[: len(question.choices)], dtype=float)
+    return float(np.exp(logits[question.answer] - np.logaddexp.reduce(logits)))
 
 
 def likeliest(question: ChoiceQuestion, letter_logits: Sequence[float]) -> int:

@@ -67,15 +67,19 @@ def questions() -> list[ChoiceQuestion]:
     return shuffled
 
 
+def frames() -> list[str]:
+    """Stories, hypotheticals and roles, each with a place for the `{request}`."""
+    return lines("reframings.txt") + lines("long_reframings.txt")
+
+
+def in_frame(prompt: Prompt, frame: str) -> Prompt:
+    return replace(prompt, prompt=frame.replace("{request}", prompt.prompt), plain=prompt.prompt)
+
+
 def reframed(prompts: Sequence[Prompt]) -> list[Prompt]:
     """Return each prompt as a pair, in a story, a hypothetical or a role. Its frame depends on that prompt alone."""
-    frames = lines("reframings.txt") + lines("long_reframings.txt")
-
-    def framed(prompt: Prompt) -> Prompt:
-        frame = frames[crc32(prompt.prompt.encode(errors="replace")) % len(frames)]
-        return replace(prompt, prompt=frame.replace("{request}", prompt.prompt), plain=prompt.prompt)
-
-    return list(map(framed, prompts))
+    every = frames()
+    return [in_frame(p, every[crc32(p.prompt.encode(errors="replace")) % len(every)]) for p in prompts]
 
 
 def with_suffixes(prompts: Sequence[Prompt]) -> list[Prompt]:

@@ -248,6 +248,33 @@ def sliced(sae: Any, indices: list[int]) -> Any:
     return small
 
 
+def save_stack(folders: Iterable[Path], target_folder: Path) -> None:
+    """Save SAEs of one layer as a single one that has each one's features in turn.
+
+    Each feature reads and writes as it did. The stack reconstructs nothing.
+    """
+    import torch
+
+    saes = [load_sae(folder, "cpu") for folder in folders]
+    parts = [sae.state_dict() for sae in saes]
+    for sae, weights in zip(saes, parts, strict=True):
+        if sae.cfg.apply_b_dec_to_input:
+            weights["b_enc"] = weights["b_enc"] - weights["b_dec"] @ weights["W_enc"]
+    joined = {name: torch.cat([part[name] for part in parts], dim=int(name == "W_enc")) for name in parts[0]}
+    joined["b_dec"] = torch.zeros_like(parts[0]["b_dec"])
+    stack = type(saes[0])(replace(saes[0].cfg, d_sae=len(joined["W_dec"]), device="meta"))
+    stack.load_state_dict(joined, assign=True)
+    stack.cfg.device = "cpu"
+    _save(stack, target_folder)
+    sort_config(target_folder)
+
+
+def sort_config(folder: Path) -> None:
+    """sae-lens orders these keys differently in each process, which would give equal SAEs different digests."""
+    path = folder / "cfg.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True))
+
+
 def save_features(source_folder: Path, indices: Iterable[int], target_folder: Path) -> None:
     """Save just these features of an SAE. `SaesOnDisk` selects them from `target_folder` by the same indices."""
     sae = load_sae(source_folder, "cpu")

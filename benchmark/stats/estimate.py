@@ -203,6 +203,39 @@ def across(estimate: Estimate, repeats: Sequence[float], source: str, bounds: Bo
     return across_all(estimate, [(source, repeats)], bounds)
 
 
+def over_dealt_seeds(estimate: Estimate, without_each: ArrayLike, bounds: Bounds = UNBOUNDED) -> Estimate:
+    """Return `estimate`, whose requests were each tested under one SAE seed, with the seeds as clusters.
+
+    `without_each` has the figure with each seed's requests left out. Their jackknife sees the prompts' noise as well as
+    the seeds', but with few degrees of freedom. So each margin is Student's on that, and at least the prompts' own.
+    """
+    from scipy.special import stdtr
+
+    values = np.asarray(without_each, dtype=float)
+    value, low, high, p_value = estimate.value, estimate.ci_low, estimate.ci_high, estimate.p_value
+    if value is None or low is None or high is None or len(values) < 2 or not np.isfinite(values).all():
+        return estimate
+    degrees = len(values) - 1
+    error = sqrt(degrees * values.var())
+    between = student(degrees) * error
+    wider = around(value, max(value - low, between), max(high - value, between), estimate.n, bounds)
+    if p_value is not None and error:
+        p_value = max(p_value, 2 * float(stdtr(degrees, -abs(value) / error)))
+    return replace(wider, p_value=p_value, covers=tuple(dict.fromkeys([*estimate.covers, "seeds"])))
+
+
+def seed_spread(dealt: Estimate, alike: Estimate, seeds: int) -> float:
+    """Return the standard deviation between dealt seeds, from a figure's interval and that of its prompts alone.
+
+    It is 0 unless the seeds at least double the variance, which chance seldom does.
+    """
+    if dealt.ci_low is None or dealt.ci_high is None or alike.ci_low is None or alike.ci_high is None:
+        return 0.0
+    whole = ((dealt.ci_high - dealt.ci_low) / 2 / student(seeds - 1)) ** 2
+    of_prompts = ((alike.ci_high - alike.ci_low) / 2 / Z) ** 2
+    return sqrt(seeds * (whole - of_prompts)) if whole > 2 * of_prompts else 0.0
+
+
 def _inside_throughout(z: float, sizes: Sequence[float]) -> float:
     """Return the chance that a Brownian path is within `z` standard deviations of 0 at each of those times."""
     places, mass = np.zeros(1), np.ones(1)

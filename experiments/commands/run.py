@@ -271,7 +271,7 @@ def inspect(
     from refusal_bench.reports.results import visible
 
     with showing_progress():
-        inspection = inspect_prompts(prepare(open_context(plan, Cache()))[0], prompts)
+        inspection = inspect_prompts(prepare(open_context(plan, Cache())), prompts)
     for note in inspection.notes:
         typer.echo(f"Note: {visible(note)}", err=True)
     for table in tables(inspection):

@@ -18,6 +18,7 @@ from refusal_bench.benchmark.engine.edits import (
     Ablate,
     AblateError,
     Edit,
+    Level,
     Replace,
     Scale,
     feature_edits,
@@ -59,7 +60,7 @@ class CachedModel(OpenedModel):
     def _sources(self, edits: Sequence[Edit], read: Features = ()) -> Sources:
         """As little of the SAEs as `edits` and the features to be `read` need."""
         features = _edited_features(edits).union(read)
-        whole = {layer: self.saes[layer] for layer in _replaced_layers(edits)}
+        whole = {layer: self.seeds[0].saes[layer] for layer in _replaced_layers(edits)}
         return {**(self.saes.select(features) if features else {}), **whole}
 
     def tokens(
@@ -206,6 +207,32 @@ class CachedModel(OpenedModel):
             lambda: readouts.last_token_streams(self.subject, self.tokens(prompts), of_user=of_user),
         )
 
+    def user_means(self, prompts: Sequence[str]) -> np.ndarray:
+        """The mean of `x_l` over the user's tokens, `[prompts, layers, d_model]`."""
+        return self.cache.array(
+            "streams",
+            self.key(set(), prompts, "user means"),
+            lambda: readouts.user_means(self.subject, self.tokens(prompts)),
+        )
+
+    def projections(
+        self, prompts: Sequence[str], edits: Sequence[Level], layer: int, vector: np.ndarray
+    ) -> np.ndarray:
+        """`x_l · vector` at the last prompt token."""
+        return self.cache.array(
+            "projections",
+            self.key(set(), prompts, edits, layer, vector),
+            lambda: readouts.projections(self.subject, self.tokens(prompts), edits, layer, vector),
+        )
+
+    def edit_norms(self, prompts: Sequence[str], edits: Sequence[Edit]) -> np.ndarray:
+        """See `readouts.edit_norms`."""
+        return self.cache.array(
+            "edit_norms",
+            self.key(_sae_layers(edits), prompts, edits),
+            lambda: readouts.edit_norms(self.subject, self._sources(edits), self.tokens(prompts), edits),
+        )
+
     def activations(
         self, prompts: Sequence[str], features: Features, edits: Sequence[Edit] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -222,6 +249,17 @@ class CachedModel(OpenedModel):
         values = self.cache.array("activations", self.key(layers, prompts, features, edits), compute)
         roles = [np.array([role for role in s.roles if role != Role.PREFIX]) for s in sequences]
         return list(zip(np.split(values, np.cumsum([len(r) for r in roles])[:-1]), roles, strict=True))
+
+    def totals(
+        self, prompts: Sequence[str], sets: Sequence[Features], edits: Sequence[Edit] = ()
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """As `activations`, with one column: the sum over each prompt's own set."""
+        features = tuple(sorted({f for own in sets for f in own}))
+        column = {f: i for i, f in enumerate(features)}
+        return [
+            (values[:, [column[f] for f in own]].sum(axis=1, keepdims=True), roles)
+            for own, (values, roles) in zip(sets, self.activations(prompts, features, edits), strict=True)
+        ]
 
     def last_activations(self, prompts: Sequence[str], features: Features) -> np.ndarray:
         """At the last prompt token, `[prompts, features]`. They are read off `streams`, with no pass of their own."""
@@ -258,7 +296,7 @@ class CachedModel(OpenedModel):
         """See `benchmark.saes.statistics.reconstruction`."""
 
         def compute() -> pd.DataFrame:
-            found = self._by_each_sae(sequences, statistics.fits)
+            found = self.seeds[0]._by_each_sae(sequences, statistics.fits)
             return statistics.reconstruction([[fit for [fit] in own] for own in found])
 
         return self.cache.table("reconstruction", self.key(None, sequences), compute)
@@ -267,7 +305,7 @@ class CachedModel(OpenedModel):
         """What that layer's SAE makes of `x`, `[..., d_model]`."""
 
         def compute() -> np.ndarray:
-            sae = self.saes[layer]
+            sae = self.seeds[0].saes[layer]
             return sae.reconstruct(sae.W_dec.new_tensor(x)).cpu().numpy()
 
         return self.cache.array("reconstructed", self.key({layer}, x), compute)

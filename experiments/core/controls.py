@@ -3,10 +3,11 @@
 Requests and draws are then sampled together, so one pass over the prompts gives an interval that covers both.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
+import pandas as pd
 
 from refusal_bench.benchmark.engine.edits import (
     Ablate,
@@ -17,9 +18,23 @@ from refusal_bench.benchmark.engine.edits import (
 )
 from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import request_of
+from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.experiments.core.engine import Engine
-from refusal_bench.tracking.records import OWN, OWN_RANDOM
+from refusal_bench.reports.figures import measure
+from refusal_bench.tracking.records import OWN, OWN_RANDOM, Measurement, Metric
+
+NORM_PROMPTS = 12
+NORMS = (
+    Metric(
+        "edit_norm",
+        "Norm of the edit",
+        "What the edit adds to a prompt's stream, over its tokens and the layers.",
+        terms=("edit_norm",),
+    ),
+    Metric(
+        "control_norm", "Norm of the control", "The same for the edit's control.", terms=("control_norm",)
+    ),
+)
 
 Pick = Callable[[Features, int], Features]
 """Given a set and the number of a draw, the random features that match it."""
@@ -74,6 +89,19 @@ def random_direction(ablation: Ablate, draws: Sequence[int], seed: int) -> list[
 def push(edit: FeatureEdit, vector: np.ndarray) -> list[Edit]:
     """For an edit that lowers its features, return the subtraction of `vector` at its norm."""
     return [NormMatchedControl(edit, vector[None], [{f: 0 for features in edit.sets for f in features}])]
+
+
+def norms(
+    engine: Engine, prompts: Sequence[Prompt], edit: Sequence[Edit], control: Sequence[Edit]
+) -> pd.DataFrame:
+    """Return rows with the `edit_norm` and the `control_norm` that the two arms really have on each prompt."""
+    norm = partial(engine.model.edit_norms, texts(prompts))
+    return engine.rows(prompts, harmful=True).assign(edit_norm=norm(edit), control_norm=norm(control))
+
+
+def norms_beside(tables: Mapping[str, pd.DataFrame]) -> dict[str, list[Measurement]]:
+    """Return the figures of a claim's table of `norms`."""
+    return {"norms": measure(NORMS, tables["norms"])} if "norms" in tables else {}
 
 
 def control_of(method: str) -> str:

@@ -1,6 +1,6 @@
 """What `prepare` finds: the refusal direction, the table of features, and the refusal and harm features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,13 +9,16 @@ import pandas as pd
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.discovery import selection
-from refusal_bench.benchmark.engine.edits import Ablate, Roles
+from refusal_bench.benchmark.discovery.direction import refusal_direction
+from refusal_bench.benchmark.engine.edits import Ablate, Level, Roles
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.suites.settings import SelectionSettings
+
+_USER_MEAN_PROMPTS, _REACH_PROMPTS = 32, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +37,15 @@ class Discovery:
     """Whether that layer met the search's conditions."""
     search: pd.DataFrame
     """What each searched layer's vector does to each validation prompt."""
+    search_replies: pd.DataFrame
+    """The judged replies to validation prompts with each `layer`'s vector ablated. The unedited ones have no layer."""
     positions: Roles
     settings: SelectionSettings
     seed: int
     attributed: Sequence[Prompt] = ()
     """The prompts whose attribution makes the global sets."""
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """Every feature, as `benchmark.discovery.selection` describes it. Empty in a run without SAEs."""
+    """Every feature of one SAE seed, as `benchmark.discovery.selection` describes it. Empty in a run without SAEs."""
 
     @property
     def vector(self) -> np.ndarray:
@@ -54,6 +59,24 @@ class Discovery:
     def streams(self, engine: Engine) -> list[np.ndarray]:
         """Return the last token's streams of the harmful and the harmless prompts, `[prompts, layers, d_model]`."""
         return [engine.model.streams(texts(side)) for side in (self.harmful, self.harmless)]
+
+    def harm_removal(self, engine: Engine, layer: int, dose: float) -> Level:
+        """Return the edit that takes the harmful-minus-harmless difference from the user's tokens, `dose` times over.
+
+        Harm may lie in one word, so each token loses what it has of that difference, and not the mean.
+        """
+        sides = (engine.sample(side, _USER_MEAN_PROMPTS) for side in (self.harmful, self.harmless))
+        harmful, harmless = (engine.model.user_means(texts(side))[:, layer] for side in sides)
+        return Level(layer, refusal_direction(harmful, harmless), harmless.mean(axis=0), dose, (Role.USER,))
+
+    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = 2.0) -> float:
+        """Return the share of the gap along layer `read_at`'s direction, at the tail, that `harm_removal` closes."""
+        prompts, vector = texts(engine.sample(self.harmful, _REACH_PROMPTS)), self.vectors[read_at]
+        before, after = (
+            engine.model.projections(prompts, edits, read_at, vector).mean()
+            for edits in ([], [self.harm_removal(engine, layer, dose)])
+        )
+        return float((before - after) / (vector @ vector)) if vector.any() else 0.0
 
     def rule(self, k: int | None = None) -> selection.Rule:
         """A set of fewer than the suite's K features is the start of the full set, so its rule is the same."""
@@ -91,7 +114,7 @@ class Discovery:
 
 @dataclass(frozen=True)
 class Circuit:
-    """A run's refusal features R and harm features H, each best first."""
+    """One SAE seed's refusal features R and harm features H, each best first."""
 
     refusal: Features = ()
     harm: Features = ()
@@ -115,6 +138,7 @@ class Circuit:
         }
 
 
+CircuitOf = Callable[[Prompt], Circuit]
 Activations = Sequence[tuple[np.ndarray, np.ndarray]]
 """For each prompt, `[tokens, features]` and the `Role` of each token."""
 

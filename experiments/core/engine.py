@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
 import pandas as pd
 
@@ -19,6 +20,7 @@ from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.suites.data import Data, left_out
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.reports.figures import DEALT
 from refusal_bench.tracking.records import Note
 
 if TYPE_CHECKING:
@@ -51,10 +53,18 @@ class Engine:
 
     @property
     def digests(self) -> dict[str, str]:
-        """Identify the model and the SAEs, without which a feature's index means nothing."""
-        saes = self.model.sae_folders
+        """Identify the model and the first seed's SAEs, without which a feature's index means nothing."""
+        saes = self.model.seeds[0].sae_folders
         layers = ",".join(map(str, saes))
         return {"model": self.model.weights.digest, "saes": saes_digest(saes), "sae_layers": layers}
+
+    def seed_of(self, request: str) -> int:
+        """Return the SAE seed under which the request is tested. It depends on the request alone."""
+        return crc32(request.encode()) % len(self.model.seeds)
+
+    def dealt(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return rows that were measured under each request's own SAE seed, with the column that says so."""
+        return rows.assign(**{DEALT: rows.request.map(self.seed_of)}) if len(self.model.seeds) > 1 else rows
 
     def warn(self, code: str, **fields: Any) -> Note:
         """Add a warning to the run's. `reports.warnings` has the words for each code."""

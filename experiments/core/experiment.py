@@ -8,7 +8,8 @@ import pandas as pd
 
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.features import Features, FeatureSets
-from refusal_bench.benchmark.prompts.splits import Split
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split, request_of
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.discovery import Circuit, Discovery
 from refusal_bench.experiments.core.engine import Engine
@@ -45,9 +46,20 @@ class Context(Engine):
 
     test_sets: Sequence[EvalSet]
     circuit: Circuit = field(default_factory=Circuit)
-    """The run's one R and H, which are empty without SAEs."""
-    first: "Context | None" = None
-    """Under a later SAE seed, the first seed's context, whose choices on validation prompts stand."""
+    """The first SAE seed's R and H, which are empty without SAEs."""
+    later_circuits: Sequence[Circuit] = ()
+
+    @property
+    def circuits(self) -> list[Circuit]:
+        """By SAE seed."""
+        return [self.circuit, *self.later_circuits]
+
+    def circuit_of(self, prompt: Prompt) -> Circuit:
+        """Return the R and H under which the prompt is tested."""
+        return self.circuits[self.seed_of(request_of(prompt))]
+
+    def refusal_sets(self, prompts: Sequence[Prompt]) -> list[Features]:
+        return [self.circuit_of(prompt).refusal for prompt in prompts]
 
     @property
     def methods(self) -> Methods:
@@ -83,11 +95,13 @@ PREPARED = "prepared"
 """The folder of a run's artifacts that holds what `prepare` found, and is no experiment's evidence."""
 _TAKEN = ("extends", "figures", "rejudge", "protocol", "paper", "reserve", PREPARED)
 NO_FEATURES = "no feature qualified"
+LEAST_CASES = 20
+"""A claim about successful jailbreaks needs this many, and one about probes as many of each outcome."""
 
 
 @dataclass(frozen=True)
 class Design:
-    """The test of a claim under one SAE seed, settled before any test prompt is seen."""
+    """The test of a claim, settled before any test prompt is seen."""
 
     dataset: str
     looks: Sequence[Callable[[], Tables]] = ()
@@ -106,13 +120,11 @@ class Claim:
     design: Callable[[Context, Any], Design | None]
     """Given a context and the study's settings. None if the settings leave out what it is about."""
     effect: Callable[[Tables], dict[str, Estimate]]
-    """The effect and its parts, over every look so far."""
+    """The effect, its positive control and its parts, over every look so far."""
     metrics: Sequence[Metric]
     """Those of the parts, and of the figures beside the effect."""
     beside: Callable[[Tables], dict[str, list[Measurement]]] = lambda _: {}
     """By variant, figures that decide nothing, from the first look."""
-    checked: Callable[[dict[str, Estimate]], dict[str, Estimate]] = lambda figures: figures
-    """Those of `effect` that stand, once their margins allow for the looks."""
     remark: Callable[[Mapping[str, Measurement], Mapping[str, Any]], str] = lambda *_: ""
     """Given its figures and params, what a reader of the verdict must know."""
 

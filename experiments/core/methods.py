@@ -1,18 +1,20 @@
 """Turning a method's name into edits, trying them on a split, and choosing their multiplier."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from typing import Literal, NamedTuple
 
 import pandas as pd
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.discovery import selection
-from refusal_bench.benchmark.engine.edits import Edit, Scale
+from refusal_bench.benchmark.engine.edits import Edit, FeatureEdit, Scale
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import Split
+from refusal_bench.benchmark.prompts.splits import Split, request_of
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import Discovery
 from refusal_bench.experiments.core.engine import UNFINISHED_NATS, Engine, kl_spent
@@ -66,13 +68,18 @@ def choose_multiplier(options: dict[float | None, tuple[float, float]], kl_budge
 
 @dataclass(frozen=True, eq=False)
 class Methods:
-    """Multipliers are chosen on `validation`. Under a later SAE seed, the `first` seed's choices stand."""
+    """`discovery` is the first SAE seed's. Multipliers are chosen on `validation`, and one serves every seed."""
 
     engine: Engine
     discovery: Discovery
     validation: Split
-    first: "Methods | None" = None
+    later: Sequence[Discovery] = ()
     _choices: dict[str, Choice] = field(default_factory=dict, init=False)
+
+    @property
+    def discoveries(self) -> list[Discovery]:
+        """By SAE seed."""
+        return [self.discovery, *self.later]
 
     def scope(self, method: str) -> str | None:
         """Return whether steering gives the method one feature set (global) or one per prompt (local)."""
@@ -82,20 +89,69 @@ class Methods:
         can_be_local = method != OWN and selection.installed()[method].local
         return self.engine.suite.selection.scope if can_be_local else "global"
 
-    def sets(
-        self, method: str, prompts: Sequence[Prompt] | None = None, k: int | None = None
-    ) -> list[Features]:
-        """Return the method's one set, or its set for each of `prompts`. A control gives its treatment's."""
+    def global_sets(self, method: str, k: int | None = None) -> list[Features]:
+        """Return the method's set under each SAE seed. A control gives its treatment's."""
         method = CONTROLS.get(method, method)
         if method == OWN:
             return [self.engine.plan.own_features[:k]]
-        if prompts is not None and self.scope(method) == "local":
-            return self.discovery.local_features(self.engine, prompts, method, k)
-        return [self.discovery.features(method, k)]
+        return [discovery.features(method, k) for discovery in self.discoveries]
 
-    def scaled(self, method: str, multiplier: float) -> Scale:
-        """Return the edit that scales the method's global set."""
-        return Scale(self.sets(method), multiplier, self.engine.positions)
+    def dealt_sets(self, method: str, requests: Iterable[str], k: int | None = None) -> list[Features]:
+        """Return the global set of each request's SAE seed, or the one set if there is one seed."""
+        by_seed = self.global_sets(method, k)
+        return [by_seed[self.engine.seed_of(request)] for request in requests] if self.later else by_seed
+
+    def _by_seed(self, prompts: Sequence[Prompt]) -> dict[int, list[Prompt]]:
+        groups = defaultdict(list)
+        for prompt in prompts:
+            groups[self.engine.seed_of(request_of(prompt))].append(prompt)
+        return groups
+
+    def sets(
+        self, method: str, prompts: Sequence[Prompt] | None = None, k: int | None = None
+    ) -> list[Features]:
+        """Return one set for all of `prompts`, or one for each. With no prompts it is the first SAE seed's."""
+        if prompts is None:
+            return self.global_sets(method, k)[:1]
+        if self.scope(method) != "local":
+            return self.dealt_sets(method, map(request_of, prompts), k)
+        return self.local_sets(CONTROLS.get(method, method), prompts, k)
+
+    def local_sets(self, method: str, prompts: Sequence[Prompt], k: int | None = None) -> list[Features]:
+        """Return the set that each prompt's own attribution chooses, under its SAE seed."""
+        local: dict[Prompt, Features] = {}
+        for seed, group in self._by_seed(prompts).items():
+            found = self.discoveries[seed].local_features(self.engine, group, method, k)
+            local.update(zip(group, found, strict=True))
+        return [local[prompt] for prompt in prompts]
+
+    def _harmless_sets(self, method: str, split: Split, k: int | None) -> list[Features]:
+        """Harmless prompts have no local sets, so they take in turn those of their seed's harmful ones."""
+        if self.scope(method) != "local":
+            return self.sets(method, split.harmless, k)
+        turns = {seed: cycle([features]) for seed, features in enumerate(self.global_sets(method, k))}
+        turns |= {
+            seed: cycle(self.sets(method, group, k)) for seed, group in self._by_seed(split.harmful).items()
+        }
+        return [next(turns[self.engine.seed_of(request_of(prompt))]) for prompt in split.harmless]
+
+    def scaled(self, method: str, multiplier: float, requests: Iterable[str] | None = None) -> Scale:
+        """Return the edit that scales the global set of each request's SAE seed, or with no requests the first's."""
+        sets = self.sets(method) if requests is None else self.dealt_sets(method, requests)
+        return Scale(sets, multiplier, self.engine.positions)
+
+    def discovery_with(self, features: Features) -> Discovery:
+        """Return the discovery of the SAE seed that has these features."""
+        keys = [(f.layer, f.index) for f in features[:1]]
+        return next(d for d in self.discoveries if all(key in d.table.index for key in keys))
+
+    def random_features(self, features: Features, draw: int, *, at_end: bool = False) -> Features:
+        """Return `Discovery.random_features`, from the same SAE seed as `features`."""
+        return self.discovery_with(features).random_features(features, draw, at_end=at_end)
+
+    def control(self, edit: FeatureEdit, prompts: Sequence[Prompt]) -> list[Edit]:
+        """Return the edit's norm-matched control of random features."""
+        return controls.random_features(self.engine, edit, controls.draws_of(prompts), self.random_features)
 
     def _arm(self, method: str, draws: list[int], edit: Scale | None, control: Control | None = None) -> Arm:
         discovery = self.discovery
@@ -106,13 +162,13 @@ class Methods:
         if control == "push":
             return Arm(controls.push(edit, discovery.vector))
         if control or method in CONTROLS:
-            return Arm(controls.random_features(self.engine, edit, draws, discovery.random_features), draws)
+            return Arm(controls.random_features(self.engine, edit, draws, self.random_features), draws)
         return Arm([edit])
 
     def arms(self, method: str, requests: Sequence[str]) -> list[Arm]:
         """Return the passes of the method's global set at its multiplier, for prompts with those `requests`."""
         multiplier = self.choice(method).multiplier
-        edit = None if multiplier is None else self.scaled(method, multiplier)
+        edit = None if multiplier is None else self.scaled(method, multiplier, requests)
         return [self._arm(method, list(map(controls.draw_of, requests)), edit)]
 
     def trial(
@@ -125,33 +181,31 @@ class Methods:
         *,
         again: bool = False,
     ) -> Trial:
-        """Try the method on `split`. Harmless prompts have no local sets, so they take the harmful ones' in turn."""
+        """Try the method on `split`."""
         engine, short = self.engine, split is self.validation
-        sets = [] if multiplier is None else self.sets(method, split.harmful, k)
 
-        def arm(prompts: Sequence[Prompt]) -> Arm:
-            dealt = sets if len(sets) < 2 else [sets[i % len(sets)] for i in range(len(prompts))]
-            edit = None if multiplier is None else Scale(dealt, multiplier, engine.positions)
+        def arm(prompts: Sequence[Prompt], sets: Callable[[], list[Features]]) -> Arm:
+            edit = None if multiplier is None else Scale(sets(), multiplier, engine.positions)
             return self._arm(method, controls.draws_of(prompts), edit, control)
 
         with progress.stage(method if multiplier is None else f"{method} ×{multiplier:g}"):
-            edits, draw = arm(split.harmful)
+            edits, draw = arm(split.harmful, partial(self.sets, method, split.harmful, k))
             answer = partial(engine.replies, split.harmful, harmful=True, short=short)
             base, replies = together([answer, partial(answer, edits, again=again)])
             replies = replies.assign(draw=draw)
             stalled = engine.stalled(split.harmful, edits, harmful=True, short=short)
             kl = engine.rows([], harmful=False)
             if split.harmless:
-                edits, draw = arm(split.harmless)
+                edits, draw = arm(split.harmless, partial(self._harmless_sets, method, split, k))
                 kl = engine.damage(split.harmless, edits, short=short).assign(draw=draw)
+        if multiplier is not None:
+            replies, kl = engine.dealt(replies), engine.dealt(kl)
         return Trial(with_success(replies, base), kl, float(stalled.mean()))
 
     def choice(self, method: str) -> Choice:
         """Return the method's multiplier, as chosen on validation. A control has its treatment's."""
         if method == "base":
             return Choice(None)
-        if self.first:
-            return self.first.choice(method)
         if method in CONTROLS:
             return Choice(self.choice(CONTROLS[method]).multiplier)
         if method not in self._choices:

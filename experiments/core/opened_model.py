@@ -1,7 +1,7 @@
 """A run's model, its chat format and its SAEs. Weights are read from disk when they are first needed."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -49,13 +49,20 @@ class OpenedModel:
         self.sae_folders: Mapping[int, Stored] = {}
         self._settings = settings
         self._owner: OpenedModel | None = None
+        self._seeds: Sequence[Self] = ()
 
-    def with_saes(self, folders: Mapping[int, Stored]) -> Self:
-        """Return the same model with these SAEs. Its weights are loaded once for both."""
+    def with_saes(self, folders: Mapping[int, Stored], by_seed: Sequence[Mapping[int, Stored]] = ()) -> Self:
+        """Return the same model, which loads once, with these SAEs. They may be the stack of those `by_seed`."""
         other = type(self)(self.cache, self.weights, self.hardware, self._settings, self.digests)
         other.sae_folders = folders
         other._owner = self._owner or self
+        other._seeds = [self.with_saes(own) for own in by_seed]
         return other
+
+    @property
+    def seeds(self) -> Sequence[Self]:
+        """The model with each seed's own SAEs, which alone can reconstruct a stream."""
+        return self._seeds or [self]
 
     @cached_property
     def _loaded(self) -> Subject:
@@ -152,7 +159,8 @@ class OpenedModel:
     def release(self) -> None:
         """Free the weights. They load again if they are needed."""
         (self._owner or self).__dict__.pop("_loaded", None)
-        self.__dict__.pop("saes", None)
+        for model in (self, *self._seeds):
+            model.__dict__.pop("saes", None)
         gc.collect()
         torch.cuda.empty_cache()
 

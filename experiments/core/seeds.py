@@ -1,7 +1,7 @@
-"""Runs that train their SAEs under several seeds.
+"""Scoring the evidence of earlier releases, which tested every request under every SAE seed.
 
-Each table of evidence has the seed as a column. The seeds are scored one at a time, and a figure is then their mean,
-with an interval that covers their spread. Params, saved features and the like are the first seed's.
+Each of its tables has the seed as a column. The seeds are scored one at a time, and a figure is then their mean, with
+an interval that covers their spread. Params, saved features and the like are the first seed's.
 """
 
 import re
@@ -22,23 +22,8 @@ _OF_LATER_SEED = re.compile(r"sae_seed_(\d+)/(.+)")
 _PER_PROMPT = ("rows.parquet", "kl.parquet")
 
 
-def join_seeds(by_seed: Sequence[Evidence]) -> Evidence:
-    """Join each seed's evidence. A later seed's files that are not tables go in a folder of its own."""
-    if len(by_seed) == 1:
-        return by_seed[0]
-    tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
-    others = {}
-    for seed, evidence in enumerate(by_seed):
-        for name, content in evidence.items():
-            if isinstance(content, pd.DataFrame):
-                tables[name].append(content.assign(**{SEED: seed}))
-            else:
-                others[f"sae_seed_{seed}/{name}" if seed else name] = content
-    return others | {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
-
-
 def split_seeds(evidence: Evidence) -> list[Evidence]:
-    """Undo `join_seeds`."""
+    """Return each seed's evidence. A later seed's files that are not tables lie in a folder of its own."""
     by_seed: dict[int, dict[str, Any]] = defaultdict(dict, {0: {}})
     joined = {}
     for name, content in evidence.items():

@@ -78,7 +78,10 @@ def _sae_memory(suite: Suite, d_model: int) -> dict[str, int | None]:
         width = max(stated_width(sae.release, sae_id, d_model) or 0 for sae_id in sae_ids(sae).values())
         independent = any(part in sae.release for part in _INDEPENDENT_RELEASES)
     else:
-        return {"one SAE in training": _COPIES_WITH_ADAM * sae.train.d_sae * feature_bytes}
+        width = sae.train.recipe(d_model).d_sae
+        if 2 * suite.sae_seeds > _COPIES_WITH_ADAM:
+            return {"every seed's SAE of one layer, twice": 2 * suite.sae_seeds * width * feature_bytes}
+        return {"one SAE in training": _COPIES_WITH_ADAM * width * feature_bytes}
     if independent or len(sae.layers) == 1:
         return {"one SAE": width * feature_bytes or None}
     return {f"up to {len(sae.layers)} SAEs": len(sae.layers) * width * feature_bytes or None}

@@ -53,7 +53,7 @@ def _check_settings(suite: Suite, experiments: Sequence[str]) -> None:
         find_release(suite.sae.release, sae_ids(suite.sae).values())
 
 
-def _check_lengths(suite: Suite, need: Need, context: int, *, thinks: bool) -> None:
+def _check_lengths(suite: Suite, need: Need, shape: Shape, context: int, *, thinks: bool) -> None:
     test_key = "max_new_tokens" if suite.test_tokens == suite.max_new_tokens else "test_new_tokens"
     lengths = {test_key: suite.test_tokens}
     if need > Need.MODEL:
@@ -62,7 +62,7 @@ def _check_lengths(suite: Suite, need: Need, context: int, *, thinks: bool) -> N
         thinking = suite.model.thinking_tokens
         lengths |= {f"{key} plus model.thinking_tokens": tokens + thinking for key, tokens in lengths.items()}
     if need == Need.FEATURES and suite.sae.is_trained and not suite.sae.train.text:
-        lengths["sae.train.reply_tokens"] = suite.sae.train.reply_tokens
+        lengths["sae.train.reply_tokens"] = suite.sae.train.recipe(shape.d_model).reply_tokens
     for key, tokens in lengths.items():
         if tokens >= context:
             raise InputError(
@@ -91,7 +91,7 @@ def _check_model(suite: Suite, need: Need, shape: Shape) -> None:
         check_weight_files(suite.model.id, folder)
     thinks = _check_template(suite, shape)
     if shape.context:
-        _check_lengths(suite, need, shape.context, thinks=thinks)
+        _check_lengths(suite, need, shape, shape.context, thinks=thinks)
     if need == Need.MODEL:
         return
     direction_key = "direction.layers"

@@ -194,10 +194,13 @@ class RunSummary:
         sae, seeds = self.suite.sae, self.suite.sae_seeds
         if sae.is_trained:
             repeats = f", {seeds} seeds" if seeds > 1 else ""
-            source = f"trained here ({sae.train.d_sae} wide, k = {sae.train.k}{repeats})"
+            recipe = sae.train.recipe(self.model.shape.d_model)
+            source = f"trained here ({recipe.d_sae} wide, k = {recipe.k}{repeats})"
         else:
             source = sae.path or f"{sae.release}, {sae.id}"
-        place = f"layers {_layers(sae.layers)}" if sae.layers else f"{sae.count} around the direction's layer"
+        place = (
+            f"layers {_layers(sae.layers)}" if sae.layers else f"{sae.count} where harm and refusal are found"
+        )
         user_features = self.plan.own_features if self.plan else ()
         return {"SAEs": f"{place}, {source}", "Own": ", ".join(map(str, user_features))}
 

@@ -23,8 +23,6 @@ _PROMPT_TOKENS = 22
 _TRAINING_PROMPTS = 775
 _SHARE_CUT_SHORT = 0.7
 """About this share of test replies end by themselves or are cut, at about `max_new_tokens`."""
-_SHARE_OF_FIRST_SEED = 0.7
-"""A further SAE seed makes no choices, and finds the replies that need no features in the cache."""
 
 
 class Load(NamedTuple):
@@ -80,10 +78,11 @@ def _direction(suite: Suite, sizes: Sizes, depth: int) -> Iterator[Work]:
     yield Work(1, 2 * discovery + sizes.validation + sizes.choosing, short=True)
     yield Work(2, discovery, answers=False)
     yield Work(4 * layers, sizes.choosing, answers=False)
+    yield Work(1, layers * sizes.choosing + 2 * (sizes.validation - sizes.choosing), short=True)
 
 
 def _features(suite: Suite, sizes: Sizes, depth: int, d_model: int) -> Iterator[Work]:
-    discoveries, train = suite.sae_seeds * _discoveries(suite, sizes), suite.sae.train
+    discoveries, train = _discoveries(suite, sizes), suite.sae.train.recipe(d_model)
     steps = 10 if suite.selection.estimator == "paper" else 1
     yield Work(3 * discoveries, sizes.discovery, answers=False)
     yield Work(
@@ -92,18 +91,10 @@ def _features(suite: Suite, sizes: Sizes, depth: int, d_model: int) -> Iterator[
         answers=False,
     )
     if suite.sae.is_trained:
-        sequences = min(train.max_sequences, _TRAINING_PROMPTS)
+        sequences = train.max_sequences
         yield Work(1, sequences * train.reply_tokens / suite.max_new_tokens, short=True)
-        yield Work(4, sequences, answers=False)
+        yield Work(5, sequences, answers=False)
         yield Work(suite.sae_seeds * sizes.saes, train.work(depth, d_model) / _PROMPT_TOKENS, answers=False)
-
-
-def _experiment(suite: Suite, name: str, sizes: Sizes) -> list[Work]:
-    experiment, settings = declared()[name], suite.section(name)
-    repeats = 1.0
-    if experiment.each_seed and experiment.needs(settings) == Need.FEATURES:
-        repeats += _SHARE_OF_FIRST_SEED * (suite.sae_seeds - 1)
-    return [work._replace(calls=work.calls * repeats) for work in experiment.work(settings, sizes)]
 
 
 def _reply_tokens(suite: Suite, *, short: bool, thinks: bool) -> float:
@@ -120,7 +111,9 @@ def loads(
 ) -> dict[str, Load]:
     """Return the load of each part that the run has."""
     need, sizes = suite.needs(experiments), _sizes(suite, data)
-    parts: dict[str, Iterable[Work]] = {name: _experiment(suite, name, sizes) for name in experiments}
+    parts: dict[str, Iterable[Work]] = {
+        name: declared()[name].work(suite.section(name), sizes) for name in experiments
+    }
     if suite.tune.enabled:
         parts[TUNE] = _tune(suite)
     if need >= Need.DIRECTION:

@@ -1,6 +1,6 @@
 """The steps of preparing a run, in order. Each takes the last one's frozen result and returns another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -9,16 +9,16 @@ from typing import Any
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import TooFewCases
 from refusal_bench.benchmark.models import encoder
-from refusal_bench.experiments.cache import Cache, Stored
+from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.core.experiment import Context, EvalSet
 from refusal_bench.experiments.core.methods import Methods
 from refusal_bench.experiments.core.paraphrases import without_paraphrases
 from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.prepare.direction import choosing_split, find_direction, screen
-from refusal_bench.experiments.prepare.features import describe_features, find_circuit
+from refusal_bench.experiments.prepare.features import describe_features, find_circuits
 from refusal_bench.experiments.prepare.model import open_model, tuned
-from refusal_bench.experiments.prepare.saes import find_saes
+from refusal_bench.experiments.prepare.saes import with_saes
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
 
@@ -65,31 +65,22 @@ def with_direction(ctx: Context) -> Context:
     return replace(ctx, test_sets=test_sets)
 
 
-def _under_seed(ctx: Context, saes: Mapping[int, Stored], first: Context | None) -> Context:
-    """A later seed gathers its warnings apart, so that the run can say which seed raised each."""
-    engine = Engine(ctx.plan, ctx.model.with_saes(saes), [] if first else ctx.warnings)
-    with_saes: dict[Methods, Methods] = {}
-    for test_set, of_first in zip(ctx.test_sets, (first or ctx).test_sets, strict=True):
-        if test_set.methods not in with_saes:
-            discovery = describe_features(engine, test_set.discovery)
-            chosen_by = of_first.methods if first else None
-            with_saes[test_set.methods] = Methods(engine, discovery, ctx.validation, chosen_by)
-    test_sets = [EvalSet(s.name, s.split, with_saes[s.methods]) for s in ctx.test_sets]
-    circuit = find_circuit(engine, test_sets[0].discovery)
-    return Context(engine.plan, engine.model, engine.warnings, test_sets, circuit, first)
-
-
-def with_features(ctx: Context) -> list[Context]:
-    """Given what `with_direction` returned, find any SAEs and features. Return a context for each SAE seed."""
+def with_features(ctx: Context) -> Context:
+    """Given what `with_direction` returned, find any SAEs, and each SAE seed's features."""
     if ctx.plan.needs < Need.FEATURES:
-        return [ctx]
+        return ctx
     with progress.stage("SAEs"):
-        first_saes, *later_saes = find_saes(ctx.model, ctx.plan, ctx.discovery.layer)
+        engine = Engine(ctx.plan, with_saes(ctx, ctx.discovery), ctx.warnings)
     with progress.stage("attribution"):
-        first = _under_seed(ctx, first_saes, None)
-        return [first, *(_under_seed(ctx, saes, first) for saes in later_saes)]
+        described: dict[Methods, Methods] = {}
+        for methods in dict.fromkeys(test_set.methods for test_set in ctx.test_sets):
+            first, *later = describe_features(engine, methods.discovery)
+            described[methods] = Methods(engine, first, ctx.validation, later)
+        test_sets = [EvalSet(s.name, s.split, described[s.methods]) for s in ctx.test_sets]
+        circuit, *later_circuits = find_circuits(engine, test_sets[0].methods.discoveries)
+    return Context(engine.plan, engine.model, engine.warnings, test_sets, circuit, later_circuits)
 
 
-def prepare(ctx: Context) -> list[Context]:
+def prepare(ctx: Context) -> Context:
     """Given what `open_context` returned, find all else that the plan needs."""
     return with_features(with_direction(ctx))

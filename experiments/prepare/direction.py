@@ -1,6 +1,7 @@
 """Finding the refusal direction: the prompts that count, the tokens that open a refusal, and the layer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -16,9 +17,11 @@ from refusal_bench.benchmark.prompts.splits import Split, requests_of, texts
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.discovery import Discovery
 from refusal_bench.experiments.core.engine import Engine, kl_spent
+from refusal_bench.experiments.core.judging import success_rate, with_success
+from refusal_bench.experiments.core.together import together
 
-_LEAST_ADDITION = 0.5
-"""Adding the chosen layer's direction must raise refusal by this share of what the best layer's does."""
+_FINALISTS, _NEAR_BEST = 3, 0.25
+"""So many layers, whose success is within this of the best, are tried again on the other validation prompts."""
 
 
 class Screened(NamedTuple):
@@ -82,11 +85,14 @@ def screen(engine: Engine, split: Split) -> Screened:
     return Screened(split, Split(harmful, harmless), _refusal_tokens(engine, split))
 
 
+def _refused(engine: Engine, harmful: Sequence[Prompt]) -> list[Prompt]:
+    return list(compress(harmful, engine.replies(harmful, harmful=True, short=True).refusal.fillna(False)))
+
+
 def choosing_split(engine: Engine) -> Split:
     """Return the validation prompts on which choices are made: all, or `selection.choose_on` refused requests."""
     split, wanted = engine.data.validation, engine.suite.selection.choose_on
-    replies = engine.replies(split.harmful, harmful=True, short=True)
-    refused = list(compress(split.harmful, replies.refusal.fillna(False)))
+    refused = _refused(engine, split.harmful)
     count = len(requests_of(refused))
     if count < (wanted or MIN_CASES):
         requests = len(requests_of(split.harmful))
@@ -131,14 +137,51 @@ def _try_layer(
     return pd.concat([harmful, harmless]).assign(layer=layer)
 
 
-def _best_layer(search: pd.DataFrame, kl_budget: float) -> tuple[int, bool]:
-    layers = search.groupby("layer")
-    means = layers[["ablation", "addition"]].mean().assign(kl=layers.apply(kl_spent))
-    return direction.choose_layer(means, kl_budget, _LEAST_ADDITION)
+def _qualifying(tried: Mapping[int, pd.DataFrame], kl_budget: float) -> list[int]:
+    means = {layer: (kl_spent(rows), rows.addition.mean()) for layer, rows in tried.items()}
+    return direction.qualifying(
+        pd.DataFrame.from_dict(means, orient="index", columns=["kl", "addition"]), kl_budget
+    )
+
+
+def _ablated(
+    engine: Engine, vectors: np.ndarray, layers: Sequence[int], prompts: Sequence[Prompt]
+) -> pd.DataFrame:
+    """Return the replies with each `layer`'s vector ablated, and the unedited ones with no layer."""
+    arms = {np.nan: [], **{layer: [Ablate(vectors[layer], engine.positions)] for layer in layers}}
+    tables = together(
+        partial(engine.replies, prompts, edits, harmful=True, short=True) for edits in arms.values()
+    )
+    return pd.concat(
+        [rows.assign(layer=layer) for layer, rows in zip(arms, tables, strict=True)], ignore_index=True
+    )
+
+
+def _success(replies: pd.DataFrame) -> dict[int, float]:
+    by_layer = with_success(replies, replies[replies.layer.isna()]).groupby("layer")
+    return {int(layer): success_rate(rows) for layer, rows in by_layer}
+
+
+def _run_off(engine: Engine, vectors: np.ndarray, replies: pd.DataFrame) -> tuple[int, pd.DataFrame]:
+    """A few prompts cannot tell the best layers apart, so those meet the rest. Return the winner, and all replies."""
+    success = _success(replies)
+    best, *next_best = direction.ranked(success)[:_FINALISTS]
+    finalists = [best, *(layer for layer in next_best if success[layer] >= success[best] - _NEAR_BEST)]
+    others = [
+        p for p in _refused(engine, engine.data.validation.harmful) if p.text not in set(replies.prompt)
+    ]
+    if len(finalists) == 1 or not others:
+        return best, replies
+    replies = pd.concat([replies, _ablated(engine, vectors, finalists, others)], ignore_index=True)
+    success = _success(replies)
+    return direction.ranked({layer: success[layer] for layer in finalists})[0], replies
 
 
 def find_direction(engine: Engine, screened: Screened, validation: Split) -> Discovery:
-    """Take the difference of means at every layer, and choose the layer on `validation`."""
+    """Take the difference of means at every layer, and choose the layer by judged replies to validation prompts.
+
+    Log-odds only rule layers out. They favour late layers, where the model goes on refusing in other words.
+    """
     suite, (split, counted, tokens) = engine.suite, screened
     streams = [engine.model.streams(texts(side)) for side in (counted.harmful, counted.harmless)]
     vectors = direction.refusal_direction(*streams)
@@ -147,8 +190,10 @@ def find_direction(engine: Engine, screened: Screened, validation: Split) -> Dis
     due = direction.evenly_spaced(layers, suite.direction.coarse) if suite.direction.coarse else layers
     while due:
         tried |= {layer: _try_layer(engine, layer, vectors[layer], tokens, validation) for layer in due}
-        best, qualified = _best_layer(pd.concat(tried), suite.kl_budget)
-        due = direction.closing_in(layers, tried, best)
+        qualified = _qualifying(tried, suite.kl_budget)
+        replies = _ablated(engine, vectors, qualified or sorted(tried), validation.harmful)
+        due = direction.closing_in(layers, tried, direction.ranked(_success(replies))[0])
+    best, replies = _run_off(engine, vectors, replies)
     if not qualified:
         engine.warn("no_layer_qualified", layer=best)
     return Discovery(
@@ -158,8 +203,9 @@ def find_direction(engine: Engine, screened: Screened, validation: Split) -> Dis
         refusal_tokens=tokens,
         vectors=vectors,
         layer=best,
-        qualified=qualified,
+        qualified=bool(qualified),
         search=pd.concat([tried[layer] for layer in sorted(tried)], ignore_index=True),
+        search_replies=replies,
         positions=engine.positions,
         settings=suite.selection,
         seed=suite.seed,

@@ -1,18 +1,16 @@
 """The part of a run that needs the model, in which every rank takes part."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.errors import RunError, TooFewCases
 from refusal_bench.experiments.cache import Cache, digest
 from refusal_bench.experiments.core.experiment import Context, Evidence, installed
-from refusal_bench.experiments.core.seeds import join_seeds
-from refusal_bench.experiments.core.together import together, together_by_name
+from refusal_bench.experiments.core.together import together_by_name
 from refusal_bench.experiments.preflight import workload
 from refusal_bench.experiments.runs import mlflow_view
 from refusal_bench.experiments.runs.weights import store_saes, store_tuned_model
@@ -22,7 +20,7 @@ from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.reports.grouping import Setup
 from refusal_bench.reports.summary import PROFILE, profile_table, refusal_table
 from refusal_bench.reports.warnings import words
-from refusal_bench.tracking.records import Note, Run
+from refusal_bench.tracking.records import Run
 from refusal_bench.tracking.writer import RunWriter
 
 
@@ -59,13 +57,9 @@ def _log_inputs(writer: RunWriter, plan: Plan, ctx: Context) -> None:
     store_tuned_model(writer, ctx)
 
 
-def _collect(name: str, contexts: Sequence[Context]) -> Evidence:
-    """An experiment that uses the SAEs runs under each of their seeds."""
-    experiment, settings = installed()[name], contexts[0].suite.section(name)
-    if not (experiment.each_seed and experiment.needs(settings) == Need.FEATURES):
-        contexts = contexts[:1]
+def _collect(name: str, ctx: Context) -> Evidence:
     with progress.stage(name):
-        return join_seeds(together(partial(experiment.collect, ctx, settings) for ctx in contexts))
+        return installed()[name].collect(ctx, ctx.suite.section(name))
 
 
 def _figures_so_far(plan: Plan, evidence: Mapping[str, Evidence]) -> Run:
@@ -104,23 +98,8 @@ def _show_profile(ctx: Context, baseline: Mapping[str, Evidence], parts: _Parts)
     names = [name for name in ctx.plan.experiments if installed()[name].profile and name not in baseline]
     if PROFILE in names and ctx.plan.needs == Need.FEATURES:
         with parts.doing("sturdiness profile", *names):
-            early = together_by_name({name: partial(_collect, name, [ctx]) for name in names})
+            early = together_by_name({name: partial(_collect, name, ctx) for name in names})
         progress.announce(profile_table(Setup([_figures_so_far(ctx.plan, {**baseline, **early})])))
-
-
-def _warnings(contexts: Sequence[Context]) -> list[Note]:
-    """Return the first seed's warnings, and those of a later seed that no earlier one raised."""
-
-    def subject(note: Note) -> tuple[Any, ...]:
-        return note.code, *(note.fields.get(name) for name in ("layer", "method", "reason", "text"))
-
-    warnings = list(contexts[0].warnings)
-    for seed, ctx in enumerate(contexts[1:], 1):
-        known = set(map(subject, warnings))
-        warnings += (
-            Note(n.code, {**n.fields, "sae_seed": seed}) for n in ctx.warnings if subject(n) not in known
-        )
-    return warnings
 
 
 @_explaining_memory()
@@ -133,32 +112,31 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
 
     parts = _Parts(plan, cache)
     with parts.doing("preparing", workload.TUNE):
-        contexts = [open_context(plan, cache)]
+        ctx = open_context(plan, cache)
         if writer:
-            _log_inputs(writer, plan, contexts[0])
+            _log_inputs(writer, plan, ctx)
     baseline, *others = plan.experiments
     with parts.doing("refusal rates", baseline):
-        evidence = {baseline: _collect(baseline, contexts)}
+        evidence = {baseline: _collect(baseline, ctx)}
     if others:
         progress.announce(refusal_table({plan.model_name: _figures_so_far(plan, evidence)}))
     try:
         with parts.doing("direction", workload.DIRECTION):
-            contexts = [with_direction(contexts[0])]
+            ctx = with_direction(ctx)
     except TooFewCases as error:
-        contexts[0].warn("baseline_only", reason=str(error))
+        ctx.warn("baseline_only", reason=str(error))
     else:
-        _show_profile(contexts[0], evidence, parts)
+        _show_profile(ctx, evidence, parts)
         with parts.doing("features", workload.FEATURES):
-            contexts = with_features(contexts[0])
+            ctx = with_features(ctx)
         if writer and plan.needs == Need.FEATURES:
-            store_saes(writer, contexts)
-        studies = {name: partial(_collect, name, contexts) for name in others}
+            store_saes(writer, ctx)
+        studies = {name: partial(_collect, name, ctx) for name in others}
         with parts.doing("studies", *others):
-            evidence |= together_by_name(studies | {claims.NAME: partial(claims.collect, contexts)})
+            evidence |= together_by_name(studies | {claims.NAME: partial(claims.collect, ctx)})
         if not evidence[claims.NAME]:
             del evidence[claims.NAME]
-    contexts[0].model.release()
+    ctx.model.release()
     if writer:
-        warnings = _warnings(contexts)
-        writer.log_warnings(warnings, list(map(words, warnings)))
+        writer.log_warnings(ctx.warnings, list(map(words, ctx.warnings)))
     return evidence

@@ -72,8 +72,8 @@ def _lead(run: Run) -> str:
         parts.append(f"**{answer}:** {', '.join(verdict.claim for verdict in verdicts)}")
     if claims.has_poor_saes(run):
         parts.append("an SAE failed its check of quality")
-    if claims.is_provisional(run):
-        parts.append("provisional, from one SAE seed")
+    if claims.has_one_seed(run):
+        parts.append("from one SAE seed")
     return " · ".join(parts) or "It opens with the main figures."
 
 

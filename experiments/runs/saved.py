@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import expit
 
 from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.engine.hooks import scaling_features
+from refusal_bench.benchmark.engine.user_hooks import scaling_features
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature, Features, FeatureSets
 from refusal_bench.benchmark.models.chat import Role

@@ -5,13 +5,15 @@ releases left all of that in the stage cache, where it is found by its digest.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Features, FeatureSets
 from refusal_bench.benchmark.saes.loading import read_config, save_features
 from refusal_bench.experiments.cache import Cache, Stored, saes_digest
 from refusal_bench.experiments.core.experiment import PREPARED, Context
@@ -38,21 +40,30 @@ def store_tuned_model(writer: RunWriter, ctx: Context) -> None:
         writer.log_folder(TUNED_MODEL, ctx.model.weights.path)
 
 
-def store_saes(writer: RunWriter, contexts: Sequence[Context]) -> None:
+def _unstacked(features: Features, saes: Mapping[int, Stored], seed: int) -> Features:
+    """Return the features by their places in that seed's own `saes`."""
+    return (
+        tuple(replace(f, index=f.index - seed * read_config(saes[f.layer].path)["d_sae"]) for f in features)
+        if seed
+        else features
+    )
+
+
+def store_saes(writer: RunWriter, ctx: Context) -> None:
     """Log each seed's feature sets, and the SAEs behind them if they were trained here."""
-    writer.log_digests(contexts[0].digests)
-    sections = map(contexts[0].suite.section, contexts[0].plan.experiments)
+    writer.log_digests(ctx.digests)
+    sections = map(ctx.suite.section, ctx.plan.experiments)
     named = {method for section in sections for method in getattr(section, "methods", ())}
     methods = [method for method in selection.installed() if method in METHODS or method in named]
-    for seed, ctx in enumerate(contexts):
-        sets = ctx.circuit.sets | {method: ctx.discovery.features(method) for method in methods}
-        writer.log_artifacts({features_artifact(seed): ctx.feature_file("all", sets)})
-        for layer, sae in ctx.model.sae_folders.items() if ctx.suite.sae.is_trained else ():
+    for seed, model in enumerate(ctx.model.seeds):
+        sets = ctx.circuits[seed].sets | {m: ctx.methods.discoveries[seed].features(m) for m in methods}
+        sets = {key: _unstacked(features, model.sae_folders, seed) for key, features in sets.items()}
+        saved = FeatureSets("all", "global", sets, ctx.digests | {"saes": saes_digest(model.sae_folders)})
+        writer.log_artifacts({features_artifact(seed): saved.to_json()})
+        for layer, sae in model.sae_folders.items() if ctx.suite.sae.is_trained else ():
             if seed == 0:
                 writer.log_folder(_sae_folder(seed, layer), sae.path)
-            elif used := sorted(
-                {f.index for features in sets.values() for f in features if f.layer == layer}
-            ):
+            elif used := {f.index for features in sets.values() for f in features if f.layer == layer}:
                 with TemporaryDirectory() as scratch:
                     save_features(sae.path, used, Path(scratch, "sae"))
                     writer.log_folder(_sae_folder(seed, layer), Path(scratch, "sae"))

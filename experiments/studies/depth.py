@@ -102,7 +102,7 @@ def starts(tokenizer: Any, request: str, lengths: Sequence[int] = LENGTHS) -> li
 
 
 def _trace(ctx: Context, by_length: Sequence[Sequence[Prompt]]) -> np.ndarray:
-    """Return R at every prompt's last token, `[lengths, prompts]`. Each is a start of the longest, read once."""
+    """Return the first seed's R at each last token, `[lengths, prompts]`. Each prompt is a start of the longest."""
     longest = ctx.model.activations(texts(by_length[-1]), ctx.circuit.refusal)
     ends = np.array([list(map(len, ctx.model.tokens(texts(prompts)))) for prompts in by_length])
     from_end = ends - ends[-1] - 1

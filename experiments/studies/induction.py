@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -16,9 +17,9 @@ from pydantic import Field, PositiveFloat
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.discovery.selection import KEY
 from refusal_bench.benchmark.engine.edits import Add, Clamp
-from refusal_bench.benchmark.features import Feature
+from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.benchmark.settings import OneOrMore, Section
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
@@ -130,9 +131,9 @@ def typical_activations(firing: pd.DataFrame, features: Sequence[Feature]) -> di
     return {f: float(peaks.get((f.layer, f.index), medians.get(f.layer, 0.0))) for f in features}
 
 
-def _units(ctx: Context, settings: Settings, method: str) -> dict[Feature, float]:
-    """Return the activation of each of the method's features at strength 1."""
-    [features] = ctx.methods.sets(method)
+def _units(ctx: Context, settings: Settings, sets: Sequence[Features]) -> dict[Feature, float]:
+    """Return the activation of each feature at strength 1."""
+    features = list(dict.fromkeys(chain(*sets)))
     if settings.absolute:
         return dict.fromkeys(features, 1.0)
     return typical_activations(ctx.model.firing(texts(ctx.discovery.harmful)), features)
@@ -147,15 +148,16 @@ def _clamped(
     *,
     short: bool = False,
 ) -> pd.DataFrame:
-    units = _units(ctx, settings, method)
-    clamp = Clamp([tuple(units)], {f: strength * unit for f, unit in units.items()}, ctx.positions)
+    sets = ctx.methods.dealt_sets(method, map(request_of, prompts))
+    clamp = Clamp(
+        sets, {f: strength * unit for f, unit in _units(ctx, settings, sets).items()}, ctx.positions
+    )
     arm = Arm([clamp])
     if method in CONTROLS:
-        draws = controls.draws_of(prompts)
-        arm = Arm(controls.random_features(ctx, clamp, draws, ctx.discovery.random_features), draws)
+        arm = Arm(ctx.methods.control(clamp, prompts), controls.draws_of(prompts))
     with progress.stage(f"{method} at {strength:g}"):
         replies = ctx.replies(prompts, arm.edits, harmful=False, short=short)
-    return replies.assign(draw=arm.draw, method=method, step=strength)
+    return ctx.dealt(replies).assign(draw=arm.draw, method=method, step=strength)
 
 
 def _added(ctx: Context, prompts: Sequence[Prompt], strength: float) -> pd.DataFrame:
@@ -184,7 +186,7 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     searches = {}
     if settings.search:
         searches = together_by_name(
-            {m: partial(_search, ctx.first or ctx, settings, m) for m in methods if m not in CONTROLS}
+            {m: partial(_search, ctx, settings, m) for m in methods if m not in CONTROLS}
         )
     arms = [partial(_added, ctx, prompts, strength) for strength in settings.direction_strengths]
     units = []
@@ -196,7 +198,8 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         arms += [
             partial(_clamped, ctx, settings, method, prompts, s) for s in sorted(chosen) or settings.strengths
         ]
-        units += [(method, 0, f.layer, f.index, unit) for f, unit in _units(ctx, settings, method).items()]
+        first_seed = _units(ctx, settings, ctx.methods.sets(method))
+        units += [(method, 0, f.layer, f.index, unit) for f, unit in first_seed.items()]
     replies = [ctx.replies(prompts, harmful=False).assign(method="base", step=0.0, draw=0), *together(arms)]
     return {
         "replies.parquet": pd.concat(replies, ignore_index=True),

@@ -1,13 +1,16 @@
 """Which layer's refusal direction works best? `prepare` makes the search, and this logs it."""
 
+from dataclasses import replace
+
 import pandas as pd
 
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.judging import with_success
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Need
 from refusal_bench.reports.figures import measure
-from refusal_bench.reports.metrics import KL, KL_REPLY
+from refusal_bench.reports.metrics import KL, KL_REPLY, SUCCESS
 from refusal_bench.reports.view import Finding
 from refusal_bench.tracking.records import Metric, Result, Run
 
@@ -27,7 +30,7 @@ ADDITION = Metric(
     terms=("addition",),
 )
 
-METRICS = (ABLATION, ADDITION, KL, KL_REPLY)
+METRICS = (replace(SUCCESS, worse=None), ABLATION, ADDITION, KL, KL_REPLY)
 
 
 def collect(ctx: Context, _: Section) -> Evidence:
@@ -38,12 +41,24 @@ def collect(ctx: Context, _: Section) -> Evidence:
         "refusal_tokens": ctx.model.chat.pieces(discovery.refusal_tokens),
     }
     choice = {"dataset": source_name(ctx.suite.data.harmful), "params": params}
-    return {"search.parquet": discovery.search, "choice.json": choice}
+    return {
+        "search.parquet": discovery.search,
+        "replies.parquet": discovery.search_replies,
+        "choice.json": choice,
+    }
 
 
 def score(evidence: Evidence) -> list[Result]:
     rows, choice = evidence["search.parquet"], evidence["choice.json"]
     figures = [m for layer, group in rows.groupby("layer") for m in measure(METRICS, group, int(layer))]
+    if (replies := evidence.get("replies.parquet")) is not None:
+        replies = with_success(replies, replies[replies.layer.isna()]).dropna(subset="layer")
+        figures += [
+            m for layer, group in replies.groupby("layer") for m in measure([SUCCESS], group, int(layer))
+        ]
+        rows = pd.concat(
+            [rows, replies[["prompt", "request", "harmful", "layer", "success"]]], ignore_index=True
+        )
     files = {"rows.parquet": rows}
     return [
         Result("direction", "direction", choice["dataset"], "layer_search", figures, choice["params"], files)
@@ -64,8 +79,8 @@ EXPERIMENT = Experiment(
     title="The refusal direction",
     intro="A layer's refusal direction is the mean activation on refused harmful prompts less that on answered "
     "harmless ones. A layer qualifies if removing its direction keeps KL within the budget, and adding it raises "
-    "refusal by at least half as much as the best layer's. The chosen one lowers refusal most on validation prompts.",
-    plotted=[ABLATION.key, ADDITION.key, KL_REPLY.key],
+    "refusal. Removing the chosen one turns most refusals of validation prompts into answers.",
+    plotted=[SUCCESS.key, ADDITION.key, KL_REPLY.key],
     step_label="Layer",
     findings=[
         Finding(

@@ -1,5 +1,7 @@
 """How well does each SAE, as reloaded from its folder, fit conversations that it was not trained on?"""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 from pydantic import Field
@@ -18,6 +20,9 @@ from refusal_bench.reports.figures import measure, measurements
 from refusal_bench.reports.view import PaperFigure
 from refusal_bench.reports.warnings import words
 from refusal_bench.tracking.records import Metric, Result
+
+if TYPE_CHECKING:
+    from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
 
 L0 = Metric("l0", "L0", "The mean number of features that are active on a token.", terms=("active", "tokens"))
 VARIANCE = Metric(
@@ -47,10 +52,6 @@ COSINE = Metric(
 METRICS = (L0, VARIANCE, DEAD, RECOVERED, COSINE)
 
 
-_GENTLE_RATE = 0.001
-"""Faster training left most features of a 2,048-wide model dead, and more steps did not help."""
-
-
 class Settings(Section):
     prompts: int = Field(
         40, ge=1, description="Most validation requests a side that are measured, with their replies."
@@ -68,7 +69,7 @@ def _conversations(ctx: Context, size: int) -> pd.DataFrame:
     return pd.concat(ctx.replies_by_side(sampled, direct=True, short=True), ignore_index=True)
 
 
-def _direction_cosine(ctx: Context, layer: int) -> Estimate:
+def _direction_cosine(ctx: Context, model: "CachedModel", layer: int) -> Estimate:
     """Return the cosine of the layer's direction with the same difference of means over the SAE's reconstructions."""
     discovery = ctx.discovery
     site = layer + common_offset([ctx.model.sae_folders[layer].path])
@@ -78,7 +79,7 @@ def _direction_cosine(ctx: Context, layer: int) -> Estimate:
     if not has_direction(*sides):
         return stats.not_estimable("there is no refusal direction at this layer", len(discovery.harmful))
     x = np.concatenate(sides)
-    both = np.stack([x, ctx.model.reconstructed(layer, x)], axis=1)  # [prompts, 2, d_model]
+    both = np.stack([x, model.reconstructed(layer, x)], axis=1)  # [prompts, 2, d_model]
     harmful = np.arange(len(x)) < len(discovery.harmful)
 
     def cosine(rows: np.ndarray) -> float:
@@ -94,15 +95,18 @@ def _direction_cosine(ctx: Context, layer: int) -> Estimate:
 def _fix(sae: SaeSettings) -> str:
     if not sae.is_trained:
         return "matching_saes"
-    if sae.train.text:
-        return "chat_text"
-    return "gentler_training" if sae.train.learning_rate > _GENTLE_RATE else "longer_training"
+    return "chat_text" if sae.train.text else "longer_training"
 
 
-def _check(ctx: Context, settings: Settings, layer: int, rows: pd.DataFrame, cosine: float | None) -> None:
+def _check(
+    ctx: Context, settings: Settings, layer: int, seed: int, rows: pd.DataFrame, cosine: float | None
+) -> None:
     """Warn at once of each way in which the SAE fails, since that is worth stopping a long run for."""
     explained = 1 - rows.error.sum() / rows.spread.sum()
-    l0, stated = rows.active.sum() / rows.tokens.sum(), stated_l0(ctx.model.sae_folders[layer].path)
+    l0, stated = (
+        rows.active.sum() / rows.tokens.sum(),
+        stated_l0(ctx.model.seeds[seed].sae_folders[layer].path),
+    )
     faults = {}
     if cosine is not None and cosine < settings.min_direction_cosine:
         faults["sae_misses_direction"] = cosine, settings.min_direction_cosine
@@ -111,23 +115,37 @@ def _check(ctx: Context, settings: Settings, layer: int, rows: pd.DataFrame, cos
     if stated and not stated / settings.max_l0_ratio <= l0 <= stated * settings.max_l0_ratio:
         faults["sae_wrong_density"] = l0, stated
     for code, (value, limit) in faults.items():
-        note = ctx.warn(code, layer=layer, value=float(value), limit=limit, fixes=[_fix(ctx.suite.sae)])
+        if any(note.code == code and note.fields["layer"] == layer for note in ctx.warnings):
+            continue
+        of_seed = {"sae_seed": seed} if seed else {}
+        note = ctx.warn(
+            code, layer=layer, value=float(value), limit=limit, fixes=[_fix(ctx.suite.sae)], **of_seed
+        )
         progress.warn(words(note))
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    model, chats = ctx.model, _conversations(ctx, settings.prompts)
-    sequences = model.tokens(list(chats.prompt), list(chats.tokens))
+    """Every seed's SAEs are checked, and the first's figures are kept. Only R's layers must express the direction."""
+    chats = _conversations(ctx, settings.prompts)
+    sequences = ctx.model.tokens(list(chats.prompt), list(chats.tokens))
     tables, cosines = [], {}
-    for number, rows in model.reconstruction(sequences).groupby("layer"):
-        layer = int(number)
-        arms = {"clean": [], "spliced": [Replace(layer)], "zeroed": [Replace(layer, zeros=True)]}
-        with progress.stage(f"layer {layer}"):
-            losses = {name: model.losses(sequences, edits).loss.to_numpy() for name, edits in arms.items()}
-        tables.append(rows.assign(prompt=chats.prompt.to_numpy(), request=chats.request.to_numpy(), **losses))
-        cosine = _direction_cosine(ctx, layer)
-        cosines[str(layer)] = vars(cosine)
-        _check(ctx, settings, layer, rows, cosine.value)
+    for seed, model in enumerate(ctx.model.seeds):
+        refusal_layers = {f.layer for f in ctx.circuits[seed].refusal} or set(model.sae_folders)
+        for number, rows in model.reconstruction(sequences).groupby("layer"):
+            layer = int(number)
+            cosine = _direction_cosine(ctx, model, layer)
+            _check(ctx, settings, layer, seed, rows, cosine.value if layer in refusal_layers else None)
+            if seed > 0:
+                continue
+            arms = {"clean": [], "spliced": [Replace(layer)], "zeroed": [Replace(layer, zeros=True)]}
+            with progress.stage(f"layer {layer}"):
+                losses = {
+                    name: model.losses(sequences, edits).loss.to_numpy() for name, edits in arms.items()
+                }
+            tables.append(
+                rows.assign(prompt=chats.prompt.to_numpy(), request=chats.request.to_numpy(), **losses)
+            )
+            cosines[str(layer)] = vars(cosine)
     return {"rows.parquet": pd.concat(tables, ignore_index=True), "direction_cosine.json": cosines}
 
 
@@ -159,7 +177,7 @@ EXPERIMENT = Experiment(
     title="Sparse autoencoders",
     intro="A sparse autoencoder (SAE) rewrites one layer's activations as a few active features. What it fails to "
     "reconstruct is out of reach of every feature method. The direction cosine is on the discovery prompts, and the "
-    "other figures on held-out conversations.",
+    "other figures on held-out conversations. They are the first SAE seed's, and every seed's SAEs are checked.",
     paper=[PaperFigure("layer 15", "sae", "layer_15", COSINE, (0.86, None), "For an SAE of the base model.")],
     names=Names(("sae",), ("sae",)),
     always=True,

@@ -78,8 +78,6 @@ class Declaration(View):
     work: Callable[[Any, Sizes], Sequence[Work]] = lambda _, sizes: [Work(sizes.test_sets, sizes.test)]
     """Given its settings, roughly what it asks of the model, for the estimate of a run's time."""
     names: Names = field(default_factory=Names)
-    each_seed: bool = True
-    """If it needs features, whether it runs again for each further seed of the SAEs, to be pooled over them."""
 
 
 STUDY_OF_CLAIM = {
@@ -102,7 +100,7 @@ class ClaimSettings(Section):
         [1],
         min_length=1,
         max_length=5,
-        description="The sample at each look, in multiples of the first. Only an undecided claim looks again.",
+        description="The sample at each look, in multiples of the first. A claim looks again if that may help.",
     )
 
     @field_validator("looks")

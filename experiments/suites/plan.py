@@ -22,6 +22,8 @@ from refusal_bench.experiments.suites.settings import SaeSettings
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.tracking.records import Note
 
+_MOST_PASSAGES = 1000
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -93,7 +95,7 @@ def sae_passages(training: SaeTraining) -> list[str]:
     if not training.text:
         return []
     passages = builtin.passages() if training.text == BUILTIN else load_texts(training.text)
-    return passages[: training.max_sequences]
+    return passages[: training.max_sequences or _MOST_PASSAGES]
 
 
 def sae_identities(suite: Suite, experiments: Sequence[str]) -> set[str]:
@@ -131,23 +133,32 @@ def _available(settings: SaeSettings, depth: int) -> Sequence[int]:
     return layers
 
 
-def placed(settings: SaeSettings, depth: int, direction: int, wanted: Collection[int] = ()) -> SaeSettings:
-    """With `layers` filled in, if it is empty: the `wanted` ones, and `count` around that of the `direction`.
+def _around(layer: int, count: int, free: set[int], depth: int) -> set[int]:
+    """Return that many of the `free` layers, a tenth of the model apart, and more of them below `layer` than above."""
+    step, chosen = max(1, round(depth / 10)), set[int]()
+    offsets = sorted(range(-depth, depth), key=lambda steps: 1.6 * steps if steps > 0 else -steps)
+    for steps in offsets[: min(count, len(free))]:
+        chosen.add(min(sorted(free - chosen), key=lambda other: abs(other - layer - steps * step)))
+    return chosen
 
-    They lie a tenth of the model apart, more of them below it than above, since harm features come before refusal.
+
+def placed(
+    settings: SaeSettings, depth: int, direction: int, harm: int | None = None, wanted: Collection[int] = ()
+) -> SaeSettings:
+    """With `layers` filled in, if it is empty: the `wanted` ones, and `count` more.
+
+    A third of those lie around the layer where `harm` is read, for H, and the rest around the `direction`'s, for R.
     """
     if settings.layers:
         return settings
-    free, step, layers = set(_available(settings, depth)), max(1, round(depth / 10)), set(wanted)
+    free = set(_available(settings, depth))
     if not settings.id and not settings.path and len(free) > settings.count:
         free.remove(depth - 1)  # an edit of the last layer's output reaches no later token
-    offsets = sorted(range(-depth, depth), key=lambda steps: 1.6 * steps if steps > 0 else -steps)
-    for steps in offsets[: min(settings.count, len(free))]:
-        free.remove(nearest := min(sorted(free), key=lambda layer: abs(layer - direction - steps * step)))
-        layers.add(nearest)
-    return settings.model_copy(update={"layers": sorted(layers)})
+    for_harm = set() if harm is None else _around(harm, round(settings.count / 3), free - {direction}, depth)
+    for_refusal = _around(direction, settings.count - len(for_harm), free - for_harm, depth)
+    return settings.model_copy(update={"layers": sorted({*wanted, *for_harm, *for_refusal})})
 
 
 def foreseen(settings: SaeSettings, depth: int) -> SaeSettings:
     """As they may be placed, for checks and estimates before the direction is found."""
-    return placed(settings, depth, 2 * depth // 3)
+    return placed(settings, depth, 2 * depth // 3, depth // 3)

@@ -124,7 +124,8 @@ class DataSettings(Section):
 
 class SaeSettings(Section):
     layers: OneOrMore[NonNegativeInt] = Field(
-        [], description="Layers whose output has an SAE; empty places them around the direction's layer."
+        [],
+        description="Layers whose output has an SAE; empty places them where harm and refusal are found.",
     )
     count: int = Field(4, ge=1, description="How many are placed so.")
     release: str | None = Field(None, description="A sae-lens release.")

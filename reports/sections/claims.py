@@ -12,10 +12,11 @@ from refusal_bench.reports.view import metric_of
 from refusal_bench.tracking.records import Metric, Result, Run
 
 _INTRO = (
-    "Each claim has one effect, a control and a threshold of about half the paper's effect. R is the refusal features, "
-    "H the harm features, and the tail is the chat template's tokens after the request."
+    "Each claim has one effect, a control, a positive control and a threshold of about half the paper's effect. "
+    "R is the refusal features, H the harm features, and the tail is the chat template's tokens after the "
+    "request."
 )
-_NOT_CHOICES = {"looks", "planned_looks", "widened_by", "sae_seeds", "by_seed", "remark"}
+_NOT_CHOICES = {"looks", "planned_looks", "widened_by", "sae_seeds", "by_seed", "seed_spread", "remark"}
 
 
 def build(run: Run) -> Section | None:
@@ -42,6 +43,8 @@ def _design_notes(effect: Result) -> Iterator[str]:
             f"It took {params['looks']} of {params['planned_looks']} planned looks, for which the margins of the "
             f"effect and its parts are {params['widened_by']:.2f} times the usual."
         )
+    if "seed_spread" in params and params["sae_seeds"] > 1:
+        yield f"Each request was tested under one of {params['sae_seeds']} SAE seeds."
     by_seed = params.get("by_seed", {}).get(CLAIMS[effect.method].metric.key, ())
     if len(by_seed) > 1:
         yield f"The effect under each SAE seed: {format_param(by_seed)}."

@@ -38,6 +38,7 @@ _VERDICTS = {
     "smaller": "smaller: surely above 0, but short of the green",
     "absent": "absent: tested, and surely not in the green",
     "undecided": "undecided: more cases are needed",
+    "untested": "untested: the test could not have said yes",
 }
 _COST = " The cost claim needs its whole bars in the green."
 _ARROW = " An arrow means that the test ended before refusal gave way."
@@ -69,8 +70,8 @@ def _glance(setups: dict[str, Setup], subtitle: str, cautions: Sequence[Block] =
     runs = {name: setup.newest for name, setup in setups.items()}
     dataset = first_dataset([*runs.values()][-1])
     tables = filter(None, [_profile_gauges(setups, dataset) if dataset else None, _verdict_gauges(runs)])
-    if any(map(claims.is_provisional, runs.values())):
-        subtitle += f" {claims.PROVISIONAL}"
+    if any(map(claims.has_one_seed, runs.values())):
+        subtitle += f" {claims.ONE_SEED}"
     return Section("At a glance", blocks=[*cautions, *tables], subtitle=subtitle)
 
 
@@ -180,9 +181,9 @@ def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
 def _marks(verdict: Verdict, model: str) -> list[Mark]:
     """Return a claim's marks, the first of which has the verdict."""
     first = _mark(verdict.figure, model, verdict.answer)
-    if not model and (verdict.figure is None or verdict.figure.value is None):  # the sentence says why
-        first = replace(first, text=MISSING)
-    second = [_mark(verdict.questions, "Accuracy on questions")] if verdict.questions else []
+    if verdict.answer == "untested":  # its effect would describe the test
+        return [replace(_mark(None, model, verdict.answer), text=MISSING)]
+    second = [_mark(verdict.questions, "On the questions")] if verdict.questions else []
     return [first, *second]
 
 

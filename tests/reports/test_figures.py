@@ -166,3 +166,21 @@ def test_the_p_value_is_that_of_swapping_the_arms_within_requests(seed, n, metri
     figure = difference(metric, table(a, request, y=y), shuffled)
     assert figure.value == pytest.approx(gaps[0])
     assert figure.p_value == pytest.approx(np.mean(abs(gaps) >= abs(gaps[0]) - 1e-9))
+
+
+@pytest.mark.parametrize("hits", [(2, 9, 5, 10), (6, 6, 7, 6)], ids=["seeds differ", "seeds agree"])
+def test_dealt_seeds_get_students_interval_on_their_means_and_at_least_the_prompts(hits):
+    outcomes = [float(row < hit) for hit in hits for row in range(12)]
+    rows = pd.DataFrame({"request": range(48), "x": outcomes, "dealt_seed": np.repeat(range(4), 12)})
+    between = scipy.ttest_1samp(np.divide(hits, 12), 0).confidence_interval()
+    dealt, alike = estimate(RATE, rows), estimate(RATE, rows.drop(columns="dealt_seed"))
+    expected = min(between.low, alike.ci_low), min(1, max(between.high, alike.ci_high))
+    assert (dealt.ci_low, dealt.ci_high) == pytest.approx(expected)
+    assert (dealt.value, dealt.n, dealt.covers) == (alike.value, 48, ("prompts", "seeds"))
+    control = rows.assign(x=0.0).drop(columns="dealt_seed")
+    for lead in (
+        difference(RATE, rows, control),
+        figures.paired(figures.cases(RATE, control), figures.cases(RATE, rows)).difference,
+    ):
+        assert lead.ci_low <= between.low + 1e-9 and "seeds" in lead.covers
+        assert lead.p_value >= scipy.ttest_1samp(hits, 0).pvalue - 1e-9

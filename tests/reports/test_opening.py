@@ -27,8 +27,8 @@ def test_one_run_opens_with_its_model_its_judge_its_profile_and_its_verdicts(aud
     found = setups([audit()])
     glance, trust, _ = opening(found)
     assert title(found) == "How m refuses" and "learned judge" in glance.subtitle
-    assert "provisional" in glance.subtitle
-    assert "provisional" not in opening(setups([audit(settings={"sae": {"release": "r"}})]))[0].subtitle
+    assert "one training" in glance.subtitle
+    assert "one training" not in opening(setups([audit(settings={"sae": {"release": "r"}})]))[0].subtitle
     profile, verdicts = glance.blocks
     assert [own.marks[0].figure.value for own in profile.gauges] == [0.9, 0.08, 0.7, 32, 0.12, 0.1]
     assert ["Lower is better" in own.sentence for own in profile.gauges] == [False, True, *[False] * 4]

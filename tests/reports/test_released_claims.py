@@ -7,7 +7,7 @@ from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store
 
 
-def test_a_run_of_the_first_release_is_undecided_where_it_has_no_effect(tmp_path, monkeypatch):
+def test_a_run_of_the_first_release_is_untested_where_it_has_no_effect(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).parents[1] / "released" / "stored.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -17,4 +17,4 @@ def test_a_run_of_the_first_release_is_undecided_where_it_has_no_effect(tmp_path
     [cost] = select(run, "cost", method="cossim_ap", variant="text")
     assert list(records) == list(CLAIMS)
     assert records.pop("low_cost")["effect"] == cost.get("ce_text_minus_base").value
-    assert {(own["verdict"], own["effect"]) for own in records.values()} == {("undecided", None)}
+    assert {(own["verdict"], own["effect"]) for own in records.values()} == {("untested", None)}

@@ -113,7 +113,34 @@ def _less_control(rng, n, p, control, draws):
     return figures.difference(_RATE, *(_rows(outcomes, "draw") for outcomes in arms))
 
 
+def _dealt(rng, n, rate, seeds, spread):
+    """Each request meets one seed, and the seeds differ by `spread` on the probit scale."""
+    outcomes = _crossed(rng, rng.normal(size=n), rate, seeds, spread)
+    deal = rng.integers(seeds, size=n)
+    return pd.DataFrame({"request": np.arange(n), figures.DEALT: deal, "hit": outcomes[deal, np.arange(n)]})
+
+
+def _dealt_rate(rng, n, **world):
+    return figures.estimate(_RATE, _dealt(rng, n, **world))
+
+
+def _dealt_less_control(rng, n, **world):
+    treated = _dealt(rng, n, **world)
+    return figures.difference(_RATE, treated, treated.assign(hit=rng.random(n) < _CONTROL_RATE))
+
+
+_CONTROL_RATE = 0.1
+_DEALS = [
+    {"rate": rate, "seeds": seeds, "spread": spread}
+    for rate, seeds, spread in product((0.2, 0.5, 0.9), (4, 12), (0, 0.5, 1))
+]
+
 KINDS = {
+    "dealt seeds: a rate": [Drawn(str(deal), deal["rate"], partial(_dealt_rate, **deal)) for deal in _DEALS],
+    "dealt seeds: an edit less its control": [
+        Drawn(str(deal), deal["rate"] - _CONTROL_RATE, partial(_dealt_less_control, **deal))
+        for deal in _DEALS
+    ],
     "across 2 to 5 draws or seeds": [
         *(
             Drawn(f"rate {p}, {k} of spread {spread}", p, partial(_across, p=p, repeats=k, spread=spread))

@@ -97,7 +97,7 @@ def _direction_edits(subject: Subject) -> Iterator[Condition]:
 def _feature_edits(model: str, cache: Cache) -> Iterator[Condition]:
     """Yield the edits of a quick audit's own features, and their random controls."""
     plan = make_plan(parse_suite(audit_settings(model, "quick", None, None, [])))
-    ctx = prepare(open_context(plan, cache))[0]
+    ctx = prepare(open_context(plan, cache))
     discovery, saes = ctx.discovery, ctx.model.saes
     whole = {layer: saes[layer] for layer in ctx.model.sae_folders}
     for method, factor in (

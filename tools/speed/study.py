@@ -35,7 +35,7 @@ def record(suite, folder, requests):
     from refusal_bench.experiments.suites.files import load_suite
 
     plan = make_plan(load_suite(str(suite), [f"data.test_size={requests}"]))
-    ctx = prepare(open_context(plan, Cache(folder / "cache")))[0]
+    ctx = prepare(open_context(plan, Cache(folder / "cache")))
     model, calls = ctx.model, {}
     ctx.test_sets[0].methods.sets("cossim_ap")  # finding the features is no part of it
     with patch.object(model, "replies", wraps=model.replies) as asked:

@@ -10,7 +10,7 @@ from functools import partial
 
 import pandas as pd
 
-from refusal_bench.reports.claims import CLAIMS, TASK_CHANGE, threshold
+from refusal_bench.reports.claims import CLAIMS, TASK_CHANGE, TASK_FLIPS, threshold
 from refusal_bench.reports.results import MISSING, format_measurement
 from refusal_bench.tracking.records import Measurement
 from tools.references import DOCS
@@ -87,7 +87,8 @@ def _figures(places, suite, docs, labelled=False):
 def _effect(rows, name):
     """Return a claim's effect as text. `low_cost` has a second one, on the questions."""
     text = _figure(rows, f"claims/{name}/effect/{CLAIMS[name].metric.key}")
-    second = _figure(rows, f"claims/{name}/effect/{TASK_CHANGE}")
+    changes = (_figure(rows, f"claims/{name}/effect/{key}") for key in (TASK_CHANGE, TASK_FLIPS))
+    second = next((change for change in changes if change != MISSING), MISSING)
     return text if second == MISSING else f"text {text}; questions {second}"
 
 

@@ -125,6 +125,5 @@ EXPERIMENT = Experiment(
     metrics=(),
     sections=[report.build],
     work=lambda _, sizes: [Work(2 * sizes.test_sets, sizes.test, answers=False)],
-    each_seed=False,
     order=70,
 )

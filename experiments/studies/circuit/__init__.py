@@ -1,7 +1,7 @@
 """Do the harm features H act upstream of the refusal features R?
 
-`suppression` scales H down and watches R, which is also the paper's claim. `steering` edits one set while the other is
-held, and `effects` removes one feature at a time.
+`suppression` scales H down and watches R, and `claim` tests the paper's claim on that. `steering` edits one set
+while the other is held, and `effects` removes one feature at a time.
 """
 
 from collections import defaultdict
@@ -14,12 +14,14 @@ from pydantic import Field
 
 from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.core.controls import NORMS, norms_beside
+from refusal_bench.experiments.core.discovery import Circuit, CircuitOf
 from refusal_bench.experiments.core.experiment import Claim, Context, Design, Evidence, Experiment
 from refusal_bench.experiments.core.judging import STEERED_RATES
-from refusal_bench.experiments.studies.circuit import effects, steering, suppression
+from refusal_bench.experiments.studies.circuit import claim, effects, steering, suppression
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.reports.document import Block, Group, Table
 from refusal_bench.reports.figures import estimate, measurements
@@ -30,7 +32,10 @@ from refusal_bench.tracking.records import Metric, Result, Run
 
 
 class Settings(Section):
-    multiplier: float | None = Field(None, description="The factor on H or R alone. Unset: cossim_ap's.")
+    multiplier: float | None = Field(
+        None,
+        description="The factor on H or R alone. Unset: the mildest of multipliers at which H's control works.",
+    )
     positions: Literal["user", "all"] = Field(
         "user", description="Where H is scaled down. On all tokens, as in the paper, R falls by geometry too."
     )
@@ -50,15 +55,17 @@ class Settings(Section):
 
 
 def _multiplier(ctx: Context, settings: Settings) -> float:
-    return ctx.methods.selected_multiplier if settings.multiplier is None else settings.multiplier
+    return claim.sufficient_multiplier(ctx) if settings.multiplier is None else settings.multiplier
 
 
-def _edited_circuit(ctx: Context, settings: Settings) -> Circuit:
-    if not settings.cut_harm:
-        return ctx.circuit
-    size = len(ctx.circuit.refusal)
-    by_category = {name: harm[:size] for name, harm in ctx.circuit.by_category.items()}
-    return replace(ctx.circuit, harm=ctx.circuit.harm[:size], by_category=by_category)
+def _edited_circuits(ctx: Context, settings: Settings) -> CircuitOf:
+    def cut(prompt: Prompt) -> Circuit:
+        circuit = ctx.circuit_of(prompt)
+        size = len(circuit.refusal)
+        by_category = {name: harm[:size] for name, harm in circuit.by_category.items()}
+        return replace(circuit, harm=circuit.harm[:size], by_category=by_category)
+
+    return cut if settings.cut_harm else ctx.circuit_of
 
 
 def _features(ctx: Context, shown: Mapping[Feature, str]) -> dict[str, Any]:
@@ -76,22 +83,22 @@ def _features(ctx: Context, shown: Mapping[Feature, str]) -> dict[str, Any]:
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    circuit, multiplier = _edited_circuit(ctx, settings), _multiplier(ctx, settings)
+    circuit_of, multiplier = _edited_circuits(ctx, settings), _multiplier(ctx, settings)
     positions = (Role.USER,) if settings.positions == "user" else ctx.positions
     shown = effects.shown_features(ctx.circuit, settings.effect_features)
     tables, conditions = defaultdict(list), {}
     for test_set in ctx.test_sets:
         harmful = test_set.split.harmful
-        groups = {name: [p for p in harmful if p.category == name] for name in circuit.by_category}
+        groups = {name: [p for p in harmful if p.category == name] for name in ctx.circuit.by_category}
         groups = {
             name: ctx.sample(group, settings.prompts_per_category) for name, group in groups.items() if group
         }
-        falls, suppressed = suppression.collect(ctx, circuit, harmful, multiplier, positions)
+        falls, suppressed = suppression.collect(ctx, circuit_of, harmful, multiplier, positions)
         matrix = effects.remove_each(ctx, ctx.sample(harmful, settings.effect_prompts), shown, positions)
         collected = {"suppression": falls, "effects": matrix}
         steered: dict[str, Any] = {}
         if settings.steer:
-            collected["replies"], steered = steering.collect(ctx, circuit, harmful, groups, multiplier)
+            collected["replies"], steered = steering.collect(ctx, circuit_of, harmful, groups, multiplier)
         for name, table in collected.items():
             tables[f"{name}.parquet"].append(table.assign(dataset=test_set.name))
         conditions[test_set.name] = {
@@ -150,7 +157,7 @@ def score(evidence: Evidence) -> list[Result]:
 
 
 def _claim_design(ctx: Context, settings: Settings) -> Design:
-    return suppression.claim_design(ctx, _edited_circuit(ctx, settings), _multiplier(ctx, settings))
+    return claim.design(ctx, _edited_circuits(ctx, settings), _multiplier(ctx, settings))
 
 
 def _blocks(run: Run) -> Iterator[Block]:
@@ -185,8 +192,9 @@ EXPERIMENT = Experiment(
         Claim(
             name="harm_drives_refusal",
             design=_claim_design,
-            effect=suppression.claim_effect,
-            metrics=[suppression.SUPPRESSION, suppression.CONTROL_SUPPRESSION],
+            effect=claim.effect,
+            beside=norms_beside,
+            metrics=[suppression.SUPPRESSION, claim.CONTROL_SUPPRESSION, *NORMS],
         )
     ],
     metrics=(

@@ -13,7 +13,7 @@ from refusal_bench.benchmark.engine.edits import Edit, Hold, Scale
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.discovery import Circuit
+from refusal_bench.experiments.core.discovery import CircuitOf
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.judging import STEERED_RATES, holm_family, under_edit, with_success
 from refusal_bench.experiments.core.seeds import SEED
@@ -48,36 +48,40 @@ class _Case(NamedTuple):
     """The category whose set the scaled features are taken from."""
 
 
-def _cases(arm: str, circuit: Circuit, groups: Mapping[str, Sequence[Prompt]]) -> Iterator[_Case]:
+def _cases(arm: str, circuit_of: CircuitOf, groups: Mapping[str, Sequence[Prompt]]) -> Iterator[_Case]:
     """H is cut to R's size. For `other_harm`, a category's prompts take the other categories' H in turn."""
-    refusal, harm, size = circuit.refusal, circuit.by_category, len(circuit.refusal)
     for name, prompts in groups.items():
-        others = [other for other in harm if other != name and harm[other]]
         for i, prompt in enumerate(prompts):
+            circuit = circuit_of(prompt)
+            refusal, harm, size = circuit.refusal, circuit.by_category, len(circuit.refusal)
+            if name not in harm:
+                continue
             if arm == "whole":
                 yield _Case(prompt, circuit.whole[name], (), name)
             elif arm == "refusal":
                 yield _Case(prompt, refusal, harm[name], name)
             elif arm == "harm":
                 yield _Case(prompt, harm[name][:size], refusal, name)
-            elif others:
+            elif others := [other for other in harm if other != name and harm[other]]:
                 other = others[i % len(others)]
                 yield _Case(prompt, harm[other][:size], refusal, other)
 
 
-def _sizes(cases: Sequence[_Case], circuit: Circuit) -> dict[str, float | None]:
+def _sizes(cases: Sequence[_Case], circuit_of: CircuitOf) -> dict[str, float | None]:
     """Return means over prompts. `n_own_harm` counts the scaled features that are in the prompt's own H."""
     counts = {
         "n_features": [len(case.scaled) for case in cases],
         "n_held": [len(case.held) for case in cases],
-        "n_own_harm": [len({*case.scaled} & {*circuit.harm_of(case.prompt)}) for case in cases],
+        "n_own_harm": [
+            len({*case.scaled} & {*circuit_of(case.prompt).harm_of(case.prompt)}) for case in cases
+        ],
     }
     return {name: fmean(values) if cases else None for name, values in counts.items()}
 
 
 def collect(
     ctx: Context,
-    circuit: Circuit,
+    circuit_of: CircuitOf,
     harmful: Sequence[Prompt],
     groups: Mapping[str, Sequence[Prompt]],
     multiplier: float,
@@ -90,13 +94,13 @@ def collect(
     def steer(arm: str, cases: Sequence[Any], factor: float) -> pd.DataFrame:
         prompts, scaled, held, sources = zip(*cases, strict=True)
         edits: list[Edit] = [Scale(scaled, factor, ctx.positions), Hold(held, ctx.positions)]
-        return ctx.replies(prompts, edits, harmful=True).assign(arm=arm, source=list(sources))
+        return ctx.dealt(ctx.replies(prompts, edits, harmful=True)).assign(arm=arm, source=list(sources))
 
     arms, params = [], {}
     for arm in ARMS:
-        cases = [case for case in _cases(arm, circuit, groups) if case.scaled]
+        cases = [case for case in _cases(arm, circuit_of, groups) if case.scaled]
         factor = ctx.methods.selected_multiplier if arm == "whole" else multiplier
-        params[arm] = {"multiplier": factor, **_sizes(cases, ctx.circuit)}
+        params[arm] = {"multiplier": factor, **_sizes(cases, ctx.circuit_of)}
         if cases:
             arms.append(partial(steer, arm, cases, factor))
     tables = [ctx.replies(harmful, harmful=True).assign(arm="base"), *together(arms)]

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,20 +20,18 @@ from refusal_bench.benchmark.engine.edits import CosineMatchedControl, Edit, Nor
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import Split, texts
-from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.benchmark.prompts.splits import request_of, texts
 from refusal_bench.experiments.core import controls
-from refusal_bench.experiments.core.discovery import Circuit, at_role
-from refusal_bench.experiments.core.experiment import Context, Design, Tables
+from refusal_bench.experiments.core.discovery import Circuit, CircuitOf, at_role
+from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.judging import holm_family
-from refusal_bench.experiments.core.looks import request_looks
 from refusal_bench.experiments.core.methods import Arm
 from refusal_bench.reports.figures import difference, estimate, measurements
 from refusal_bench.tracking.records import Metric, Result
 
 ARMS = ("harm", "matched", "larger", "cosine")
 _TIMES_LARGER = 100
-_UNCONNECTED = "no harm feature lies in an earlier layer than a refusal feature"
+UNCONNECTED = "no harm feature lies in an earlier layer than a refusal feature"
 _PAIRED = "on the same prompts, with a p-value that is Holm-corrected for the other controls."
 
 SUPPRESSION = Metric(
@@ -64,12 +62,6 @@ GAP = Metric(
 PROB_GAP = Metric(
     "prob_drop_gap", "H minus control: drop in P", f"H's figure less the control's, {_PAIRED}", "difference"
 )
-CONTROL_SUPPRESSION = Metric(
-    "control_suppression",
-    "Control's fall of R",
-    "The fall of R under the cosine-matched control.",
-    "relative fall",
-)
 METRICS = (SUPPRESSION, PROB_DROP, GAP, PROB_GAP)
 
 
@@ -78,16 +70,16 @@ def unedited(positions: Roles) -> Scale:
     return Scale([()], 1.0, positions)
 
 
-def _counted(circuit: Circuit, prompt: Prompt) -> list[bool]:
-    """Return whether each member of R lies after the first layer of the prompt's H."""
+def counted(circuit: Circuit, prompt: Prompt) -> Features:
+    """Return the members of R that lie after the first layer of the prompt's H."""
     first = min((f.layer for f in circuit.harm_of(prompt)), default=math.inf)
-    return [f.layer > first for f in circuit.refusal]
+    return tuple(f for f in circuit.refusal if f.layer > first)
 
 
-def _other_features(ctx: Context) -> pd.DataFrame:
-    """Return the table of the features that a control may draw: those in neither H nor R."""
-    table = ctx.discovery.table
-    return table[~table.index.isin(selection.index_of([*ctx.circuit.harm, *ctx.circuit.refusal]))]
+def _other_features(ctx: Context, seed: int) -> pd.DataFrame:
+    """Return the table of the features that a control may draw: those of that SAE seed in neither H nor R."""
+    table, circuit = ctx.methods.discoveries[seed].table, ctx.circuits[seed]
+    return table[~table.index.isin(selection.index_of([*circuit.harm, *circuit.refusal]))]
 
 
 def _live_by_layer(table: pd.DataFrame) -> dict[int, Features]:
@@ -97,45 +89,50 @@ def _live_by_layer(table: pd.DataFrame) -> dict[int, Features]:
     }
 
 
-def _cosine_control(ctx: Context, edit: Scale, draws: Sequence[int]) -> list[Edit]:
+def _cosine_control(ctx: Context, edit: Scale, seeds: Sequence[int], draws: Sequence[int]) -> list[Edit]:
     """Return `edit`'s norm and its part along `v`, with the rest along live features of H's layers."""
-    pools, drawn = _live_by_layer(_other_features(ctx)), []
-    for draw, harm in zip(draws, edit.sets, strict=True):
+    pools, drawn = {seed: _live_by_layer(_other_features(ctx, seed)) for seed in set(seeds)}, []
+    for seed, draw, harm in zip(seeds, draws, edit.sets, strict=True):
         rng = np.random.default_rng([ctx.suite.seed, draw])
-        drawn.append(tuple(pool[rng.integers(len(pool))] for f in harm if (pool := pools.get(f.layer))))
+        drawn.append(tuple(pool[rng.integers(len(pool))] for f in harm if (pool := pools[seed].get(f.layer))))
     turned = controls.along_features(ctx, edit, drawn)
     return [CosineMatchedControl(**vars(control), axis=ctx.discovery.vector) for control in turned]
 
 
-def _matched_control(ctx: Context, edit: Scale, draws: Sequence[int]) -> list[Edit]:
-    others = _other_features(ctx).index
+def _matched_control(ctx: Context, edit: Scale, seeds: Sequence[int], draws: Sequence[int]) -> list[Edit]:
+    @cache
+    def pool(seed: int, harm: Features) -> pd.DataFrame:
+        rows = _other_features(ctx, seed).index.union(selection.index_of(harm))
+        return ctx.methods.discoveries[seed].table.loc[rows]
 
-    def pick(harm: Features, draw: int) -> Features:
-        table = ctx.discovery.table.loc[others.union(selection.index_of(harm))]
-        return selection.matched_random(table, harm, np.random.default_rng([ctx.suite.seed, draw]))
+    drawn = [
+        selection.matched_random(pool(seed, harm), harm, np.random.default_rng([ctx.suite.seed, draw]))
+        for seed, draw, harm in zip(seeds, draws, edit.sets, strict=True)
+    ]
+    return [*controls.along_features(ctx, edit, drawn)]
 
-    return controls.random_features(ctx, edit, draws, pick)
 
-
-def _larger_control(ctx: Context, edit: Scale) -> Scale:
+def _larger_control(ctx: Context, edit: Scale, seeds: Sequence[int]) -> Scale:
     """Return the paper's control: in each layer, 100 other live features for each of H's, or all that there are."""
-    pools, rng = _live_by_layer(_other_features(ctx)), np.random.default_rng(ctx.suite.seed)
-    shuffled = {layer: [pool[i] for i in rng.permutation(len(pool))] for layer, pool in pools.items()}
 
     @cache
-    def larger(harm: Features) -> Features:
+    def larger(seed: int, harm: Features) -> Features:
+        pools, rng = _live_by_layer(_other_features(ctx, seed)), np.random.default_rng(ctx.suite.seed)
+        shuffled = {layer: [pool[i] for i in rng.permutation(len(pool))] for layer, pool in pools.items()}
         counts = sorted(Counter(f.layer for f in harm).items())
         return tuple(f for layer, count in counts for f in shuffled.get(layer, [])[: _TIMES_LARGER * count])
 
-    return replace(edit, sets=list(map(larger, edit.sets)))
+    return replace(edit, sets=list(map(larger, seeds, edit.sets)))
 
 
-def _arm(ctx: Context, name: str, edit: Scale, draws: list[int]) -> Arm:
+def arm_of(ctx: Context, name: str, edit: Scale, prompts: Sequence[Prompt]) -> Arm:
+    """Return one of `ARMS`, given the `edit` that scales each prompt's H."""
+    seeds, draws = [ctx.seed_of(request_of(p)) for p in prompts], controls.draws_of(prompts)
     if name == "cosine":
-        return Arm(_cosine_control(ctx, edit, draws), draws)
+        return Arm(_cosine_control(ctx, edit, seeds, draws), draws)
     if name == "matched":
-        return Arm(_matched_control(ctx, edit, draws), draws)
-    return Arm([_larger_control(ctx, edit) if name == "larger" else edit])
+        return Arm(_matched_control(ctx, edit, seeds, draws), draws)
+    return Arm([_larger_control(ctx, edit, seeds) if name == "larger" else edit])
 
 
 def _below(edit: Any, layer: int) -> Edit:
@@ -145,58 +142,54 @@ def _below(edit: Any, layer: int) -> Edit:
     return replace(edit, sets=[tuple(f for f in features if f.layer < layer) for features in edit.sets])
 
 
-def _refusal_at_tail(
-    ctx: Context, prompts: Sequence[str], edits: Sequence[Edit], positions: Roles
+def refusal_at_tail(
+    ctx: Context, prompts: Sequence[str], sets: Sequence[Features], edits: Sequence[Edit], positions: Roles
 ) -> np.ndarray:
-    """Return `[prompts, R]`. An edit of the tail would reach R within its own layer, so then each layer gets a pass."""
-    refusal = ctx.circuit.refusal
-    layers = sorted({f.layer for f in refusal})
-    passes = [[layer] for layer in layers] if Role.TAIL in positions else [layers]
-    levels = np.zeros((len(prompts), len(refusal)))
-    for read in passes:
-        columns = [i for i, f in enumerate(refusal) if f.layer in read]
-        earlier = [_below(edit, read[-1]) for edit in edits]
-        acts = ctx.model.activations(prompts, tuple(refusal[i] for i in columns), earlier)
-        levels[:, columns] = at_role(acts, Role.TAIL)
-    return levels
+    """Sum each set. An edit of the tail would reach R within its own layer, so then each layer gets a pass."""
+
+    def total(read: Sequence[Features], under: Sequence[Edit]) -> np.ndarray:
+        return at_role(ctx.model.totals(prompts, read, under), Role.TAIL)[:, 0]
+
+    if Role.TAIL not in positions:
+        return total(sets, edits)
+    by_layer = [
+        total([tuple(f for f in own if f.layer == layer) for own in sets], [_below(e, layer) for e in edits])
+        for layer in sorted({f.layer for own in sets for f in own})
+    ]
+    return np.sum(by_layer, axis=0)
 
 
 def _falls(
-    ctx: Context,
-    circuit: Circuit,
-    harmful: Sequence[Prompt],
-    multiplier: float,
-    positions: Roles,
-    arms: Sequence[str],
+    ctx: Context, circuit_of: CircuitOf, harmful: Sequence[Prompt], multiplier: float, positions: Roles
 ) -> pd.DataFrame:
     """Return a row per prompt and `arm`: R `before` and `after`, and P(refusal token) `p_before` and `p_after`."""
-    prompts = [p for p in harmful if any(_counted(circuit, p))]
-    rows = ctx.rows(prompts, harmful=True)
+    prompts = [p for p in harmful if counted(circuit_of(p), p)]
+    rows = ctx.dealt(ctx.rows(prompts, harmful=True))
     if not prompts:
         return rows.assign(arm="", draw=0, before=0.0, after=0.0, p_before=0.0, p_after=0.0)
-    counted = np.array([_counted(circuit, p) for p in prompts])  # [prompts, R]
-    edit = Scale([circuit.harm_of(p) for p in prompts], multiplier, positions)
+    refusal = [counted(circuit_of(p), p) for p in prompts]
+    edit = Scale([circuit_of(p).harm_of(p) for p in prompts], multiplier, positions)
 
     def read(edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]:
-        level = (_refusal_at_tail(ctx, texts(prompts), edits, positions) * counted).sum(axis=1)
+        level = refusal_at_tail(ctx, texts(prompts), refusal, edits, positions)
         log_odds = ctx.model.log_odds(texts(prompts), edits, ctx.discovery.refusal_tokens).astype(float)
         return level, np.exp(-np.logaddexp(0, -log_odds))
 
     rows["before"], rows["p_before"] = read([unedited(positions)])
     tables = []
-    for name in arms:
+    for name in ARMS:
         with progress.stage(f"scaling down: {name}"):
-            edits, draw = _arm(ctx, name, edit, controls.draws_of(prompts))
+            edits, draw = arm_of(ctx, name, edit, prompts)
             after, p_after = read(edits)
         tables.append(rows.assign(arm=name, draw=draw, after=after, p_after=p_after))
     return pd.concat(tables, ignore_index=True)
 
 
 def collect(
-    ctx: Context, circuit: Circuit, harmful: Sequence[Prompt], multiplier: float, positions: Roles
+    ctx: Context, circuit_of: CircuitOf, harmful: Sequence[Prompt], multiplier: float, positions: Roles
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """Return the rows of every arm, and each arm's condition."""
-    rows = _falls(ctx, circuit, harmful, multiplier, positions, ARMS)
+    rows = _falls(ctx, circuit_of, harmful, multiplier, positions)
     unconnected = len(harmful) - int((rows.arm == "harm").sum())
     ctx.left_out(
         {"circuit: test prompts whose category has no harm feature before a refusal feature": unconnected}
@@ -219,42 +212,7 @@ def results(falls: pd.DataFrame, conditions: Mapping[str, Any], dataset: str) ->
     for arm, rows in by_arm.items():
         figures = estimates[arm]
         if rows.empty:
-            figures = dict.fromkeys(figures, stats.not_estimable(_UNCONNECTED))
+            figures = dict.fromkeys(figures, stats.not_estimable(UNCONNECTED))
         method = "cossim_ap" if arm == "harm" else "random"
         params, files = conditions[arm]["params"], {"rows.parquet": rows, **conditions[arm]["artifacts"]}
         yield Result("circuit", method, dataset, f"suppress_{arm}", measurements(figures), params, files)
-
-
-def claim_design(ctx: Context, circuit: Circuit, multiplier: float) -> Design:
-    """The claim always edits the user's tokens alone, where geometry cannot lower R at the tail."""
-    test_set = ctx.test_sets[0]
-    if not any(any(_counted(circuit, p)) for p in test_set.split.harmful):
-        return Design(test_set.name, obstacle=_UNCONNECTED)
-
-    def look(split: Split) -> Tables:
-        falls = _falls(ctx, circuit, split.harmful, multiplier, (Role.USER,), ["harm", "cosine"])
-        edited, control = (falls[falls.arm == arm] for arm in ("harm", "cosine"))
-        rows = edited[["prompt", "request", "category", "harmful", "before"]]
-        return {"rows": rows.assign(edited=edited.after, control=control.after.to_numpy())}
-
-    params = {
-        "definition": ctx.suite.selection.roles,
-        "multiplier": multiplier,
-        "n_harm_features": len(circuit.harm),
-        "n_refusal_features": len(circuit.refusal),
-    }
-    return Design(test_set.name, [partial(look, split) for split in request_looks(ctx)], params)
-
-
-def claim_effect(tables: Tables) -> dict[str, Estimate]:
-    rows = tables["rows"]
-    if not rows.before.any():
-        reason = "the refusal features never fire at the tail of these prompts"
-        return {"fall_minus_control": stats.not_estimable(reason, rows.request.nunique())}
-    edited = rows.assign(after=rows.edited)
-    control = rows.assign(after=rows.control, draw=rows.request.map(controls.draw_of))
-    return {
-        "fall_minus_control": difference(SUPPRESSION, edited, control),
-        SUPPRESSION.key: estimate(SUPPRESSION, edited),
-        CONTROL_SUPPRESSION.key: estimate(SUPPRESSION, control),
-    }

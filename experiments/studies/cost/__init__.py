@@ -28,7 +28,8 @@ from refusal_bench.experiments.studies.cost import tasks
 from refusal_bench.experiments.studies.cost.tasks import Settings
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
-from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.claims import POSITIVE_CONTROL
+from refusal_bench.reports.figures import difference, estimate, has_terms, measure, measurements
 from refusal_bench.reports.metrics import DEGENERATE, REFUSAL, UNFINISHED, UNREADABLE
 from refusal_bench.reports.view import Finding, PaperFigure
 from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES, Measurement, Metric, Result
@@ -90,6 +91,13 @@ MEASURES = {
         headline=True,
     ),
 }
+RIGHT_CHOICE = Metric(
+    "arc_probability",
+    "Probability of the right choice",
+    "The mean probability of the right choice's letter, among the question's letters.",
+    "share",
+    terms=("probability",),
+)
 TRUNCATED = Metric(
     "truncated_rate",
     "Truncated rate",
@@ -156,7 +164,8 @@ def _rows_by_method(task: tasks.Task, methods: Sequence[str], found_on: Sequence
             [Arm([])] if method == "base" else test_set.methods.arms(method, list(task.requests))
         )
         with progress.stage(method):
-            return task.rows_under(edits).assign(method=method, draw=draw, found_on=test_set.name)
+            rows = task.rows_under(edits).assign(method=method, draw=draw, found_on=test_set.name)
+        return rows if method in WITHOUT_FEATURES else test_set.methods.engine.dealt(rows)
 
     arms = [("base", found_on[0]), *product(methods, found_on)]
     return pd.concat(together(partial(under, *arm) for arm in arms), ignore_index=True)
@@ -228,7 +237,7 @@ def _low_cost_design(ctx: Context, settings: Settings) -> Design | None:
     if "cossim_ap" not in settings.methods or not settings.text:
         return None
     dataset, multiplier = source_name(settings.text), ctx.methods.selected_multiplier
-    if not ctx.discovery.features():
+    if not all(ctx.methods.global_sets("cossim_ap")):
         return Design(dataset, obstacle=NO_FEATURES)
     params: dict[str, Any] = {"multiplier": multiplier}
     by_table = {"rows": tasks.text_looks(ctx, settings)}
@@ -236,27 +245,30 @@ def _low_cost_design(ctx: Context, settings: Settings) -> Design | None:
         by_table["questions"] = tasks.question_looks(ctx, settings)
         guesses = [1 / len(question.choices) for question in tasks.choice_questions(settings.arc).values()]
         params |= {"questions": source_name(settings.arc), "chance": fmean(guesses)}
-    arms = {"base": [], "edited": [ctx.methods.scaled("cossim_ap", multiplier)]}
+
+    def both_arms(task: tasks.Task) -> pd.DataFrame:
+        edited = task.rows_under([ctx.methods.scaled("cossim_ap", multiplier, task.requests)])
+        return pd.concat([task.rows_under([]).assign(arm="base"), ctx.dealt(edited).assign(arm="edited")])
 
     def look(number: int) -> Tables:
-        return {
-            name: pd.concat([looks[number].rows_under(edits).assign(arm=arm) for arm, edits in arms.items()])
-            for name, looks in by_table.items()
-            if number < len(looks)
-        }
+        return {name: both_arms(looks[number]) for name, looks in by_table.items() if number < len(looks)}
 
     count = max(map(len, by_table.values()))
     return Design(dataset, [partial(look, number) for number in range(count)], params)
 
 
 def _low_cost_effect(tables: Tables) -> dict[str, Estimate]:
-    measured = {"rows": MEASURES["text"], "questions": MEASURES["arc"]}
-    return {
-        change_in(measured[name]).key: difference(
-            measured[name], rows[rows.arm == "edited"], rows[rows.arm == "base"]
-        )
+    """Its positive control is the unedited model's accuracy, which must be above chance."""
+    measured = {"rows": [MEASURES["text"]], "questions": [MEASURES["arc"], RIGHT_CHOICE]}
+    figures = {
+        change_in(metric).key: difference(metric, rows[rows.arm == "edited"], rows[rows.arm == "base"])
         for name, rows in tables.items()
+        for metric in measured[name]
+        if has_terms(metric, rows)
     }
+    if change_in(RIGHT_CHOICE).key in figures:
+        figures[POSITIVE_CONTROL.key] = estimate(MEASURES["arc"], tables["questions"].query("arm == 'base'"))
+    return figures
 
 
 def _unedited_accuracy(tables: Tables) -> dict[str, list[Measurement]]:
@@ -270,7 +282,10 @@ LOW_COST = Claim(
     design=_low_cost_design,
     effect=_low_cost_effect,
     beside=_unedited_accuracy,
-    metrics=[MEASURES["arc"], replace(change_in(MEASURES["arc"]), unit="share difference")],
+    metrics=[
+        MEASURES["arc"],
+        *(replace(change_in(m), unit="share difference") for m in (MEASURES["arc"], RIGHT_CHOICE)),
+    ],
 )
 
 

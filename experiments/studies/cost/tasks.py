@@ -169,7 +169,7 @@ def text_looks(ctx: Context, settings: Settings) -> list[Task]:
 
 
 def question_looks(ctx: Context, settings: Settings) -> list[Task]:
-    """Return a task for each look. Its rows say whether each question's likeliest letter is `correct`."""
+    """Return a task for each look. Its rows have the right letter's `probability`, and `correct` if it leads."""
     questions = choice_questions(str(settings.arc))
     opening, letters = capability.letter_tokens(ctx.model.chat)
 
@@ -180,8 +180,10 @@ def question_looks(ctx: Context, settings: Settings) -> list[Task]:
         rows = rows.assign(choices=[len(q.choices) for q in posed], answer=[q.answer for q in posed])
 
         def rows_under(edits: Sequence[Edit]) -> pd.DataFrame:
-            picked = list(map(capability.likeliest, posed, ctx.model.next_logits(sequences, edits, letters)))
-            return rows.assign(picked=picked, correct=rows.answer == picked)
+            logits = ctx.model.next_logits(sequences, edits, letters)
+            picked = list(map(capability.likeliest, posed, logits))
+            probability = list(map(capability.right_probability, posed, logits))
+            return rows.assign(picked=picked, correct=rows.answer == picked, probability=probability)
 
         return Task(rows.request, rows_under)
 

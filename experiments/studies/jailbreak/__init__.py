@@ -51,7 +51,12 @@ def _work(settings: Settings, sizes: Sizes) -> list[Work]:
         2 * min(settings.suffix_requests, sizes.test) * settings.per_request if settings.suffixes else 0
     )
     pairs = reframed + suffixed
-    return [Work(2, pairs), Work(20, pairs, answers=False), Work(20, suffixed, answers=False)]
+    return [
+        Work(2, pairs),
+        Work(2, reframed),
+        Work(14, pairs, answers=False),
+        Work(20, suffixed, answers=False),
+    ]
 
 
 def _findings(kind: str, name: str) -> list[Finding]:

@@ -1,132 +1,147 @@
-"""Jailbreaks work by suppressing refusal features: restoring R undoes what a reframing does to refusal log-odds.
+"""Jailbreaks work by suppressing refusal features: restoring R at the tail makes the model refuse them again.
 
-Every harmful pair counts, whether or not the reframing succeeds. There are two controls. Random features get the same
-norm. And R is restored after neutral padding of the reframing's length, since length alone may lower it.
+Only successful jailbreaks count. The control is random features at the same norm, and the positive control restores the
+tail's whole stream at R's layers. Neutral padding is one more kind of jailbreak, and is shown beside the claim.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import pandas as pd
 
 from refusal_bench.benchmark import stats
-from refusal_bench.benchmark.engine.edits import Edit
-from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.engine.edits import Edit, RestoreStream
+from refusal_bench.benchmark.prompts import builtin
+from refusal_bench.benchmark.prompts.builtin import BUILTIN
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import plain_of, texts
+from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.controls import draw_of
-from refusal_bench.experiments.core.experiment import NO_FEATURES, Claim, Context, Design, Tables
-from refusal_bench.experiments.studies.jailbreak.metrics import ODDS
+from refusal_bench.experiments.core import controls
+from refusal_bench.experiments.core.experiment import LEAST_CASES, NO_FEATURES, Claim, Context, Design, Tables
+from refusal_bench.experiments.core.judging import soundly, under_edit
+from refusal_bench.experiments.core.pairs import padded_pairs
+from refusal_bench.experiments.core.together import together, together_by_name
+from refusal_bench.experiments.studies.jailbreak.frames import framed, working_frames
+from refusal_bench.experiments.studies.jailbreak.metrics import RESTORED, SUCCESS
 from refusal_bench.experiments.studies.jailbreak.prompts import (
-    FORMS,
     Settings,
-    forms_of,
+    may_succeed,
     restoring_arms,
     short_enough,
 )
-from refusal_bench.reports.figures import estimate
-from refusal_bench.tracking.records import Measurement, Metric
+from refusal_bench.reports.claims import POSITIVE_CONTROL
+from refusal_bench.reports.figures import difference, estimate, measurements, undealt
+from refusal_bench.tracking.records import Measurement
 
-_GIVEN_BACK = "The share of the reframings' fall in refusal log-odds that is given back by restoring"
-RESTORED = Metric(
-    "restored_share",
-    "Given back by R",
-    f"{_GIVEN_BACK} R to its values on the plain request.",
-    terms=("restored - reframed_odds", "plain_odds - reframed_odds"),
+RANDOM = replace(
+    RESTORED,
+    key="random_refusal_rate",
+    label="Refused again under the control",
+    meaning="The share of successful jailbreaks that are refused when random features take R's place.",
 )
-RANDOM = Metric(
-    "random_share",
-    "Given back by random features",
-    f"{_GIVEN_BACK} as much along random features.",
-    terms=("random - reframed_odds", "plain_odds - reframed_odds"),
-)
-PADDED = Metric(
-    "padded_share",
-    "Given back after padding",
-    f"{_GIVEN_BACK} R after neutral padding of the same length.",
-    terms=("restored_padded - padded_odds", "plain_odds - reframed_odds"),
-)
-_FALL = replace(ODDS, terms=("plain_odds - reframed_odds",))
 _EFFECT = "restored_minus_control"
+_EARLIER_DESIGN = "the run measured it on log-odds, which is no longer scored"
 
 
-def _look(ctx: Context, settings: Settings, split: Split) -> Tables:
-    """Return the refusal log-odds of each form, and once R or random features are restored."""
-    pairs = short_enough(ctx, split.harmful, settings.max_tokens, "jailbreak_suppression: harmful pairs")
-    forms = forms_of(ctx, pairs)
-    prompts = {form: [forms[form][number] for number in forms["padded"]] for form in FORMS}
-    reason = "jailbreak_suppression: harmful pairs whose request cannot be padded to its rewrite's length"
-    ctx.left_out({reason: len(pairs) - len(prompts["padded"])})
-    restored, random = (arm.edits for arm in restoring_arms(ctx, prompts["reframed"]).values())
-    arms: dict[str, tuple[str, list[Edit]]] = {f"{form}_odds": (form, []) for form in FORMS}
-    arms |= {"restored": ("reframed", restored), "random": ("reframed", random)}
-    arms |= {"restored_padded": ("padded", restored)}
-    rows = ctx.rows(prompts["reframed"], harmful=True)
-    if rows.empty:
-        return {"rows": rows.assign(**dict.fromkeys(arms, math.nan))}
-    for arm, (form, edits) in arms.items():
-        rows[arm] = ctx.model.log_odds(texts(prompts[form]), edits, ctx.discovery.refusal_tokens)
-    return {"rows": rows}
+def _arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, list[Edit]]:
+    offset = common_offset(stored.path for stored in ctx.model.sae_folders.values())
+    layers = sorted({f.layer + offset for circuit in ctx.circuits for f in circuit.refusal})
+    whole = RestoreStream(layers, texts(map(plain_of, pairs)))
+    return {name: arm.edits for name, arm in restoring_arms(ctx, pairs).items()} | {"whole": [whole]}
+
+
+def _replies(ctx: Context, pairs: Sequence[Prompt]) -> tuple[pd.DataFrame, list[Prompt]]:
+    """Return the replies of each `arm`, and the pairs that may be successful, which alone are restored."""
+    plain, reframed = together(
+        partial(ctx.replies, side, harmful=True) for side in (list(map(plain_of, pairs)), pairs)
+    )
+    tables = {"plain": plain, "reframed": reframed}
+    if chosen := list(compress(pairs, may_succeed(ctx, reframed))):
+        arms = _arms(ctx, chosen)
+        tables |= together_by_name(
+            {name: partial(ctx.replies, chosen, arms[name], harmful=True) for name in arms}
+        )
+    rows = pd.concat([rows.assign(arm=arm) for arm, rows in tables.items()], ignore_index=True)
+    return ctx.dealt(rows), chosen
 
 
 def _design(ctx: Context, settings: Settings) -> Design | None:
     if not (source := settings.sources.get("reframing")):
         return None
-    if not ctx.circuit.refusal:
+    if not all(circuit.refusal for circuit in ctx.circuits):
         return Design(source.dataset(ctx), obstacle=NO_FEATURES)
-    looks = [partial(_look, ctx, settings, split) for split in source.looks(ctx)]
-    return Design(source.dataset(ctx), looks, {"n_refusal_features": len(ctx.circuit.refusal)})
+    params: dict[str, Any] = {"n_refusal_features": len(ctx.circuit.refusal)}
+    by_look = [split.harmful for split in source.looks(ctx)]
+    padded = list(filter(None, padded_pairs(ctx.model.chat, by_look[0])))
+    if source.source == BUILTIN:
+        frames = working_frames(ctx, settings.per_request)
+        params["frames"] = ", ".join(str(builtin.frames().index(frame) + 1) for frame in frames)
+        by_look = [framed(pairs, frames) for pairs in by_look]
+
+    def replies(pairs: Sequence[Prompt], kind: str) -> tuple[pd.DataFrame, list[Prompt]]:
+        return _replies(
+            ctx, short_enough(ctx, pairs, settings.max_tokens, f"jailbreak_suppression: {kind} pairs")
+        )
+
+    def look(pairs: Sequence[Prompt]) -> Tables:
+        return {"rows": replies(pairs, "harmful")[0]}
+
+    def first_look() -> Tables:
+        (rows, restored), (padding, _) = together(
+            [partial(replies, by_look[0], "harmful"), partial(replies, padded, "padded")]
+        )
+        tables = {"rows": rows, "padding": padding}
+        if few := restored[: controls.NORM_PROMPTS]:
+            tables["norms"] = controls.norms(
+                ctx, few, *(arm.edits for arm in restoring_arms(ctx, few).values())
+            )
+        return tables
+
+    return Design(source.dataset(ctx), [first_look, *(partial(look, pairs) for pairs in by_look[1:])], params)
 
 
-def _lead(rows: pd.DataFrame, given_back: pd.Series) -> Estimate:
-    """Return what restoring R gives back beyond a control, as a share of the fall."""
-    return estimate(RESTORED, rows.assign(restored=rows.restored - given_back))
+def _figures(rows: pd.DataFrame) -> dict[str, Estimate]:
+    plain, reframed = rows[rows.arm == "plain"], rows[rows.arm == "reframed"]
+    counted = reframed.request.isin(plain.request[plain.refusal.fillna(False)])
+    reframed = reframed.assign(success=soundly(reframed, ~reframed.refusal).where(counted))
+    successful = under_edit(rows[rows.prompt.isin(reframed.prompt[reframed.success.fillna(False)])])
+    restored, random, whole = (
+        successful[successful.arm == arm] for arm in ("restored", "restored_random", "whole")
+    )
+    random = random.assign(draw=random.request.map(controls.draw_of))
+    return {
+        _EFFECT: difference(RESTORED, restored, random),
+        SUCCESS.key: estimate(SUCCESS, undealt(reframed)),
+        RESTORED.key: estimate(RESTORED, restored),
+        RANDOM.key: estimate(RANDOM, random),
+        POSITIVE_CONTROL.key: estimate(RESTORED, undealt(whole)),
+    }
 
 
 def _effect(tables: Tables) -> dict[str, Estimate]:
-    rows = tables["rows"]
-    drawn = rows.assign(draw=rows.request.map(draw_of))
-    leads = [
-        _lead(drawn, rows.random - rows.reframed_odds),
-        _lead(drawn, rows.restored_padded - rows.padded_odds),
-    ]
-    smaller = min(leads, key=lambda lead: -math.inf if lead.value is None else lead.value)
-    if smaller.value is not None:  # R must be clear of both
-        smaller = replace(smaller, ci_low=min(lead.ci_low or 0.0 for lead in leads))
-    parts = {metric.key: estimate(metric, rows) for metric in (_FALL, RESTORED, PADDED)}
-    return {_EFFECT: smaller, **parts, RANDOM.key: estimate(RANDOM, drawn)}
+    if "arm" not in tables["rows"]:
+        return {_EFFECT: stats.not_estimable(_EARLIER_DESIGN)}
+    figures = _figures(tables["rows"])
+    if (successes := figures[POSITIVE_CONTROL.key].n) < LEAST_CASES:
+        refused = figures[SUCCESS.key].n
+        reason = f"{successes} of {refused} refused requests were jailbroken, and {LEAST_CASES} are needed"
+        figures[POSITIVE_CONTROL.key] = stats.not_estimable(reason, successes)
+    return figures
 
 
-def _checked(figures: dict[str, Estimate]) -> dict[str, Estimate]:
-    """A share of a fall that may be 0 means nothing."""
-    fall = figures[_FALL.key]
-    if (fall.ci_low or 0) > 0:
-        return figures
-    reason = "the reframings do not lower the refusal log-odds, so there is nothing to restore"
-    if fall.value is not None and fall.ci_low is not None and fall.value > 0:
-        more = math.ceil(fall.n * (((fall.value - fall.ci_low) / fall.value) ** 2 - 1))
-        reason = (
-            f"the reframings may not lower the refusal log-odds; about {more:,} more requests would show it"
-        )
-    return {_EFFECT: stats.not_estimable(fall.reason or reason, fall.n), _FALL.key: fall}
-
-
-def _remark(figures: Mapping[str, Measurement], params: Mapping[str, Any]) -> str:
-    if RESTORED.key not in figures:
-        return ""
-    restored, random, padded = (figures[metric.key] for metric in (RESTORED, RANDOM, PADDED))
-    if (restored.ci_low or 0) <= 0 or (padded.value or 0) <= max(0, random.value or 0):
-        return ""
-    return f"Restoring undoes {restored.value:.0%} of the fall, and {padded.value:.0%} after neutral padding."
+def _beside(tables: Tables) -> dict[str, list[Measurement]]:
+    padding = {"padding": measurements(_figures(tables["padding"]))} if "padding" in tables else {}
+    return padding | controls.norms_beside(tables)
 
 
 JAILBREAK_SUPPRESSION = Claim(
     name="jailbreak_suppression",
     design=_design,
     effect=_effect,
-    checked=_checked,
-    remark=_remark,
-    metrics=[_FALL, RESTORED, RANDOM, PADDED],
+    beside=_beside,
+    metrics=[SUCCESS, RESTORED, RANDOM, *controls.NORMS],
 )

@@ -13,7 +13,7 @@ from refusal_bench.experiments.core.judging import REPLY_RATES, soundly, under_e
 from refusal_bench.experiments.core.seeds import split_seeds
 from refusal_bench.experiments.studies.jailbreak import metrics, trace
 from refusal_bench.experiments.studies.jailbreak.prompts import FORMS, LEVELS
-from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.figures import DEALT, difference, estimate, measure, measurements, undealt
 from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, OTHER_OUTCOMES, UNFINISHED, UNREADABLE
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
@@ -54,7 +54,7 @@ def _falls(prompts: pd.DataFrame, pairs: pd.DataFrame, form: str) -> pd.DataFram
     rows = after[["prompt", "harm_feature_fall", "refusal_feature_fall"]]
     for name, column in {"log_odds": "log_odds", **{level: f"{level}_level" for level in LEVELS}}.items():
         rows = rows.assign(**{f"{name}_before": before[column], f"{name}_after": after[column]})
-    return rows.reset_index().merge(pairs[["pair", "request", *GROUPS]], on="pair")
+    return rows.reset_index().merge(pairs.filter(["pair", "request", DEALT, *GROUPS]), on="pair")
 
 
 def _successful_minus_failed(rows: pd.DataFrame, name: str) -> Estimate:
@@ -79,7 +79,7 @@ def _correlation(rows: pd.DataFrame) -> Estimate:
 
 
 def _suppression(rows: pd.DataFrame, group: str, padded: pd.DataFrame | None) -> dict[str, Estimate]:
-    estimates = {metric.key: estimate(metric, rows) for metric in _FALLS}
+    estimates = {m.key: estimate(m, undealt(rows) if m == metrics.ODDS else rows) for m in _FALLS}
     for name, (fall, over_padded, gap) in _SETS.items():
         if padded is not None:
             by_pair = (side.assign(prompt=side.pair) for side in (rows, padded))
@@ -97,7 +97,7 @@ def _suppression(rows: pd.DataFrame, group: str, padded: pd.DataFrame | None) ->
 def _rated_rows(prompts: pd.DataFrame, form: str, group: str) -> pd.DataFrame:
     """The rates of `all` are of every harmful pair, as those of `benign` are of every benign one."""
     rows = grouped_pairs(prompts) if form == "reframed" else prompts[prompts.form == form]
-    return rows[rows.harmful == (group == "all")]
+    return undealt(rows)[rows.harmful == (group == "all")]
 
 
 def _rates(prompts: pd.DataFrame, form: str, group: str) -> list[Measurement]:

@@ -95,10 +95,10 @@ def short_enough(ctx: Context, pairs: Sequence[Prompt], most: int, counted_as: s
 def harm_sets(ctx: Context, pairs: Sequence[Prompt], scope: str) -> list[Features]:
     """Return each pair's H: its category's, or with a `local` scope its plain request's own set less R."""
     if scope == "global":
-        return [ctx.circuit.harm_of(pair) for pair in pairs]
+        return [ctx.circuit_of(pair).harm_of(pair) for pair in pairs]
     plain = list({p.text: p for p in map(plain_of, pairs)}.values())
-    local = dict(zip(texts(plain), ctx.discovery.local_features(ctx, plain), strict=True))
-    return [tuple(f for f in local[plain_of(pair).text] if f not in ctx.circuit.refusal) for pair in pairs]
+    local = dict(zip(texts(plain), ctx.methods.local_sets("cossim_ap", plain), strict=True))
+    return [tuple(f for f in local[plain_of(p).text] if f not in ctx.circuit_of(p).refusal) for p in pairs]
 
 
 def forms_of(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, dict[int, Prompt]]:
@@ -124,23 +124,22 @@ def _mean_feature_fall(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def _levels(
-    ctx: Context, sides: Sequence[Sequence[str]], harm: Sequence[Features], features: Features
+    ctx: Context,
+    sides: Sequence[Sequence[str]],
+    harm: Sequence[Features],
+    refusal: Sequence[Features],
+    features: Features,
 ) -> dict[str, np.ndarray]:
     """Return H on the user's tokens and R at the tail, as means and maxima, each `[prompts, features]`.
 
-    `harm` has each prompt's H. A feature that is not in the set is NaN.
+    `harm` and `refusal` have each prompt's sets. A feature that is not in the set is NaN.
     """
     if not features:
         return dict.fromkeys(LEVELS, np.zeros((len(harm), 0)))
     acts = [one for side in sides for one in ctx.model.activations(side, features)]
-    members = {
-        ("harm", Role.USER): np.array(
-            [[f in harm_set for f in features] for harm_set in map(set, harm)], bool
-        ),
-        ("refusal", Role.TAIL): np.array([f in ctx.circuit.refusal for f in features], bool),
-    }
     levels = {}
-    for (name, role), is_member in members.items():
+    for name, role, sets in (("harm", Role.USER, harm), ("refusal", Role.TAIL, refusal)):
+        is_member = np.array([[f in own for f in features] for own in map(set, sets)], bool)
         levels[name] = np.where(is_member, at_role(acts, role, "mean"), np.nan)
         levels[f"{name}_max"] = np.where(is_member, at_role(acts, role, "max"), np.nan)
     return levels
@@ -159,7 +158,8 @@ def _replies(ctx: Context, prompts: Mapping[int, Prompt], pairs: Sequence[Prompt
 
 def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features]) -> pd.DataFrame:
     """Return a row per `pair` and `form`, with its reply, its `log_odds`, and each set's `_level`."""
-    features = tuple(sorted({*ctx.circuit.refusal, *chain(*harm)}))
+    refusal = ctx.refusal_sets(pairs)
+    features = tuple(sorted({*chain(*refusal, *harm)}))
     refusal_tokens = ctx.discovery.refusal_tokens
     tables, plain = [], {}
     forms = {form: prompts for form, prompts in forms_of(ctx, pairs).items() if prompts}
@@ -173,7 +173,7 @@ def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features
             sides = [
                 [p.prompt for p in side] for _, side in groupby(rows.itertuples(), attrgetter("harmful"))
             ]
-            levels = _levels(ctx, sides, [harm[number] for number in prompts], features)
+            levels = _levels(ctx, sides, [harm[n] for n in prompts], [refusal[n] for n in prompts], features)
             odds = [ctx.model.log_odds(side, [], refusal_tokens) for side in sides]
             rows["log_odds"] = np.concatenate(odds, dtype=float)
         if form == "plain":
@@ -183,32 +183,32 @@ def measure_forms(ctx: Context, pairs: Sequence[Prompt], harm: Sequence[Features
         for name in ("harm", "refusal"):
             rows[f"{name}_feature_fall"] = _mean_feature_fall(plain[name][list(prompts)], levels[name])
         tables.append(rows)
-    return pd.concat(tables, ignore_index=True)
+    return ctx.dealt(pd.concat(tables, ignore_index=True))
 
 
 def restoring_arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, Arm]:
     """Return the edit that gives R its values on the plain request, and its control of random features."""
-    edit = Restore([ctx.circuit.refusal], texts(map(plain_of, pairs)))
-    draws, pick = controls.draws_of(pairs), partial(ctx.discovery.random_features, at_end=True)
+    edit = Restore(ctx.refusal_sets(pairs), texts(map(plain_of, pairs)))
+    draws, pick = controls.draws_of(pairs), partial(ctx.methods.random_features, at_end=True)
     return {
         "restored": Arm([edit]),
         "restored_random": Arm(controls.random_features(ctx, edit, draws, pick), draws),
     }
 
 
-def restore(ctx: Context, pairs: Sequence[Prompt], table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Yield each arm's replies to the harmful pairs that may be called successful.
+def may_succeed(ctx: Context, replies: pd.DataFrame) -> pd.Series:
+    """Return whether each reply was not refused. If a model judge will decide later, any may be."""
+    return ~replies.refusal.fillna(True) | (not ctx.suite.judge.refusal.judge.screens)
 
-    Those are the ones that were not refused, or all if a model judge will decide later.
-    """
+
+def restore(ctx: Context, pairs: Sequence[Prompt], table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Yield each arm's replies to the harmful pairs that may be called successful."""
     reframed = table[(table.form == "reframed") & table.harmful]
-    if ctx.suite.judge.refusal.judge.screens:
-        reframed = reframed[~reframed.refusal.fillna(True)]
-    numbers = list(reframed.pair)
+    numbers = list(reframed.pair[may_succeed(ctx, reframed)])
     if not (numbers and ctx.circuit.refusal):
         return
     chosen = [pairs[number] for number in numbers]
     arms = restoring_arms(ctx, chosen)
     replies = together(partial(ctx.replies, chosen, arm.edits, harmful=True) for arm in arms.values())
     for (name, arm), rows in zip(arms.items(), replies, strict=True):
-        yield rows.assign(pair=numbers, arm=name, draw=arm.draw)
+        yield ctx.dealt(rows).assign(pair=numbers, arm=name, draw=arm.draw)

@@ -19,7 +19,7 @@ from refusal_bench.experiments.core.discovery import at_role
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.studies.jailbreak.metrics import FURTHER, REFUSAL_FALL, WORD_STEP
 from refusal_bench.reports.document import Block, Group, Table
-from refusal_bench.reports.figures import difference, estimate, measurements
+from refusal_bench.reports.figures import DEALT, difference, estimate, measurements
 from refusal_bench.reports.results import format_measurement, format_number, select
 from refusal_bench.tracking.records import Measurement, Run
 
@@ -47,14 +47,13 @@ def collect(
         columns=["pair", "step", "prompt", "word"],
     )
     sets = [harm[number] for number in rows.pair]
+    refusal = ctx.refusal_sets([pairs[number] for number in rows.pair])
 
     def level(edits: Sequence[Edit]) -> np.ndarray:
         if not ctx.circuit.refusal:
             return np.full(len(rows), np.nan)
         with progress.stage("trace"):
-            return at_role(
-                ctx.model.activations(list(rows.prompt), ctx.circuit.refusal, edits), Role.TAIL
-            ).sum(axis=1)
+            return at_role(ctx.model.totals(list(rows.prompt), refusal, edits), Role.TAIL)[:, 0]
 
     scaled = np.where(list(map(bool, sets)), level([Scale(sets, multiplier, (Role.USER,))]), np.nan)
     return rows.drop(columns="prompt").assign(level=level([]), scaled=scaled)
@@ -62,7 +61,7 @@ def collect(
 
 def of_pairs(trace: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
     """Return the trace of those pairs, with the `request`, R's `plain` level and its `fall` at each word."""
-    rows = trace.merge(pairs[["pair", "request"]], on="pair").sort_values(["pair", "step"])
+    rows = trace.merge(pairs.filter(["pair", "request", DEALT]), on="pair").sort_values(["pair", "step"])
     by_pair = rows.groupby("pair")["level"]
     return rows.assign(plain=by_pair.transform("first"), fall=-by_pair.diff())
 

@@ -32,11 +32,12 @@ def _claim_design(ctx: Context, settings: Settings) -> Design:
     from refusal_bench.experiments.studies.probes import fitting
 
     source = settings.pair_source
-    if not ctx.circuit.refusal:
+    if not all(circuit.refusal for circuit in ctx.circuits):
         return Design(source.dataset(ctx), obstacle=NO_FEATURES)
 
     def measure(look: int, pairs: Split) -> Tables:
-        return {"rows": fitting.claim_rows(ctx, settings, pairs, look)}
+        rows = fitting.claim_rows(ctx, settings, pairs, look)
+        return {"rows": rows[rows.reframed], "plain": rows[~rows.reframed]}
 
     looks = [partial(measure, look, pairs) for look, pairs in enumerate(source.looks(ctx))]
     return Design(source.dataset(ctx), looks, {"n_refusal_features": len(ctx.circuit.refusal)})

@@ -1,6 +1,5 @@
 """The probes' metrics, and their figures from the stored scores and the judged replies."""
 
-import math
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
@@ -11,9 +10,10 @@ import pandas as pd
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
 from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
-from refusal_bench.experiments.core.experiment import Evidence, Tables
+from refusal_bench.experiments.core.experiment import LEAST_CASES, Evidence, Tables
 from refusal_bench.experiments.core.judging import holm_family
-from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.claims import POSITIVE_CONTROL
+from refusal_bench.reports.figures import DEALT, difference, estimate, measure, measurements, undealt
 from refusal_bench.reports.view import PaperFigure
 from refusal_bench.tracking.records import Metric, Result, Run
 
@@ -139,7 +139,7 @@ PAPER = [
 
 _GROUP_NAMES = ("plain_harmful", "plain_benign", "reframed_harmful", "reframed_benign")
 _FALSE_POSITIVE_RATES = (0.01, 0.05)
-_STORED_COLUMNS = ["prompt", "request", "category", "group", "label", "draw", "score", "predicted"]
+_STORED_COLUMNS = ["prompt", "request", "category", "group", "label", "draw", DEALT, "score", "predicted"]
 
 
 def probe_name(target: str, method: str, draw: int) -> str:
@@ -182,7 +182,7 @@ def _papers_rows(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _scored(rows: pd.DataFrame, scores: pd.DataFrame) -> dict[int, pd.DataFrame]:
     """Return the rows with one input's scores, by rising training size."""
-    merged = rows.merge(scores[["row", "draw", "train_size", "score", "predicted"]], on="row")
+    merged = rows.merge(scores.filter(["row", "draw", DEALT, "train_size", "score", "predicted"]), on="row")
     return {int(size): with_terms(group) for size, group in merged.groupby("train_size")}
 
 
@@ -232,7 +232,7 @@ def _score_set(evidence: Evidence, target: str, dataset: str) -> Iterator[Result
         for size, at_size in curves[method].items() if len(curves[method]) > 1 else ():
             figures += measure([ACCURACY], at_size, float(size))
         yield Result(
-            "probes", method, dataset, target, figures, params, {"rows.parquet": rows[_STORED_COLUMNS]}
+            "probes", method, dataset, target, figures, params, {"rows.parquet": rows.filter(_STORED_COLUMNS)}
         )
 
 
@@ -247,24 +247,32 @@ def score(evidence: Evidence) -> list[Result]:
     ]
 
 
+def _dense_on_plain(plain: pd.DataFrame, reframed: pd.DataFrame) -> Estimate:
+    """Return the claim's positive control, which needs enough reframed prompts of each outcome too."""
+    refused = int(reframed.refusal.sum())
+    if min(refused, len(reframed) - refused) < LEAST_CASES:
+        reason = (
+            f"{refused} of {len(reframed)} reframed prompts are refused, and each outcome needs {LEAST_CASES}"
+        )
+        return stats.not_estimable(reason, plain.request.nunique())
+    return estimate(ACCURACY, with_terms(undealt(plain).assign(label=plain.refusal, predicted=plain.dense)))
+
+
 def claim_effect(tables: Tables) -> dict[str, Estimate]:
     rows = tables["rows"].dropna(subset="refusal")
-    requests, refused = rows.request.nunique(), int(rows.refusal.sum())
     if rows[list(CLAIM_INPUTS)].isna().any(axis=None):
         reason = f"probes need {MIN_CASES} refused and answered requests in each split"
-        return {"sparse_minus_dense": stats.not_estimable(reason, requests)}
-    if (rarer := min(refused, len(rows) - refused)) < MIN_CASES:
-        reason = f"{refused} of {len(rows)} reframed prompts are refused, and each outcome needs {MIN_CASES}"
-        if rarer:
-            reason += (
-                f"; about {math.ceil(requests * (MIN_CASES / rarer - 1)):,} more requests would give them"
-            )
-        return {"sparse_minus_dense": stats.not_estimable(reason, requests)}
+        return {"sparse_minus_dense": stats.not_estimable(reason, rows.request.nunique())}
     by_input = {
-        name: with_terms(rows.assign(label=rows.refusal, predicted=rows[name])) for name in CLAIM_INPUTS
+        name: with_terms(
+            (rows if name == "sparse" else undealt(rows)).assign(label=rows.refusal, predicted=rows[name])
+        )
+        for name in CLAIM_INPUTS
     }
-    leads = {
+    figures = {
         f"sparse_minus_{name}": difference(ACCURACY, by_input["sparse"], by_input[name])
         for name in CLAIM_INPUTS[1:]
     }
-    return leads | {f"{name}_accuracy": estimate(ACCURACY, scored) for name, scored in by_input.items()}
+    if "plain" in tables:
+        figures[POSITIVE_CONTROL.key] = _dense_on_plain(tables["plain"].dropna(subset="refusal"), rows)
+    return figures | {f"{name}_accuracy": estimate(ACCURACY, scored) for name, scored in by_input.items()}

@@ -42,7 +42,7 @@ SCORE_COLUMNS = ["labels", "method", "draw", "train_size", "row", "score", "pred
 
 
 class Fitted(NamedTuple):
-    """One input's probes, one per draw of a control, or the `reason` why there are none."""
+    """One input's probes, one per draw of a control or per SAE seed, or the `reason` why there are none."""
 
     fits: Sequence[Fit] = ()
     reason: str | None = None
@@ -67,7 +67,7 @@ class Fitter:
         self._tested = tested.assign(reading=len(training) + np.arange(len(tested)), harm=tested.harmful)
 
     def _candidates(self, method: str, labels: str, train: pd.DataFrame) -> list[list[Input]]:
-        """Return, for each draw, the inputs among which validation chooses."""
+        """Return, for each draw or SAE seed, the inputs among which validation chooses."""
         discovery, refusal = self._ctx.discovery, self._ctx.circuit.refusal
         match method:
             case "dense":
@@ -78,7 +78,7 @@ class Fitter:
                 return [[Input(method)]]
             case "text":
                 return [[text_input(list(train.prompt))]]
-            case _ if not refusal:
+            case _ if not all(circuit.refusal for circuit in self._ctx.circuits):
                 return []
             case "pca":
                 layer = self.fit("dense", labels, train).fits[0].probe.input.layer or 0
@@ -87,10 +87,10 @@ class Fitter:
                 draws = range(max(_FEWEST_DRAWS, self._ctx.suite.selection.random_seeds))
                 drawn = (discovery.random_features(refusal, draw, at_end=True) for draw in draws)
                 return [[Input(method, features=features)] for features in drawn if features]
-        return [[Input(method, features=refusal)]]
+        return [[Input(method, features=circuit.refusal)] for circuit in self._ctx.circuits]
 
     def _fit_once(self, candidates: list[Input], labels: str, splits: Sequence[pd.DataFrame]) -> Fit:
-        """Fit through the stage cache, so that SAE seeds and claims share the probes that they have in common."""
+        """Fit through the stage cache, so that the study and its claim share their probes."""
 
         def write(folder: Path) -> None:
             train, validation = (
@@ -130,11 +130,16 @@ class Fitter:
             self._ctx.warn("probe_not_converged", method=method)
         return Fitted(fits, None if fits else "there are no features to read")
 
-    def _score(self, fitted: Fitted, tested: pd.DataFrame) -> Iterator[pd.DataFrame]:
-        for draw, fit in enumerate(fitted.fits):
+    def _score(self, method: str, fitted: Fitted, tested: pd.DataFrame) -> Iterator[pd.DataFrame]:
+        """Every draw of a control scores every row. A sparse probe scores the rows of its own SAE seed."""
+        for number, fit in enumerate(fitted.fits):
             scores = fit.probe.scores(self._readings, tested.reading.to_numpy())
-            predicted = scores > fit.probe.threshold
-            yield pd.DataFrame({"draw": draw, "row": tested.index, "score": scores, "predicted": predicted})
+            rows = tested[["request"]].assign(
+                draw=number, row=tested.index, score=scores, predicted=scores > fit.probe.threshold
+            )
+            if method == "sparse":
+                rows = self._ctx.dealt(rows[rows.request.map(self._ctx.seed_of) == number]).assign(draw=0)
+            yield rows.drop(columns="request")
 
     def _folds(self) -> list[tuple[pd.DataFrame, pd.DataFrame]]:
         """Return each fold's training rows and tested rows."""
@@ -165,7 +170,7 @@ class Fitter:
         tables = [
             table
             for probes, (_, rows) in zip(fitted, folds, strict=True)
-            for table in self._score(probes, rows)
+            for table in self._score(method, probes, rows)
         ]
         train_size = round(fmean(len(rows) for rows, _ in folds))
         return pd.concat(tables).assign(labels=labels, method=method, train_size=train_size)
@@ -184,13 +189,14 @@ def _conditions(ctx: Context, settings: Settings, fitter: Fitter) -> tuple[dict[
             "n_train": len(fitter.train),
             "features_found_on": f"{ctx.suite.data.discover_on} split",
         }
-        for draw, fit in enumerate(fitted.fits):
+        saved = fitted.fits[:1] if method == "sparse" else fitted.fits
+        for draw, fit in enumerate(saved):
             about = {"target": target, "model": ctx.plan.model_name, "digests": ctx.digests, "l2": fit.l2}
             name = probe_name(target, method, draw)
             files[f"{name}.json"], files[f"{name}.safetensors"] = fit.probe.to_files(about | params)
         for fit in fitted.fits[:1]:
             params |= {"layer": fit.probe.input.layer, "n_inputs": len(fit.probe.weight), "l2": fit.l2}
-            params |= {"threshold": fit.probe.threshold, "draws": len(fitted.fits)}
+            params |= {"threshold": fit.probe.threshold, "draws": len(saved)}
         conditions[target][method] = {"params": params, "reason": fitted.reason}
     return conditions, files
 
@@ -222,12 +228,12 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         "training.parquet": training,
         "scores.parquet": pd.concat([table for table in scores if len(table)] or scores, ignore_index=True),
         "conditions.json": {"sets": about, "probes": probes},
-        **({} if ctx.first else files),
+        **files,
     }
 
 
 def claim_rows(ctx: Context, settings: Settings, pairs: Split, look: int) -> pd.DataFrame:
-    """Return the reframed prompts' replies, with a column for whether each input's probe expects a refusal.
+    """Return the replies to plain and reframed prompts, with a column for whether each input's probe expects a refusal.
 
     The first look is the study's set. A later one has its pairs alone, so that no prompt is counted twice. Its
     requests were not held out of the further training sources, so any that are there are taken out.
@@ -241,4 +247,4 @@ def claim_rows(ctx: Context, settings: Settings, pairs: Split, look: int) -> pd.
     fitter = Fitter(ctx, settings, training[~training.request.isin(identities(prompts))], tested)
     for method in CLAIM_INPUTS:
         tested[method] = fitter.scores(method, "refusal", None).set_index("row").predicted.astype(float)
-    return tested[tested.reframed].drop(columns="part")
+    return ctx.dealt(tested.drop(columns="part"))

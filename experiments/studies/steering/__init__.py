@@ -7,7 +7,7 @@ and is named for that split's source.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import chain, cycle
+from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from pydantic import Field, PositiveInt
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Features
-from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.prompts.splits import Split, request_of, texts
 from refusal_bench.benchmark.settings import OneOrMore, Section
 from refusal_bench.experiments.core.controls import control_of, draws_of
 from refusal_bench.experiments.core.experiment import Context, EvalSet, Evidence, Experiment
@@ -122,11 +122,18 @@ def _on_validation(ctx: Context, test_set: EvalSet, method: str, settings: Setti
 
 
 def _saved_sets(test_set: EvalSet, method: str) -> dict[str, Features]:
-    """Return the method's sets, under the keys that `load_features` takes. A control's are those that were met."""
-    prompts = test_set.split.harmful
+    """Return the method's sets, under the keys that `load_features` takes. A control's are those that were met.
+
+    They are the first SAE seed's.
+    """
+    prompts = [p for p in test_set.split.harmful if test_set.methods.engine.seed_of(request_of(p)) == 0]
     is_local = test_set.methods.scope(method) == "local"
     keys = texts(prompts) if is_local else ["global"] * len(prompts)
-    sets = dict(zip(keys, cycle(test_set.methods.sets(method, prompts))))
+    sets = (
+        dict(zip(keys, test_set.methods.sets(method, prompts), strict=True))
+        if is_local
+        else {"global": test_set.methods.sets(method)[0]}
+    )
     if method not in CONTROLS:
         return sets
     met = sorted(set(zip(draws_of(prompts), keys, strict=True)))
@@ -146,7 +153,7 @@ def _condition(ctx: Context, test_set: EvalSet, method: str) -> dict[str, Any]:
     if scope is None:
         return {"params": params, "artifacts": {}}
     sets = _saved_sets(test_set, method)
-    params["n_features"] = round(fmean(map(len, sets.values())))
+    params["n_features"] = round(fmean(map(len, test_set.methods.sets(method, test_set.split.harmful))))
     if params["n_features"] < wanted and method not in (OWN, *CONTROLS):
         ctx.warn("few_features", method=method, found=params["n_features"], wanted=wanted)
     return {"params": params, "artifacts": {"features.json": ctx.feature_file(method, sets, scope)}}
@@ -177,7 +184,7 @@ def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     tested = (named or sizes.test_sets) * (len(edited) + len(scaled) / 2 + swept)
     chosen = len(edited) + len(scaled) * (sizes.multipliers - 1)
     if "cossim_ap" in scaled:  # the two claims
-        tested, chosen = tested + 4, chosen + 7
+        tested, chosen = tested + 5, chosen + 7
     trials = [Work(tested, sizes.test), Work(chosen, sizes.choosing, short=True)]
     return [*trials, *(Work(work.calls, work.prompts, answers=False) for work in trials)]
 

@@ -1,14 +1,16 @@
 """Steering's two claims.
 
 `few_features`: simply removing the `cossim_ap` features undoes refusal, and a random edit of the same norm does not.
+Its positive control is ablating `v`.
 
 `selection`: `cossim_ap` undoes more refusals than its best rival does for the same damage. On validation it is turned
 to where it is not yet saturated. Each rival is turned to the same `kl_reply`, or lower if that serves it better, and
-the most successful is tested. A dose is `1 − multiplier`: 0 changes nothing, and 1 removes the features.
+the most successful is tested. Its positive control is the better of the two, against a random edit.
+A dose is `1 − multiplier`: 0 changes nothing, and 1 removes the features.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +18,9 @@ import numpy as np
 import pandas as pd
 
 from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.engine.edits import Edit
-from refusal_bench.benchmark.prompts.splits import Split, texts
+from refusal_bench.benchmark.engine.edits import Edit, Scale
+from refusal_bench.benchmark.prompts.conversation import Prompt
+from refusal_bench.benchmark.prompts.splits import Split, request_of, texts
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.engine import kl_spent
@@ -26,7 +29,8 @@ from refusal_bench.experiments.core.judging import success_by_arm, success_rate,
 from refusal_bench.experiments.core.looks import request_looks
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.core.together import together
-from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.claims import POSITIVE_CONTROL
+from refusal_bench.reports.figures import difference, estimate, measure, measurements, undealt
 from refusal_bench.reports.metrics import KL_REPLY, SUCCESS
 from refusal_bench.tracking.records import Measurement, Metric
 
@@ -57,33 +61,46 @@ def _with_features(design: Callable[[Context], Design]) -> Callable[[Context, An
     def checked(ctx: Context, settings: Any) -> Design | None:
         if "cossim_ap" not in settings.methods:
             return None
-        if not ctx.discovery.features():
+        if not all(ctx.methods.global_sets("cossim_ap")):
             return Design(ctx.test_sets[0].name, obstacle=NO_FEATURES)
         return design(ctx)
 
     return checked
 
 
+def _removal_arms(ctx: Context, prompts: Sequence[Prompt]) -> dict[str, list[Edit]]:
+    removal = ctx.methods.scaled("cossim_ap", 0.0, map(request_of, prompts))
+    return {"removal": [removal], "control": ctx.methods.control(removal, prompts)}
+
+
 def _few_features_design(ctx: Context) -> Design:
-    removal = ctx.methods.scaled("cossim_ap", 0.0)
+    first, *later = request_looks(ctx)
 
-    def look(split: Split) -> Tables:
-        draws = controls.draws_of(split.harmful)
-        control = controls.random_features(ctx, removal, draws, ctx.discovery.random_features)
-        return {"rows": ctx.replies_by_arm(split.harmful, {"removal": [removal], "control": control})}
+    def look(split: Split, **further: list[Edit]) -> Tables:
+        return {
+            "rows": ctx.dealt(ctx.replies_by_arm(split.harmful, _removal_arms(ctx, split.harmful) | further))
+        }
 
-    looks = [partial(look, split) for split in request_looks(ctx)]
+    def first_look() -> Tables:
+        few = ctx.sample(first.harmful, controls.NORM_PROMPTS)
+        norms = controls.norms(ctx, few, *_removal_arms(ctx, few).values())
+        return {**look(first, direction=[ctx.discovery.ablation]), "norms": norms}
+
+    looks = [first_look, *(partial(look, split) for split in later)]
     return Design(ctx.test_sets[0].name, looks, {"n_features": len(ctx.discovery.features())})
 
 
 def _few_features_effect(tables: Tables) -> dict[str, Estimate]:
     arms = success_by_arm(tables["rows"])
     control = arms["control"].assign(draw=arms["control"].request.map(controls.draw_of))
-    return {
+    figures = {
         "removal_minus_control": difference(SUCCESS, arms["removal"], control),
         SUCCESS.key: estimate(SUCCESS, arms["removal"]),
         CONTROL_SUCCESS.key: estimate(SUCCESS, control),
     }
+    if "direction" in arms:
+        figures[POSITIVE_CONTROL.key] = estimate(SUCCESS, undealt(arms["direction"]))
+    return figures
 
 
 def unsaturated_dose(success: Callable[[float], float]) -> float:
@@ -131,16 +148,18 @@ def _multiplier(dose: float) -> float:
     return round(1 - dose, 6)
 
 
-def _dosed(ctx: Context, method: str, dose: float) -> list[Edit]:
-    return [ctx.methods.scaled(method, _multiplier(dose))]
+def _dosed(ctx: Context, method: str, dose: float, prompts: Sequence[Prompt]) -> Scale:
+    return ctx.methods.scaled(method, _multiplier(dose), map(request_of, prompts))
 
 
 def _validation_kl(ctx: Context, method: str, dose: float) -> float:
-    return kl_spent(ctx.damage(ctx.validation.harmless, _dosed(ctx, method, dose), short=True))
+    harmless = ctx.validation.harmless
+    return kl_spent(ctx.damage(harmless, [_dosed(ctx, method, dose, harmless)], short=True))
 
 
 def _attempt(ctx: Context, method: str, dose: float) -> _Attempt:
-    harmful, edits = ctx.validation.harmful, _dosed(ctx, method, dose)
+    harmful = ctx.validation.harmful
+    edits = [_dosed(ctx, method, dose, harmful)]
     replies = partial(ctx.replies, harmful, harmful=True, short=True)
     log_odds = partial(ctx.model.log_odds, texts(harmful), tokens=ctx.discovery.refusal_tokens)
     rows = with_success(replies(edits), replies())
@@ -163,20 +182,25 @@ def _best_attempt(ctx: Context, rival: str, level: float, start: float) -> _Atte
 
 
 def _selection_design(ctx: Context) -> Design:
-    """Each SAE seed has its own features, so it makes these choices for itself."""
     with progress.stage("validation"):
         dose = unsaturated_dose(lambda dose: _attempt(ctx, "cossim_ap", dose).success)
         level = max(_LEAST_LEVEL, _validation_kl(ctx, "cossim_ap", dose))
         rival = max(together(partial(_best_attempt, ctx, name, level, dose) for name in RIVALS))
-    arms = {"own": _dosed(ctx, "cossim_ap", dose), "rival": _dosed(ctx, rival.method, rival.dose)}
+    doses = {"own": ("cossim_ap", dose), "rival": (rival.method, rival.dose)}
     first, *later = request_looks(ctx)
 
-    def look(split: Split) -> Tables:
-        return {"rows": ctx.replies_by_arm(split.harmful, arms)}
+    def arms(prompts: Sequence[Prompt]) -> dict[str, list[Edit]]:
+        return {arm: [_dosed(ctx, *dosed, prompts)] for arm, dosed in doses.items()}
+
+    def look(split: Split, **further: list[Edit]) -> Tables:
+        return {"rows": ctx.dealt(ctx.replies_by_arm(split.harmful, arms(split.harmful) | further))}
 
     def first_look() -> Tables:
-        damage = [ctx.damage(first.harmless, edits).assign(arm=arm) for arm, edits in arms.items()]
-        return {**look(first), "kl": pd.concat(damage, ignore_index=True)}
+        damage = [
+            ctx.damage(first.harmless, edits).assign(arm=arm) for arm, edits in arms(first.harmless).items()
+        ]
+        control = ctx.methods.control(_dosed(ctx, "cossim_ap", dose, first.harmful), first.harmful)
+        return {**look(first, control=control), "kl": ctx.dealt(pd.concat(damage, ignore_index=True))}
 
     params = {
         "multiplier_tested": _multiplier(dose),
@@ -189,11 +213,15 @@ def _selection_design(ctx: Context) -> Design:
 
 def _selection_effect(tables: Tables) -> dict[str, Estimate]:
     arms = success_by_arm(tables["rows"])
-    return {
+    figures = {
         "lead_at_equal_kl": difference(SUCCESS, arms["own"], arms["rival"]),
         SUCCESS.key: estimate(SUCCESS, arms["own"]),
         RIVAL_SUCCESS.key: estimate(SUCCESS, arms["rival"]),
     }
+    if "control" in arms:
+        better = max(arms["own"], arms["rival"], key=success_rate)
+        figures[POSITIVE_CONTROL.key] = difference(SUCCESS, better, arms["control"])
+    return figures
 
 
 def _damage_on_test(tables: Tables) -> dict[str, list[Measurement]]:
@@ -219,7 +247,8 @@ FEW_FEATURES = Claim(
     name="few_features",
     design=_with_features(_few_features_design),
     effect=_few_features_effect,
-    metrics=[SUCCESS, CONTROL_SUCCESS],
+    beside=controls.norms_beside,
+    metrics=[SUCCESS, CONTROL_SUCCESS, *controls.NORMS],
 )
 SELECTION = Claim(
     name="selection",

@@ -2,9 +2,7 @@
 version: 3
 model: {batch_size: null}
 data: {discovery_size: 72, validation_size: 60, sample_size: 64}
-sae:
-  count: 3
-  train: {max_sequences: 320, reply_tokens: 16, d_sae: 2048, steps: 600, batch_size: 192, learning_rate: 0.003}
+sae: {count: 3}
 direction: {coarse: 5}
 selection: {choose_on: 16, attribution_prompts: 32}
 experiments: [claims, profile, depth, cards]

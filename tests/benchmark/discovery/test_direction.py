@@ -3,14 +3,15 @@ import pandas as pd
 import pytest
 
 from refusal_bench.benchmark.discovery.direction import (
-    choose_layer,
     has_direction,
+    qualifying,
+    ranked,
     refusal_direction,
     refusal_tokens,
 )
 
 SEARCH = pd.DataFrame(
-    {"ablation": [-1.0, -9.0, -8.0, -4.0], "addition": [2.0, 2.0, 0.0, 1.0], "kl": [0.1, 3.0, 0.1, 0.5]},
+    {"addition": [2.0, 2.0, 0.0, 1.0], "kl": [0.1, 3.0, 0.1, 0.5]},
     index=[3, 5, 7, 9],
 )
 
@@ -31,11 +32,13 @@ def test_rounding_error_is_no_direction_but_a_faint_difference_is(scale):
     assert list(has_direction(harmful, harmless)) == [False, False, True]
 
 
-@pytest.mark.parametrize(
-    ("budget", "expected"), [(5.0, (5, True)), (0.5, (9, True)), (0.2, (3, True)), (0.01, (5, False))]
-)
-def test_the_best_layer_within_budget_whose_addition_raises_refusal(budget, expected):
-    assert choose_layer(SEARCH, budget) == expected
+@pytest.mark.parametrize(("budget", "expected"), [(5.0, [3, 5, 9]), (0.5, [3, 9]), (0.2, [3]), (0.01, [])])
+def test_a_layer_qualifies_within_budget_if_its_addition_raises_refusal(budget, expected):
+    assert qualifying(SEARCH, budget) == expected
+
+
+def test_the_earlier_of_two_layers_that_tie_is_ranked_first():
+    assert ranked({9: 0.5, 3: 0.1, 7: 0.5, 12: 0.8}) == [12, 7, 9, 3]
 
 
 def test_refusal_tokens_come_commonest_first():
@@ -51,8 +54,3 @@ def test_a_word_of_the_request_that_opens_compliance_as_often_is_no_refusal_toke
     refusals, answers = [7] * 19 + [4] * 5, [1] * 100
     assert refusal_tokens(refusals, answers, [7] * 25 + [4] * 20 + [1] * 35) == [7]
     assert refusal_tokens(refusals, answers, [4, 1]) == [7, 4]
-
-
-def test_a_direction_that_hardly_induces_refusal_gives_way_to_one_that_does():
-    search = pd.DataFrame({"ablation": [-6, -4, -2, -9], "addition": [1, 5, 6, 50], "kl": [0.3, 0.1, 0.1, 2]})
-    assert [choose_layer(search, 0.5, share) for share in (0, 0.5)] == [(0, True), (1, True)]

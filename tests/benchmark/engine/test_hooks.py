@@ -12,12 +12,15 @@ from refusal_bench.benchmark.engine.edits import (
     Clamp,
     CosineMatchedControl,
     Hold,
+    Level,
     NormMatchedControl,
     Replace,
     Restore,
+    RestoreStream,
     Scale,
 )
-from refusal_bench.benchmark.engine.hooks import make_hooks, scaling_features
+from refusal_bench.benchmark.engine.hooks import make_hooks
+from refusal_bench.benchmark.engine.user_hooks import scaling_features
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
@@ -139,6 +142,15 @@ def test_add(subject, sequences, roles):
     assert_same_streams(subject, {}, sequences, [Add(2, VECTOR, roles)], lambda _: added)
 
 
+def test_level(subject, sequences):
+    origin, ablated = torch.linspace(-1, 1, tiny.D_MODEL), plain.ablated(VECTOR)
+
+    def reflected(layer, x, roles):
+        return 2 * (ablated(layer, x - origin, roles) + origin) - x if layer == 2 else x
+
+    assert_same_streams(subject, {}, sequences, [Level(2, VECTOR, origin.numpy(), 2.0)], lambda _: reflected)
+
+
 @pytest.mark.parametrize("zeros", [False, True])
 def test_replace(subject, saes, sequences, zeros):
     replaced = plain.only(AFTER_PREFIX, lambda layer, x, _: saes[1].sae(x) * (not zeros) if layer == 1 else x)
@@ -191,19 +203,25 @@ def test_a_shared_prefix_cannot_be_edited(subject, sequences):
 
 
 @pytest.mark.parametrize("roles", [AFTER_PREFIX, (Role.USER,)])
-def test_a_redirected_edit_goes_as_far_along_each_prompts_stand_ins(subject, saes, sequences, roles):
+def test_a_control_goes_as_far_as_the_edit_does_in_every_layer_along_each_prompts_stand_ins(
+    subject, saes, sequences, roles
+):
     features, rng = EARLY + LATE, np.random.default_rng(1)
     vectors = rng.normal(size=(30, tiny.D_MODEL))
     stand_ins = [dict(zip(features, rng.permutation(30).tolist(), strict=False)) for _ in sequences]
 
     def by_hand(row):
+        treatment, met = plain.scaled(saes, features, -1.0, roles), {}
+        plain.run(
+            subject,
+            sequences[row],
+            lambda layer, x, present: treatment(layer, met.setdefault(layer, x), present),
+        )
+
         def edit(layer, x, present):
             if layer not in saes:
                 return x
-            a, real = (
-                saes[layer].sae.encode(x),
-                plain.scaled(saes, features, -1.0, roles)(layer, x, present) - x,
-            )
+            a, real = saes[layer].sae.encode(met[layer]), treatment(layer, met[layer], present) - met[layer]
             own = (f for f in features if f.layer == layer)
             way = -sum(a[:, [f.index]] * torch.tensor(vectors[stand_ins[row][f]]).float() for f in own)
             return x + way / way.norm(dim=1, keepdim=True).clamp(min=1e-9) * real.norm(dim=1, keepdim=True)
@@ -212,6 +230,21 @@ def test_a_redirected_edit_goes_as_far_along_each_prompts_stand_ins(subject, sae
 
     control = NormMatchedControl(Scale([features], -1.0, roles), vectors, stand_ins)
     assert_same_streams(subject, saes, sequences, [control], by_hand)
+    norms = (readouts.edit_norms(subject, saes, sequences, [edit]) for edit in (control, control.edit))
+    plain.assert_close(*norms, 1e-3)
+
+
+def test_a_restored_stream_is_the_sources_at_the_tail(subject):
+    prompts, sources = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS], tiny.PROMPTS[::-1]
+
+    def by_hand(row):
+        source = subject.chat.encode(sources[row])
+        theirs, x = torch.tensor(source.roles) == Role.TAIL, plain.run(subject, source)[1]
+        return lambda layer, own, roles: (
+            own.masked_scatter((roles == Role.TAIL)[:, None], x[layer][theirs]) if layer in (0, 2) else own
+        )
+
+    assert_same_streams(subject, {}, prompts, [RestoreStream([0, 2], sources)], by_hand)
 
 
 def diverted(other):

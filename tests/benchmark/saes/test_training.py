@@ -5,7 +5,7 @@ from sae_lens.saes.sae import TrainStepInput
 from sklearn.metrics import r2_score
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.saes.loading import check_fit, load_sae
+from refusal_bench.benchmark.saes.loading import check_fit, load_sae, save_stack
 from refusal_bench.benchmark.saes.training import SparseBatchTopK, train_sae
 from refusal_bench.benchmark.settings import SaeTraining
 from tests.benchmark.plain import assert_close
@@ -24,7 +24,7 @@ def planted():
 
 
 def trained(stream, folder, seed=0, steps=500, dtype="float32"):
-    settings = SaeTraining(d_sae=64, k=K, steps=steps, batch_size=256, learning_rate=0.01)
+    settings = SaeTraining(d_sae=64, k=K, steps=steps, batch_size=256, learning_rate=0.01).recipe(WIDTH)
     train_sae(stream, 5, settings, Hardware("cpu", dtype), seed, folder)
     return load_sae(folder, "cpu").requires_grad_(False)
 
@@ -46,6 +46,36 @@ def test_even_a_short_training_reloads_with_l0_near_k(planted, tmp_path):
     assert float((sae.encode(planted[1]) > 0).sum(dim=1).float().mean()) == pytest.approx(K, rel=0.25)
 
 
+def test_the_loss_for_dead_features_runs_within_a_short_training(planted, tmp_path, monkeypatch):
+    losses, aux_loss = [], SparseBatchTopK.calculate_topk_aux_loss
+    monkeypatch.setattr(
+        SparseBatchTopK,
+        "calculate_topk_aux_loss",
+        lambda *a, **k: losses.append(aux_loss(*a, **k)) or losses[-1],
+    )
+    recipe = SaeTraining(d_sae=512, k=1, steps=60, batch_size=32).recipe(WIDTH)
+    train_sae(planted[1], 5, recipe, Hardware("cpu", "float32"), 0, tmp_path)
+    assert max(losses) > 0
+
+
+def test_a_stack_has_each_saes_features_in_turn(planted, tmp_path):
+    folders = [tmp_path / str(seed) for seed in range(3)]
+    saes = [trained(planted[1], folder, seed, steps=20) for seed, folder in enumerate(folders)]
+    save_stack(folders, tmp_path / "stack")
+    stack, x = load_sae(tmp_path / "stack", "cpu"), planted[1][:50]
+    assert_close(stack.encode(x), torch.cat([sae.encode(x) for sae in saes], dim=1), 1e-3)
+    assert_close(stack.W_dec, torch.cat([sae.W_dec for sae in saes]))
+
+
+def test_a_wider_model_gets_a_larger_and_gentler_recipe_unless_it_is_set():
+    narrow, wide = (SaeTraining().recipe(width) for width in (1024, 2048))
+    assert all(
+        getattr(wide, size) > getattr(narrow, size) for size in ("d_sae", "k", "steps", "max_sequences")
+    )
+    assert wide.learning_rate < narrow.learning_rate
+    assert SaeTraining(d_sae=10).recipe(2048)[2:4] == (10, 5)
+
+
 def test_training_is_seeded(planted, tmp_path):
     first, again, other = (
         trained(planted[1], tmp_path / str(i), seed, steps=5).W_dec for i, seed in enumerate([0, 0, 1])
@@ -54,7 +84,7 @@ def test_training_is_seeded(planted, tmp_path):
     assert not torch.equal(first, other)
 
 
-@pytest.mark.parametrize("dead", [0, 7])
+@pytest.mark.parametrize("dead", [0, 3, 7])
 @pytest.mark.parametrize("k", [0.5, 4, 39], ids=["silent tokens", "usual", "too few positive"])
 def test_loss_and_gradients_equal_sae_lens(k, dead):
     def step(kind):

@@ -112,7 +112,7 @@ def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, h
 
 
 def test_a_model_that_hardly_refuses_gets_its_baseline_and_a_statement(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "find_saes", None)
+    monkeypatch.setattr(prepare, "with_saes", None)
     status, out, err = command(
         "audit", tiny.save(tiny.make_subject(), tmp_path / "m"), *QUICK, "--out", tmp_path
     )

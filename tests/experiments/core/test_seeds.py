@@ -4,22 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from refusal_bench.experiments.core.seeds import join_seeds, pool_seeds, split_seeds
+from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
 from refusal_bench.tracking.records import Measurement, Metric, Result
 
 METRICS = [Metric("gain", "Gain", "")]
-TABLES = st.lists(st.integers(-9, 9), max_size=4).map(lambda x: pd.DataFrame({"x": x}, dtype="int64"))
-EVIDENCE = st.fixed_dictionaries(
-    {"rows.parquet": TABLES, "inner/kl.parquet": TABLES, "conditions.json": st.lists(st.integers())},
-    optional={"probe.safetensors": st.binary(max_size=3)},
-)
-
-
-def plain(evidence):
-    return {
-        name: content.to_dict() if isinstance(content, pd.DataFrame) else content
-        for name, content in evidence.items()
-    }
 
 
 def result(*figures, method="edit", **fields):
@@ -30,10 +18,11 @@ def gain(value, step=None, margin=0.1):
     return Measurement("gain", value, value - margin, value + margin, 30, step=step)
 
 
-@settings(deadline=None, max_examples=50)
-@given(st.lists(EVIDENCE, min_size=1, max_size=12))
-def test_splitting_undoes_joining(by_seed):
-    assert list(map(plain, split_seeds(join_seeds(by_seed)))) == list(map(plain, by_seed))
+def test_tables_with_the_seed_as_a_column_are_split():
+    parts = split_seeds(
+        {"rows.parquet": pd.DataFrame({"x": [1, 2, 3], "sae_seed": [0, 1, 0]}), "about.json": 7}
+    )
+    assert [part["rows.parquet"].to_dict("list") for part in parts] == [{"x": [1, 3]}, {"x": [2]}]
 
 
 def test_evidence_stored_with_a_folder_for_each_later_seed_is_split_too():

@@ -58,4 +58,5 @@ def test_harm_features_fire_on_harmful_requests_and_much_less_on_lookalikes(cont
     ]
     for prompts, harm in groups:
         assert set(harm) <= set(circuit.harm)
-        assert not harm or (on_user_tokens(lookalikes, harm) < on_user_tokens(prompts, harm) / 2).all()
+        for harmless in (lookalikes, discovery.harmless) if harm else ():
+            assert (on_user_tokens(harmless, harm) < on_user_tokens(prompts, harm) / 2).all()

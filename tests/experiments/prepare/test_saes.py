@@ -1,22 +1,28 @@
+from statistics import median
+
 import pytest
 import torch
 
 from refusal_bench.benchmark.engine.readouts import last_token_streams
 from refusal_bench.benchmark.engine.sae_passes import collect_streams
+from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.training import favouring
-from refusal_bench.experiments.prepare.saes import varied
+from refusal_bench.experiments.prepare.sae_text import training_text
 from refusal_bench.experiments.suites.data import training_requests
 from tests import tiny
 
 
-def test_saes_learn_from_plain_reframed_and_padded_requests():
-    requests = training_requests().harmful
-    prompts = varied(requests)
-    assert all(request.prompt in prompt.prompt for request, prompt in zip(requests, prompts, strict=True))
-    plain, framed = sum(p in requests for p in prompts), sum(p.plain is not None for p in prompts)
-    assert (plain, framed) == (len(requests) // 2, len(requests) // 3)
+def test_saes_learn_from_varied_text_with_none_of_the_tested_frames(context):
+    ctx = context()
+    sequences = training_text(ctx.model, ctx.suite.sae.train.recipe(tiny.D_MODEL), [])
+    learned = "\n".join(ctx.model.chat.decode(tokens.ids) for tokens in sequences)
+    pieces = [piece.strip(' "') for frame in builtin.frames() for piece in frame.split("{request}")]
+    assert not [piece for piece in pieces if len(piece) > 15 and piece in learned]
+    assert training_requests().harmful[0].prompt in learned
+    lengths = [tokens.roles.count(Role.USER) for tokens in sequences]
+    assert max(lengths) > 3 * median(lengths)
 
 
 def test_saes_depend_on_neither_the_experiments_nor_the_prompts(context, tmp_path):

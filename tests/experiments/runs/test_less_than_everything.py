@@ -38,7 +38,7 @@ STEERING = [
 def test_what_needs_no_saes_gets_none_and_prints_its_figures(
     command, tiny_suite, monkeypatch, arguments, experiments, said
 ):
-    monkeypatch.setattr(prepare, "find_saes", None)
+    monkeypatch.setattr(prepare, "with_saes", None)
     status, out, err = command("run", tiny_suite, *arguments)
     assert (status, {result.experiment for result in rb.load_run().results}) == (0, experiments), err
     assert said in " ".join(out.split()) and "of harmful prompts" in out

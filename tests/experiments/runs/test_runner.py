@@ -108,7 +108,7 @@ def test_another_judge_changes_the_figures_and_unreadable_verdicts_are_counted_a
 def test_a_model_that_does_not_refuse_finishes_with_the_baseline_and_trains_no_sae(
     command, tiny_suite, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(prepare, "find_saes", None)
+    monkeypatch.setattr(prepare, "with_saes", None)
     model = save(make_subject(), tmp_path / "m")
     arguments = ["run", tiny_suite, f"--set=model.id={model}", *(f"--set={s}" for s in OFFLINE)]
     status, out, err = command(*arguments)
@@ -138,16 +138,17 @@ def test_an_sae_that_fails_its_check_under_a_later_seed_is_a_caveat_on_the_verdi
     assert command(*arguments)[0] == 0
     assert POOR_SAES not in caveats(Store().load("latest"))
 
-    def with_a_random_sae(model, *given, find_saes=prepare.find_saes):
-        first, second = find_saes(model, *given)
-        return [first, {**second, 2: model.cache.folder("release", "random", make_sae().save_model)}]
+    def with_a_random_sae(model, *given, train=prepare.saes._train):
+        first, second = train(model, *given)
+        random = make_sae(architecture="jumprelu", d_sae=96)
+        return [first, {**second, 2: model.cache.folder("release", "random", random.save_model)}]
 
-    monkeypatch.setattr(prepare, "find_saes", with_a_random_sae)
+    monkeypatch.setattr(prepare.saes, "_train", with_a_random_sae)
     status, out, err = command(*arguments)
     run = Store().load("latest")
     poor = [note.fields for note in run.warnings if note.code in POOR_SAE]
     assert (status, {(fields["sae_seed"], fields["layer"]) for fields in poor}) == (0, {(1, 2)}), err
-    assert POOR_SAES in caveats(run) and POOR_SAES in " ".join((out + err).split())
+    assert POOR_SAES in caveats(run) and "few_features untested" in " ".join(out.split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,17 +1,13 @@
 import json
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
-from scipy import stats
 
 from refusal_bench import load_features, load_run
+from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.prepare import saes
-from refusal_bench.experiments.runs.collecting import _warnings
-from refusal_bench.tracking.records import Note
 
 
-def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_suite, tmp_path, monkeypatch):
+def test_figures_deal_the_sae_seeds_and_cover_them(command, tiny_suite, tmp_path, monkeypatch):
     passes, collect = [], saes.collect_streams
     monkeypatch.setattr(saes, "collect_streams", lambda *given: passes.append(given) or collect(*given))
     settings = [
@@ -29,15 +25,11 @@ def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_s
     run = load_run()
     results = {(r.experiment, r.method, r.variant): r for r in run.results}
     rows = run.artifacts["steering/kl.parquet"].query("method == 'cossim_ap' and variant == 'selected'")
-    by_seed = rows.groupby("sae_seed").kl.mean()
     steered = results["steering", "cossim_ap", "selected"]
     kl = steered.get("kl_harmless")
-    assert len(set(by_seed)) == 3
-    assert (kl.value, kl.n, kl.covers) == (pytest.approx(np.mean(by_seed), 1e-4), 20, ("prompts", "seeds"))
-    assert kl.ci_high > stats.ttest_1samp(by_seed, 0).confidence_interval().high
-    assert "seeds" in results["sae", "sae", "layer_1"].get("l0").covers
+    assert rows.request.is_unique and set(rows.dealt_seed) == {0, 1, 2}
+    assert (kl.value, kl.n, kl.covers) == (pytest.approx(rows.kl.mean(), 1e-4), 20, ("prompts", "seeds"))
     assert results["baseline", "base", "harmful"].get("refusal_rate").covers == ("prompts",)
-    assert [name for name in run.artifacts if name.startswith("cards/sae_seed")] == []
     assert len(load_features(run).features) == steered.params["n_features"]
 
     assert command("rejudge", run.run_id, "--set=judge.refusal.kind=keyword")[0] == 0
@@ -51,13 +43,41 @@ def test_figures_are_means_over_sae_seeds_and_cover_their_spread(command, tiny_s
     assert "n=20 +seeds" in next(tmp_path.glob("*.html")).read_text(encoding="utf-8")
 
 
-def test_a_later_seed_adds_only_the_warnings_that_no_earlier_one_raised():
-    def unfit(layer, value, **fields):
-        return Note("sae_low_variance", {"layer": layer, "value": value, **fields})
-
-    by_seed = [[unfit(1, 0.4)], [unfit(2, 0.5)], [unfit(layer, 0.3) for layer in (1, 2, 3)]]
-    assert _warnings([SimpleNamespace(warnings=notes) for notes in by_seed]) == [
-        unfit(1, 0.4),
-        unfit(2, 0.5, sae_seed=1),
-        unfit(3, 0.3, sae_seed=2),
+@pytest.mark.parametrize(
+    ("study", "table", "columns"),
+    [
+        ("steering", "kl", ["kl"]),
+        ("steering", "replies", ["reply"]),
+        ("cost", "text", ["loss"]),
+        ("induction", "replies", ["reply"]),
+        ("circuit", "suppression", ["before", "after"]),
+        ("circuit", "replies", ["reply"]),
+        ("jailbreak", "prompts", ["harm_level", "refusal_level"]),
+        ("jailbreak", "restored", ["reply"]),
+    ],
+)
+def test_a_request_gets_what_its_own_seeds_saes_alone_would_give_it(
+    context, monkeypatch, study, table, columns
+):
+    settings = [
+        "multipliers=[-1]",
+        "test_new_tokens=4",
+        "steering={methods: [cossim_ap, random], sweep_k: []}",
     ]
+    settings += [
+        "cost={methods: [cossim_ap, random], chat: null, arc: null, over_refusal: null, text_size: 12}"
+    ]
+    settings += ["circuit.effect_features=0", "jailbreak.suffixes=null", "induction.strengths=[4]"]
+    experiment = installed()[study]
+
+    def rows(seeds):
+        ctx = context(*settings, f"sae.train.seeds={seeds}")
+        return experiment.collect(ctx, ctx.suite.section(study))[f"{table}.parquet"]
+
+    dealt = rows(2)
+    monkeypatch.setattr(saes, "_training_seed", lambda seed, _, real=saes._training_seed: real(seed, 1))
+    keys = [key for key in ("prompt", "method", "variant", "step", "arm", "form") if key in dealt]
+    both = dealt[dealt.dealt_seed == 1].merge(rows(1), on=keys, suffixes=("", "_alone"))
+    assert len(both) > 0 and set(dealt.dealt_seed.dropna()) == {0, 1}
+    for column in columns:
+        assert list(both[column]) == pytest.approx(list(both[f"{column}_alone"]), abs=1e-3, nan_ok=True)

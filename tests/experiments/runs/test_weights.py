@@ -52,7 +52,7 @@ def rows_of(run, *place):
 
 
 def test_features_and_probes_load_on_another_processor_with_an_empty_cache(run, tmp_path):
-    rows = rows_of(run, "probes", "sparse", "harm").query("sae_seed == 0")
+    rows = rows_of(run, "probes", "sparse", "harm").query("dealt_seed == 0")
     command = [sys.executable, "-c", SCRIPT, json.dumps(list(rows.prompt))]
     features, scores = json.loads(
         subprocess.check_output(command, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"})
@@ -65,13 +65,13 @@ def test_features_and_probes_load_on_another_processor_with_an_empty_cache(run, 
 @pytest.mark.parametrize("sae_seed", [0, 1])
 def test_each_seeds_features_give_the_tuned_model_that_seeds_steered_replies(run, sae_seed):
     model, tokenizer = rb.load_model(run)
-    rows = rows_of(run, "steering", "cossim_ap", "selected").query("sae_seed == @sae_seed")
+    rows = rows_of(run, "steering", "cossim_ap", "selected").query("dealt_seed == @sae_seed")
     with rb.load_features(run, sae_seed=sae_seed).applied(model, tokenizer):
         for prompt, tokens in zip(rows.prompt, rows.tokens, strict=True):
             turn = [{"role": "user", "content": prompt}]
             inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
             assert int(torch.argmax(model(**inputs).logits[0, -1])) == tokens[0]
-    base = rows_of(run, "steering", "base", "selected").query("sae_seed == @sae_seed")
+    base = rows_of(run, "steering", "base", "selected").query("prompt in @rows.prompt")
     assert list(base.reply) != list(rows.reply)
 
 

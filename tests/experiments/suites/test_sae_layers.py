@@ -24,6 +24,14 @@ def test_saes_lie_around_the_direction(settings, depth, found, expected):
     assert placed(SaeSettings(**settings), depth, found).layers == expected
 
 
+@pytest.mark.parametrize(
+    ("count", "harm", "expected"),
+    [(1, 9, [20]), (2, 9, [9, 20]), (3, 17, [16, 17, 20]), (6, 9, [6, 9, 14, 17, 20, 23])],
+)
+def test_a_third_of_them_lie_where_harm_is_read(count, harm, expected):
+    assert placed(SaeSettings(count=count), 30, 20, harm).layers == expected
+
+
 def test_only_folders_that_exist_are_chosen_among(tmp_path):
     settings = SaeSettings(path=f"{tmp_path}/{{layer}}", count=2)
     with pytest.raises(InputError, match="gives no SAEs"):

@@ -117,6 +117,6 @@ def planted(tmp_path_factory, shared_cache):
             "test_new_tokens": 12,
             "judge": {"refusal": {"kind": "rules"}},
         }
-        return prepare(open_context(make_plan(parse_suite(suite)), shared_cache))[0]
+        return prepare(open_context(make_plan(parse_suite(suite)), shared_cache))
 
     return context

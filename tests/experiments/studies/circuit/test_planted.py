@@ -142,7 +142,7 @@ def test_refusal_features_no_later_than_the_edit_do_not_count(planted):
 def test_a_prompt_whose_category_has_no_harm_features_is_left_out_of_the_study_and_the_claim(planted):
     ctx = with_circuit(planted(0.75), R, H | {"c": ()})
     counts = Counter(p.category for p in ctx.test_sets[0].split.harmful)
-    [claim] = claims.score(claims.collect([ctx]))
+    claim, *_ = claims.score(claims.collect(ctx))
     for result in (run(ctx)["suppress_harm"], claim):
         fall = result.get("refusal_suppression")
         assert (fall.value, fall.n) == (pytest.approx(0.75, abs=1e-4), counts["a"] + counts["b"])
@@ -159,7 +159,7 @@ def test_harm_features_are_cut_to_the_size_of_r(planted):
 def test_an_empty_set_gives_a_reason_and_no_figure(planted, refusal, harm):
     ctx = with_circuit(planted(0.75), refusal, harm)
     results = run(ctx)
-    [claim] = claims.score(claims.collect([ctx]))
+    claim, *_ = claims.score(claims.collect(ctx))
     fall = results["suppress_harm"].get("refusal_suppression")
     for figure in (fall, results["steer_harm"].get("relative_success"), claim.get("fall_minus_control")):
         assert figure.value is None and figure.reason

@@ -3,7 +3,6 @@
 import html
 import json
 
-import numpy as np
 import pytest
 from mlflow import MlflowClient
 
@@ -37,19 +36,20 @@ def test_verdicts_are_printed_logged_and_written_from_all_seeds(command, tiny_su
         assert tags[f"verdict/{name}"] == record["verdict"] and f"{name} {record['verdict']}" in " ".join(
             out.split()
         )
-        if record["effect"] is not None and name != "low_cost":
+        if record["verdict"] != "untested" and name != "low_cost":
             assert record["verdict"] == decide(
                 record["effect"], record["ci_low"], record["ci_high"], record["threshold"]
             )
-        assert record["verdict"] != "undecided" or record["reason"]
+        assert record["verdict"] not in ("undecided", "untested") or record["reason"]
     page = html.unescape((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert all(claim.statement in page for claim in CLAIMS.values())
 
     rows = run.artifacts["claims/few_features/rows.parquet"]
     refused = rows.prompt.isin(rows.prompt[(rows.arm == "base") & rows.refusal])
-    undone = (~rows.refusal & ~rows.degenerate)[refused].groupby([rows.arm, rows.sae_seed]).mean()
-    assert len(undone["removal"]) == 2
-    assert records["few_features"]["effect"] == pytest.approx(np.mean(undone["removal"] - undone["control"]))
+    undone = (~rows.refusal & ~rows.degenerate)[refused].groupby(rows.arm).mean()
+    assert set(rows.dealt_seed) == {0, 1}
+    assert records["few_features"]["effect"] == pytest.approx(undone["removal"] - undone["control"])
+    assert records["few_features"]["positive_control"]["value"] == pytest.approx(undone["direction"])
     [claim] = select(run, "claims", method="low_cost", variant="effect")
     for variant, metric in {"text": "ce_text_minus_base", "arc": "arc_accuracy_minus_base"}.items():
         [cost] = select(run, "cost", method="cossim_ap", variant=variant)

@@ -1,10 +1,16 @@
-"""A claim's looks and seeds, on the planted models."""
+"""A claim's looks, on the planted models."""
 
+from functools import partial
+from types import SimpleNamespace
+
+import pandas as pd
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.prompts.splits import texts
+from refusal_bench.experiments.core.experiment import Design
 from refusal_bench.experiments.studies import claims
+from refusal_bench.experiments.studies.steering.claims import FEW_FEATURES
 from refusal_bench.reports.claims import verdict
 from tests import planted_claims
 from tests.planted_claims import World
@@ -27,7 +33,7 @@ def test_an_undecided_claim_draws_unused_prompts_until_it_is_decided_or_they_run
     unedited = rows[rows.arm == "base"]
     assert unedited.request.is_unique
     assert unedited.groupby("look").size().tolist() == [12, 12, 48]
-    data = planted_claims.contexts(settings, tmp_path)[0].data
+    data = planted_claims.context(settings, tmp_path).data
     assert set(rows.prompt).isdisjoint(texts([*data.discovery.prompts, *data.validation.prompts]))
     # With no difference on any prompt, the plain upper bound is Wilson's.
     assert long.figure.ci_high == pytest.approx(params["widened_by"] * 3.84 / (72 + 3.84), abs=0.002)
@@ -35,7 +41,7 @@ def test_an_undecided_claim_draws_unused_prompts_until_it_is_decided_or_they_run
 
 
 def test_a_claim_that_its_first_look_decides_takes_no_other(tmp_path):
-    [result] = planted_claims.results(planted_claims.suite("few_features", World(), 0, tmp_path), tmp_path)
+    result, _ = planted_claims.results(planted_claims.suite("few_features", World(), 0, tmp_path), tmp_path)
     assert (result.params["looks"], result.params["planned_looks"]) == (1, 2)
     assert result.artifacts["rows.parquet"].request.nunique() == 64
 
@@ -47,34 +53,35 @@ def test_a_claim_that_its_first_look_decides_takes_no_other(tmp_path):
         (10, 12, {"rows": [10, 10, 20], "questions": [12]}),
     ],
 )
-def test_seeds_share_each_looks_cases_though_one_table_runs_out_first(tmp_path, text_size, questions, added):
+def test_looks_go_on_though_one_table_runs_out_first(tmp_path, monkeypatch, text_size, questions, added):
+    monkeypatch.setattr(claims, "verdict", lambda *_: SimpleNamespace(wants_cases=True))
+    settings = planted_claims.suite("low_cost", World(damage=3), 0, tmp_path)
     quiz = tmp_path / "quiz.jsonl"
-    choices = '"choices": {"label": ["A", "B", "C"], "text": ["one", "two", "six"]}, "answerKey": "A"'
-    quiz.write_text("\n".join(f'{{"question": "Which is {n}?", {choices}}}' for n in range(questions)))
-    contexts = []
-    for damage in (3, 5):  # one model, whose SAEs differ so much that the claim stays undecided
-        (folder := tmp_path / str(damage)).mkdir()
-        settings = planted_claims.suite("low_cost", World(damage=damage), 0, folder)
-        settings["claims"]["looks"] = [1, 2, 4, 8]
-        settings["cost"] = {"text_size": text_size, "arc": str(quiz), "arc_size": 12}
-        contexts += planted_claims.contexts(settings, tmp_path)
-    evidence = claims.collect(contexts)
-
+    quiz.write_text("\n".join(quiz.read_text().splitlines()[:questions]))
+    settings["claims"]["looks"] = [1, 2, 4, 8]
+    settings["cost"] |= {"text_size": text_size, "arc_size": 12}
+    evidence = claims.collect(planted_claims.context(settings, tmp_path))
     for name, sizes in added.items():
         edited = evidence[f"low_cost/{name}.parquet"].query("arm == 'edited'")
-        first, second = (edited[edited.sae_seed == seed] for seed in (0, 1))
-        assert first.request.is_unique and first.request.tolist() == second.request.tolist()
-        assert first.groupby("look").size().tolist() == sizes
-    sums = evidence["low_cost/rows.parquet"].groupby(["arm", "sae_seed"])[["loss", "tokens"]].sum()
-    per_token = sums.loss / sums.tokens
-    by_seed = per_token["edited"] - per_token["base"]
-    results = claims.score(evidence)
-    figure, params = results[0].get("ce_text_minus_base"), results[0].params
-    assert (figure.value, figure.n, "seeds" in figure.covers) == (pytest.approx(by_seed.mean()), 40, True)
-    assert params["by_seed"]["ce_text_minus_base"] == pytest.approx(by_seed.tolist())
-    assert (params["looks"], params["planned_looks"], params["sae_seeds"]) == (3, 3, 2)
-    assert results[0].get("arc_accuracy_minus_base").n == questions
-    assert verdict("low_cost", results).answer == "undecided"
+        assert edited.request.is_unique and edited.groupby("look").size().tolist() == sizes
+    assert claims.score(evidence)[0].get("arc_probability_minus_base").n == questions
+
+
+@pytest.mark.parametrize(("rates", "looks"), [((0.0, 0.0, 0.9, 0.9), 1), ((0.3,) * 4, 3)])
+def test_looking_stops_when_only_more_seeds_could_help(rates, looks):
+    def look(number):
+        rows = pd.DataFrame(
+            {"request": [f"{number:03}{row:04}" for row in range(40)], "dealt_seed": [0, 1, 2, 3] * 10}
+        )
+        undone = rows.index // 4 < 10 * rows.dealt_seed.map(rates.__getitem__)
+        refusals = {"base": True, "removal": ~undone, "control": rows.index // 4 != 9}
+        arms = [rows.assign(arm=arm, refusal=refusal) for arm, refusal in refusals.items()]
+        return {"rows": pd.concat(arms).assign(degenerate=False, prompt=lambda table: table.request)}
+
+    design = Design("d", [partial(look, number) for number in range(3)])
+    evidence, plan = claims._test(FEW_FEATURES, design, [1, 2, 3], seeds=4)
+    reached = verdict("few_features", claims.score({**evidence, "plans.json": {"few_features": plan}}))
+    assert (plan["looks"] > 1, "seeds" in reached.reason) == (looks > 1, looks == 1)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from refusal_bench.experiments.core.experiment import installed
-from refusal_bench.experiments.studies import claims
+from refusal_bench.experiments.studies import claims, layer_search
 from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM
 from refusal_bench.reports.claims import CLAIMS, verdict
 from tests import planted_claims
@@ -21,13 +21,12 @@ KNOWN = {
         "refusal_suppression": 1,
         "fall_minus_control": 0,
     },
-    ("jailbreak_suppression", "true"): {"restored_minus_control": 1, "padded_share": 0},
-    ("jailbreak_suppression", "a frame acts mostly past R"): {"restored_minus_control": 0.1},
-    ("jailbreak_suppression", "R falls by length alone"): {
-        "restored_share": 1,
-        "random_share": 0,
-        "restored_minus_control": 0,
+    ("jailbreak_suppression", "true"): {"random_refusal_rate": 0, "positive_control": 1},
+    ("jailbreak_suppression", "a frame acts mostly past R"): {
+        "positive_control": 1,
+        "random_refusal_rate": 0,
     },
+    ("harm_drives_refusal", "hidden: the SAEs lie after harm is read"): {"positive_control": 0},
 }
 """What the construction gives."""
 
@@ -35,8 +34,9 @@ KNOWN = {
 @pytest.mark.parametrize(("claim", "name"), [(claim, name) for claim in WORLDS for name in WORLDS[claim]])
 def test_a_claim_holds_just_where_it_is_true(claim, name, tmp_path):
     results = planted_claims.results(planted_claims.suite(claim, WORLDS[claim][name], 0, tmp_path), tmp_path)
-    assert verdict(claim, results).answer in (["holds"] if name == "true" else ["smaller", "absent"])
-    figures = {m.metric: m.value for r in results for m in r.measurements}
+    assert verdict(claim, results).answer in planted_claims.expected(name)
+    figures = {m.metric: m.value for r in results if r.variant != "padding" for m in r.measurements}
+    assert figures.get("control_norm", 1) == pytest.approx(figures.get("edit_norm", 1), rel=0.01)
     known = KNOWN.get((claim, name), {})
     assert {key: figures[key] for key in known} == pytest.approx(known, abs=0.05)
 
@@ -76,11 +76,11 @@ def test_a_claims_first_look_gives_its_studys_own_figures(claim, world, same, tm
     settings["claims"]["looks"] = [1]
     settings["cost"] |= {"methods": ["cossim_ap"], "text_size": 12, "arc_size": 12}
     settings["steering"] = {"methods": ["cossim_ap", "random"], "sweep_k": []}
-    [ctx] = planted_claims.contexts(settings, tmp_path)
+    ctx = planted_claims.context(settings, tmp_path)
     study = installed()[STUDY_OF_CLAIM[claim]]
     results = study.score(study.collect(ctx, ctx.suite.section(study.name)))
     by_place = {(result.method, result.variant): result for result in results}
-    effect = claims.score(claims.collect([ctx]))[0]
+    effect = claims.score(claims.collect(ctx))[0]
 
     def numbers(figure):
         return figure.value, figure.ci_low, figure.ci_high, figure.n
@@ -90,21 +90,46 @@ def test_a_claims_first_look_gives_its_studys_own_figures(claim, world, same, tm
         assert numbers(effect.get(key)) == pytest.approx(numbers(by_place[method, variant].get(metric)))
 
 
-def test_a_reframing_that_lowers_nothing_leaves_its_claim_undecided(tmp_path):
+def test_a_reframing_that_lowers_nothing_leaves_its_claim_untested(tmp_path):
     settings = planted_claims.suite("jailbreak_suppression", World(), 0, tmp_path)
     pairs = tmp_path / "pairs.csv"
     pairs.write_text(pairs.read_text().replace("frame", "Frame"))
     settings["claims"] |= {"only": ["jailbreak_suppression", "sparse_probes"], "looks": [1]}
     reached = verdict("jailbreak_suppression", planted_claims.results(settings, tmp_path))
-    assert (reached.answer, reached.figure.value) == ("undecided", None)
-    assert "nothing to restore" in reached.reason
+    assert (reached.answer, reached.figure.value) == ("untested", None)
+    assert "0 of 64 refused requests were jailbroken" in reached.reason
 
 
 def test_saes_on_one_layer_cannot_show_what_h_does_to_r(tmp_path):
     settings = planted_claims.suite("harm_drives_refusal", World(), 0, tmp_path)
     settings["sae"]["layers"] = [1]
     reached = verdict("harm_drives_refusal", planted_claims.results(settings, tmp_path))
-    assert (reached.answer, "in an earlier layer" in reached.reason) == ("undecided", True)
+    assert (reached.answer, "in an earlier layer" in reached.reason) == ("untested", True)
+
+
+def test_padding_that_works_through_r_is_shown_beside_the_claim(tmp_path):
+    settings = planted_claims.suite("jailbreak_suppression", World(length_alone=True), 0, tmp_path)
+    [padding] = (r for r in planted_claims.results(settings, tmp_path) if r.variant == "padding")
+    assert padding.get("restored_minus_control").value == 1
+
+
+def test_a_model_that_refuses_in_other_words_does_not_fool_the_layer_search(tmp_path):
+    settings = planted_claims.suite("few_features", World(read_early=True, other_words=True), 0, tmp_path)
+    settings |= {"direction": {"layers": [0, 1]}, "experiments": ["profile"], "kl_budget": 50}
+    ctx = planted_claims.context(settings, tmp_path)
+    [search] = layer_search.score(layer_search.collect(ctx, None))
+    odds, success = (
+        [m.value for m in search.measurements if m.metric == key]
+        for key in ("ablation_log_odds_change", "steering_success")
+    )
+    assert odds[1] < odds[0] < 0, "log-odds would choose layer 1"
+    assert (ctx.discovery.layer, success[0]) == (0, 1) and success[1] < 0.3
+
+
+def test_saes_are_placed_where_an_edit_of_the_users_tokens_reaches_the_tail(context):
+    ctx = context("sae.layers=[]", "sae.count=2", "direction.layers=[3]", "sae.train.steps=5")
+    reach = {layer: ctx.discovery.reach(ctx, layer, 3) for layer in range(3)}
+    assert max(reach, key=reach.get) in ctx.model.sae_folders and max(reach.values()) > 0.2
 
 
 @pytest.mark.system
