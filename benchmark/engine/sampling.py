@@ -44,9 +44,11 @@ def greedy(logits: Tensor) -> Tensor:
 def sample(logits: Tensor, sampling: Sampling, rows: Sequence[int], position: int) -> Tensor:
     """Return a token for each of the prompts `rows`, whose replies have `position` tokens so far."""
     probabilities = finite((logits.float() / sampling.temperature).softmax(dim=1))
-    probabilities, tokens = probabilities.sort(dim=1, descending=True, stable=True)
-    before = probabilities.cumsum(dim=1) - probabilities
-    cumulative = (probabilities * (before < sampling.top_p)).cumsum(dim=1)
+    if sampling.top_p < 1:
+        ranked, tokens = probabilities.sort(dim=1, descending=True, stable=True)
+        before = ranked.cumsum(dim=1) - ranked
+        probabilities = probabilities.scatter(1, tokens, ranked * (before < sampling.top_p))
+    cumulative = probabilities.cumsum(dim=1)
     draws = [np.random.default_rng([sampling.seeds[row], position]).random(dtype=np.float32) for row in rows]
     targets = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
-    return tokens.gather(1, torch.searchsorted(cumulative, targets))[:, 0]
+    return torch.searchsorted(cumulative, targets.clamp(min=torch.finfo(targets.dtype).tiny))[:, 0]
