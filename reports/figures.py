@@ -109,18 +109,22 @@ def _repeat_values(terms: pd.DataFrame, prompts: pd.Index) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _without_each_seed(terms: pd.DataFrame, deal: pd.Series) -> np.ndarray:
-    sums = terms.groupby(deal[terms.index.get_level_values("request")].to_numpy()).sum().to_numpy()
-    return stats.mean_ratio(sums.sum(axis=0) - sums)
+def _left_out(terms: pd.DataFrame, deal: pd.Series) -> list[np.ndarray]:
+    """Return the figure without each seed, and without each request."""
+    requests = terms.index.get_level_values("request")
+    by_group = (terms.groupby(groups).sum().to_numpy() for groups in (deal[requests].to_numpy(), requests))
+    return [stats.mean_ratio(sums.sum(axis=0) - sums) for sums in by_group]
 
 
 def _difference_over_deals(figure: Estimate, a: Cases, b: Cases) -> Estimate:
-    """Return `figure`, a difference between the two, with the seeds of either as clusters."""
+    """Return `figure`, a difference between the two, with the seeds of the one that has fewer as clusters."""
     terms_a, terms_b = shared_terms(a, b)
-    for deal in (side.deal for side in (a, b) if side.deal is not None):
-        without_each = _without_each_seed(terms_a, deal) - _without_each_seed(terms_b, deal)
-        figure = stats.over_dealt_seeds(figure, without_each, stats.difference_bounds(UNITS[a.unit]))
-    return figure
+    deals = [side.deal for side in (a, b) if side.deal is not None]
+    if not deals or figure.value is None:
+        return figure
+    deal = min(deals, key=pd.Series.nunique)
+    by_seed, by_request = map(np.subtract, _left_out(terms_a, deal), _left_out(terms_b, deal))
+    return stats.over_dealt_seeds(figure, by_seed, by_request, stats.difference_bounds(UNITS[a.unit]))
 
 
 def _covering_draws(figure: Estimate) -> Estimate:
@@ -131,9 +135,8 @@ def _widened_for_repeats(figure: Estimate, parts: Cases) -> Estimate:
     if figure.value is None:
         return figure
     if parts.deal is not None:
-        figure = stats.over_dealt_seeds(
-            figure, _without_each_seed(parts.terms, parts.deal), UNITS[parts.unit]
-        )
+        by_seed, by_request = _left_out(parts.terms, parts.deal)
+        figure = stats.over_dealt_seeds(figure, by_seed, by_request, UNITS[parts.unit])
     repeats = [(source, _repeat_values(terms, parts.terms.index)) for source, terms in parts.repeats.items()]
     return stats.across_all(
         _covering_draws(figure) if parts.own_draws else figure, repeats, UNITS[parts.unit]

@@ -147,7 +147,7 @@ def joined(parts: Sequence[Part]) -> tuple[float, float]:
     return sqrt(below @ correlation @ below), sqrt(above @ correlation @ above)
 
 
-_LEAST_P = 1e-12
+_LEAST_P = _ROUNDING = 1e-12
 
 _POINTS = 400
 
@@ -203,25 +203,32 @@ def across(estimate: Estimate, repeats: Sequence[float], source: str, bounds: Bo
     return across_all(estimate, [(source, repeats)], bounds)
 
 
-def over_dealt_seeds(estimate: Estimate, without_each: ArrayLike, bounds: Bounds = UNBOUNDED) -> Estimate:
+def _jackknife_error(without_each: np.ndarray) -> float:
+    return sqrt((len(without_each) - 1) * without_each.var())
+
+
+def over_dealt_seeds(
+    estimate: Estimate, without_seed: np.ndarray, without_request: np.ndarray, bounds: Bounds = UNBOUNDED
+) -> Estimate:
     """Return `estimate`, whose requests were each tested under one SAE seed, with the seeds as clusters.
 
-    `without_each` has the figure with each seed's requests left out. Their jackknife sees the prompts' noise as well as
-    the seeds', but with few degrees of freedom. So each margin is Student's on that, and at least the prompts' own.
+    The arrays have the figure with each seed, and each request, left out. Student's margin on the seeds' jackknife sees
+    the prompts' noise too. The prompts' own margins grow by as much as it exceeds theirs, which keeps their skew.
     """
     from scipy.special import stdtr
 
-    values = np.asarray(without_each, dtype=float)
     value, low, high, p_value = estimate.value, estimate.ci_low, estimate.ci_high, estimate.p_value
-    if value is None or low is None or high is None or len(values) < 2 or not np.isfinite(values).all():
+    is_defined = len(without_seed) > 1 and np.isfinite(without_seed).all()
+    if value is None or low is None or high is None or not is_defined:
         return estimate
-    degrees = len(values) - 1
-    error = sqrt(degrees * values.var())
-    between = student(degrees) * error
-    wider = around(value, max(value - low, between), max(high - value, between), estimate.n, bounds)
+    degrees, error = len(without_seed) - 1, _jackknife_error(without_seed)
+    between, within = student(degrees) * error, Z * _jackknife_error(without_request)
+    growth = max(1.0, between / within) if within > _ROUNDING else 1.0
+    below, above = (max(growth * side, between) for side in (value - low, high - value))
     if p_value is not None and error:
         p_value = max(p_value, 2 * float(stdtr(degrees, -abs(value) / error)))
-    return replace(wider, p_value=p_value, covers=tuple(dict.fromkeys([*estimate.covers, "seeds"])))
+    covers = tuple(dict.fromkeys([*estimate.covers, "seeds"]))
+    return replace(around(value, below, above, estimate.n, bounds), p_value=p_value, covers=covers)
 
 
 def seed_spread(dealt: Estimate, alike: Estimate, seeds: int) -> float:

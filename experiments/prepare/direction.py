@@ -148,7 +148,8 @@ def _ablated(
     engine: Engine, vectors: np.ndarray, layers: Sequence[int], prompts: Sequence[Prompt]
 ) -> pd.DataFrame:
     """Return the replies with each `layer`'s vector ablated, and the unedited ones with no layer."""
-    arms = {np.nan: [], **{layer: [Ablate(vectors[layer], engine.positions)] for layer in layers}}
+    arms: dict[float, list[Edit]] = {np.nan: []}
+    arms |= {layer: [Ablate(vectors[layer], engine.positions)] for layer in layers}
     tables = together(
         partial(engine.replies, prompts, edits, harmful=True, short=True) for edits in arms.values()
     )

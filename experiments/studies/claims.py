@@ -134,7 +134,7 @@ def collect(ctx: Context) -> Evidence:
     def test(claim: Claim) -> tuple[Evidence, dict[str, Any]] | None:
         with progress.stage(claim.name):
             design = claim.design(ctx, suite.section(STUDY_OF_CLAIM[claim.name]))
-            return design and _test(claim, design, suite.claim_settings.looks, len(ctx.model.seeds))
+            return _test(claim, design, suite.claim_settings.looks, len(ctx.model.seeds)) if design else None
 
     stated = [
         name for name in _STATED if name in suite.claim_settings.only and STUDY_OF_CLAIM[name] in studies

@@ -174,8 +174,9 @@ def test_dealt_seeds_get_students_interval_on_their_means_and_at_least_the_promp
     rows = pd.DataFrame({"request": range(48), "x": outcomes, "dealt_seed": np.repeat(range(4), 12)})
     between = scipy.ttest_1samp(np.divide(hits, 12), 0).confidence_interval()
     dealt, alike = estimate(RATE, rows), estimate(RATE, rows.drop(columns="dealt_seed"))
-    expected = min(between.low, alike.ci_low), min(1, max(between.high, alike.ci_high))
-    assert (dealt.ci_low, dealt.ci_high) == pytest.approx(expected)
+    least = min(between.low, alike.ci_low), min(1, max(between.high, alike.ci_high))
+    assert dealt.ci_low <= least[0] + 1e-9 and dealt.ci_high >= least[1] - 1e-9
+    assert (dealt.ci_low, dealt.ci_high) == pytest.approx(least, abs=0.03)
     assert (dealt.value, dealt.n, dealt.covers) == (alike.value, 48, ("prompts", "seeds"))
     control = rows.assign(x=0.0).drop(columns="dealt_seed")
     for lead in (

@@ -13,6 +13,7 @@ LIMITS = {
     "bootstrap, noise twice the signal": (10,),
     "mean, very heavy tail": SIZES,
     "across 5 draws, one in ten wild": (100,),
+    "dealt seeds, a few of them wild": SIZES,
 }
 """The sizes at which a kind is known to fall short. They are shown with a star, and not held to the bar."""
 

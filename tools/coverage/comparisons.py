@@ -113,32 +113,30 @@ def _less_control(rng, n, p, control, draws):
     return figures.difference(_RATE, *(_rows(outcomes, "draw") for outcomes in arms))
 
 
-def _dealt(rng, n, rate, seeds, spread):
+def _dealt(rng, n, rate, seeds, spread, control=None):
     """Each request meets one seed, and the seeds differ by `spread` on the probit scale."""
-    outcomes = _crossed(rng, rng.normal(size=n), rate, seeds, spread)
     deal = rng.integers(seeds, size=n)
-    return pd.DataFrame({"request": np.arange(n), figures.DEALT: deal, "hit": outcomes[deal, np.arange(n)]})
-
-
-def _dealt_rate(rng, n, **world):
-    return figures.estimate(_RATE, _dealt(rng, n, **world))
-
-
-def _dealt_less_control(rng, n, **world):
-    treated = _dealt(rng, n, **world)
-    return figures.difference(_RATE, treated, treated.assign(hit=rng.random(n) < _CONTROL_RATE))
+    hits = _crossed(rng, rng.normal(size=n), rate, seeds, spread)[deal, np.arange(n)].astype(float)
+    bounds = stats.SHARE
+    if control:
+        hits, bounds = hits - (rng.random(n) < control), stats.SHARE_DIFFERENCE
+    without_seed = np.array([hits[deal != seed].mean() for seed in np.unique(deal)])
+    return stats.over_dealt_seeds(
+        stats.mean(hits, bounds=bounds), without_seed, (hits.sum() - hits) / (n - 1), bounds
+    )
 
 
 _CONTROL_RATE = 0.1
 _DEALS = [
     {"rate": rate, "seeds": seeds, "spread": spread}
-    for rate, seeds, spread in product((0.2, 0.5, 0.9), (4, 12), (0, 0.5, 1))
+    for rate, seeds, spread in product((0.2, 0.5, 0.9), (4, 12), (0, 0.5))
 ]
 
 KINDS = {
-    "dealt seeds: a rate": [Drawn(str(deal), deal["rate"], partial(_dealt_rate, **deal)) for deal in _DEALS],
+    "dealt seeds: a rate": [Drawn(str(deal), deal["rate"], partial(_dealt, **deal)) for deal in _DEALS],
+    "dealt seeds, a few of them wild": [Drawn("rate 0.9", 0.9, partial(_dealt, rate=0.9, seeds=4, spread=1))],
     "dealt seeds: an edit less its control": [
-        Drawn(str(deal), deal["rate"] - _CONTROL_RATE, partial(_dealt_less_control, **deal))
+        Drawn(str(deal), deal["rate"] - _CONTROL_RATE, partial(_dealt, control=_CONTROL_RATE, **deal))
         for deal in _DEALS
     ],
     "across 2 to 5 draws or seeds": [

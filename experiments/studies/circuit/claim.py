@@ -72,7 +72,7 @@ def design(ctx: Context, circuit_of: CircuitOf, multiplier: float) -> Design:
         prompts = [p for p in split.harmful if counted(circuit_of(p), p)]
         refusal = [counted(circuit_of(p), p) for p in prompts]
         rows, tables = ctx.dealt(ctx.rows(prompts, harmful=True)), {}
-        every = {"before": [unedited(_USER)], **arms(prompts)}
+        every: dict[str, list[Edit]] = {"before": [unedited(_USER)], **arms(prompts)}
         if first:
             every["positive"] = [ctx.discovery.harm_removal(ctx, layer, 1 - multiplier)]
             few = ctx.sample(prompts, controls.NORM_PROMPTS)

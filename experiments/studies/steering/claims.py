@@ -86,7 +86,7 @@ def _few_features_design(ctx: Context) -> Design:
         norms = controls.norms(ctx, few, *_removal_arms(ctx, few).values())
         return {**look(first, direction=[ctx.discovery.ablation]), "norms": norms}
 
-    looks = [first_look, *(partial(look, split) for split in later)]
+    looks: list[Callable[[], Tables]] = [first_look, *(partial(look, split) for split in later)]
     return Design(ctx.test_sets[0].name, looks, {"n_features": len(ctx.discovery.features())})
 
 
