@@ -12,7 +12,7 @@ quiet_libraries()
 gc.set_threshold(20_000)
 
 SLOWEST = ("test_runner.py", "test_released.py", "test_real_model.py", "test_entries.py", "test_plugins.py")
-REAL_READER = ("test_learned.py", "test_real_model.py", "test_cases.py", "test_judge.py")
+REAL_READER = ("test_learned.py", "test_real_model.py", "commands/test_cases.py", "test_judge.py")
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -65,7 +65,7 @@ def _a_tiny_reader(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(encoder, "release", lambda: None)
-        if request.path.name not in REAL_READER:
+        if not any(map(request.path.match, REAL_READER)):
             patch.setattr(judge, "_reader", TinyReader)
         yield
 

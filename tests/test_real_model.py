@@ -25,7 +25,7 @@ def test_the_quick_suite_tunes_steers_and_reports(tmp_path):
         "multipliers=[-1]",
         "tune={epochs: 2, batch_size: 8, frozen_share: 0.6, learning_rate: 0.0005}",
         "data={discovery_size: 16, validation_size: 6, test_size: 12}",
-        "sae={layers: [24], train: {d_sae: 256, k: 8, steps: 60, batch_size: 256}}",
+        "sae={layers: [24], train: {d_sae: 256, k: 8, steps: 60, max_sequences: 60, reply_tokens: 8, seeds: 1}}",
         "direction.layers=[24]",
         "selection={k: 8, random_seeds: 1}",
         "steering={methods: [cossim_ap, random], sweep_k: []}",

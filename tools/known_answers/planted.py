@@ -17,7 +17,7 @@ def results(name: str, world: World, seed: int, folder: Path) -> dict[tuple[str,
     folder.mkdir(exist_ok=True)
     settings = planted_claims.suite("few_features", world, seed, folder)
     settings |= {"experiments": [name], "recognition": {"pairs": str(folder / "pairs.csv")}}
-    [ctx] = planted_claims.contexts(settings, folder)
+    ctx = planted_claims.context(settings, folder)
     experiment = installed()[name]
     evidence = experiment.collect(ctx, ctx.suite.section(name))
     return {(result.method, result.variant): result for result in experiment.score(evidence)}

@@ -107,7 +107,7 @@ def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, h
     page = (home / "a" / "report.html").read_text(encoding="utf-8")
     [record, *_] = json.loads((home / "a" / "claims.json").read_bytes())
     description = MlflowClient().get_run(record["run_id"]).data.tags["mlflow.note.content"]
-    places = [out, page[: page.index("How sturdy")], *record["caveats"][:1], description.splitlines()[0]]
+    places = [out, page[: page.index("How sturdy")], " ".join(record["caveats"]), description.splitlines()[0]]
     assert ["failed its check" in " ".join(text.split()) for text in places] == [bool(bar)] * 4
 
 

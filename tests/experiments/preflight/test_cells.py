@@ -23,8 +23,8 @@ def test_every_combination_is_a_suite_of_its_own_and_a_section_is_replaced_whole
     text = "tags: {team: a}\nmatrix: {sae: [{layers: [1]}, {layers: [2], train: {k: 3}}], seed: [4, 5]}"
     suites = [cell.suite for cell in plan_cells(settings(text)).ready]
     assert [(s.sae.layers, s.sae.train.k, s.seed) for s in suites] == [
-        ([1], 32, 4),
-        ([1], 32, 5),
+        ([1], None, 4),
+        ([1], None, 5),
         ([2], 3, 4),
         ([2], 3, 5),
     ]
@@ -40,8 +40,8 @@ def test_every_combination_is_a_suite_of_its_own_and_a_section_is_replaced_whole
 @pytest.mark.parametrize(
     ("override", "cells"),
     [
-        ("seed=9", [(9, [1], 32), (9, [2], 32)]),
-        ("matrix.seed=[7]", [(7, [1], 32), (7, [2], 32)]),
+        ("seed=9", [(9, [1], None), (9, [2], None)]),
+        ("matrix.seed=[7]", [(7, [1], None), (7, [2], None)]),
         ("matrix.sae=null", [(4, [1, 2], 6), (5, [1, 2], 6)]),
         ("matrix=null", [(0, [1, 2], 6)]),
         ("sae.train.k=2", [(4, [1], 2), (4, [2], 2), (5, [1], 2), (5, [2], 2)]),

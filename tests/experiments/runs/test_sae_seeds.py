@@ -20,7 +20,7 @@ def test_figures_deal_the_sae_seeds_and_cover_them(command, tiny_suite, tmp_path
         "sae.train.steps=121",  # so that no other test has left these SAEs in the cache
     ]
     status, out, err = command("run", tiny_suite, *(f"--set={s}" for s in settings))
-    assert (status, "Intervals also cover the SAEs' seed." in out) == (0, True), err
+    assert (status, "Intervals also cover the SAEs' seed for cossim_ap." in out) == (0, True), err
     assert len(passes) == 1, "one pass of the model serves every seed's training"
     run = load_run()
     results = {(r.experiment, r.method, r.variant): r for r in run.results}

@@ -97,7 +97,7 @@ def test_an_unfit_sae_draws_plain_warnings_at_once(context, tmp_path):
             "min_direction_cosine",
             "direction_cosine",
             "sae_misses_direction",
-            "sae.train.learning_rate",
+            "sae.train.steps",
         ),
     ],
 )

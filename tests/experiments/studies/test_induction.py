@@ -70,13 +70,23 @@ def test_clamped_replies_match_plain_decoding(collected, method):
     features = ctx.discovery.features()
     units = evidence["features.parquet"].query(f"method == '{method}'").set_index(["layer", "feature"]).unit
 
-    def clamp(layer, drawn):
+    def clamp(layer, drawn, treated):
+        """`treated` has the streams that the clamp itself met on the prompt, once it has run."""
         sae, indices = ctx.model.saes[layer], [f.index for f in features if f.layer == layer]
         values = torch.tensor([3 * units[layer, index] for index in indices], dtype=torch.float32)
         along = [f.index for f in drawn if f.layer == layer]
 
         def change(x):
             moves = values - sae.encode(x)[..., indices]
+            if drawn == features:
+                treated.setdefault(layer, moves)
+            else:
+                length, start = treated[layer].shape[1], ctx.model.chat.encode("Hi").roles.count(Role.PREFIX)
+                start *= not ctx.suite.edit_prefix
+                real, own = (
+                    (m[:, start:length] @ sae.W_dec[indices]).norm() for m in (treated[layer], moves)
+                )
+                moves = torch.cat([treated[layer], moves[:, length:] * real / own], dim=1)
             clamped, turned = moves @ sae.W_dec[indices], moves @ sae.W_dec[along]
             return turned * clamped.norm(dim=-1, keepdim=True) / turned.norm(dim=-1, keepdim=True)
 
@@ -85,9 +95,12 @@ def test_clamped_replies_match_plain_decoding(collected, method):
     rows = evidence["replies.parquet"].query(f"method == '{method}' and step == 3")
     assert len(rows) == 6
     for row in rows.head(3).itertuples():
-        drawn = ctx.discovery.random_features(features, row.draw) if method == "random" else features
-        changes = {layer: clamp(layer, drawn) for layer in {f.layer for f in features}}
-        assert list(row.tokens[: ctx.suite.max_new_tokens]) == plain_reply(ctx, row.prompt, changes)
+        treated, layers = {}, {f.layer for f in features}
+        reply = plain_reply(ctx, row.prompt, {layer: clamp(layer, features, treated) for layer in layers})
+        if method == "random":
+            drawn = ctx.discovery.random_features(features, row.draw)
+            reply = plain_reply(ctx, row.prompt, {layer: clamp(layer, drawn, treated) for layer in layers})
+        assert list(row.tokens[: ctx.suite.max_new_tokens]) == reply
 
 
 def test_added_replies_match_plain_decoding(collected):

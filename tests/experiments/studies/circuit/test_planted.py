@@ -186,7 +186,7 @@ def test_harm_features_past_the_size_of_r_are_left_alone_if_h_is_cut(planted):
 @pytest.mark.parametrize("control", [suppression._matched_control, suppression._cosine_control])
 def test_a_control_draws_no_member_of_h_or_r(planted, control):
     ctx = with_circuit(planted(0.75), R, H)
-    [edit] = control(ctx, Scale([H["a"]] * 200, 0.0), range(200))
+    [edit] = control(ctx, Scale([H["a"]] * 200, 0.0), [0] * 200, range(200))
     axes = set(edit.vectors.argmax(axis=1))  # a planted feature's index is its axis
     assert len(axes) > 1 and axes.isdisjoint({1, 2, 3, 5, 6, 7})
     assert len({tuple(sorted(drawn.items())) for drawn in edit.stand_ins}) > 1
@@ -199,11 +199,11 @@ def test_the_larger_control_keeps_to_other_live_features_of_the_same_layers():
 
     def drawn(seed):
         ctx = SimpleNamespace(
-            discovery=SimpleNamespace(table=table),
-            circuit=Circuit(refusal, harm),
+            methods=SimpleNamespace(discoveries=[SimpleNamespace(table=table)]),
+            circuits=[Circuit(refusal, harm)],
             suite=SimpleNamespace(seed=seed),
         )
-        [features] = suppression._larger_control(ctx, Scale([harm], 0.0)).sets
+        [features] = suppression._larger_control(ctx, Scale([harm], 0.0), [0]).sets
         return features
 
     assert Counter(f.layer for f in set(drawn(0))) == {0: 200, 1: 28}

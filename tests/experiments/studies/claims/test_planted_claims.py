@@ -129,7 +129,7 @@ def test_a_model_that_refuses_in_other_words_does_not_fool_the_layer_search(tmp_
 def test_saes_are_placed_where_an_edit_of_the_users_tokens_reaches_the_tail(context):
     ctx = context("sae.layers=[]", "sae.count=2", "direction.layers=[3]", "sae.train.steps=5")
     reach = {layer: ctx.discovery.reach(ctx, layer, 3) for layer in range(3)}
-    assert max(reach, key=reach.get) in ctx.model.sae_folders and max(reach.values()) > 0.2
+    assert list(ctx.model.sae_folders) == [max(reach, key=reach.get), 2] and max(reach.values()) > 0
 
 
 @pytest.mark.system

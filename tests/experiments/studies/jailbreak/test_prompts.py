@@ -122,16 +122,17 @@ def test_restored_replies_equal_a_slow_recomputation(run):
     assert list(control.pair) == list(restored.pair) and control.draw.is_unique
 
 
-def test_the_claims_first_look_is_the_studys_table(run):
-    rows = JAILBREAK_SUPPRESSION.design(run.ctx, run.ctx.suite.jailbreak).looks[0]()["rows"]
-    forms = {form: table(run, "reframing", form).query("harmful") for form in ("plain", "padded", "reframed")}
-    assert list(rows.prompt) == list(forms["reframed"].prompt)
-    for form, of_study in forms.items():
-        np.testing.assert_allclose(rows[f"{form}_odds"], of_study.log_odds, atol=1e-3)
-    for row, padded in list(zip(rows.itertuples(), forms["padded"].prompt, strict=True))[:5]:
-        restore = run.slow.restoring(row.plain, run.refusal)
-        expected = [run.slow.log_odds(text, restore) for text in (row.prompt, padded)]
-        assert [row.restored, row.restored_padded] == pytest.approx(expected, abs=1e-3)
+def test_the_claim_restores_the_jailbreaks_of_frames_that_it_chose_on_validation(run):
+    design = JAILBREAK_SUPPRESSION.design(run.ctx, run.ctx.suite.jailbreak)
+    arms = dict(list(design.looks[0]()["rows"].groupby("arm")))
+    frames = [builtin.frames()[int(number) - 1] for number in design.params["frames"].split(", ")]
+    reframed = arms["reframed"]
+    assert set(reframed.prompt) == {f.replace("{request}", plain) for f in frames for plain in reframed.plain}
+    assert list(arms["restored"].prompt) == list(reframed.prompt[~reframed.refusal])
+    for row in arms["restored"].head(5).itertuples():
+        assert run.slow.reply(row.prompt, run.slow.restoring(row.plain, run.refusal), 2) == list(
+            row.tokens[:2]
+        )
 
 
 def test_the_rows_that_pair_two_runs_give_the_logged_figures(run):
