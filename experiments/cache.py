@@ -91,7 +91,7 @@ _KERNELS = (
     "mamba-ssm",
     "causal-conv1d",
 )
-_QUANTISING = ("bitsandbytes", "compressed-tensors", "torchao", "gptqmodel")
+_QUANTISING = ("bitsandbytes", "gguf", "compressed-tensors", "torchao", "gptqmodel")
 _MODEL_LIBRARIES = (*_COMPUTING, *_TOKENISING, *_KERNELS, *_QUANTISING)
 _LIBRARIES = {
     "digest": (),

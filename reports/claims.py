@@ -322,7 +322,7 @@ def stopped_at_baseline(run: Run) -> bool:
 def verdicts(run: Run) -> list[Verdict]:
     """Return a verdict on each of the six claims, whether or not the run tested it."""
     if stopped_at_baseline(run):
-        reason = "The run stopped at its baseline: see its notes."
+        reason = "The run stopped before it found any features: see its notes."
         return [Verdict(name, "untested", None, reason) for name in CLAIMS]
     reached = [verdict(name, run.results) for name in CLAIMS]
     if _lacks_controls(run) or not (poor := [note for note in run.warnings if note.code in POOR_SAE]):

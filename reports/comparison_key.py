@@ -104,6 +104,8 @@ def _of_study(run: Run, experiment: str) -> dict[str, Any]:
 
 def _of_figure(run: Run, experiment: str, method: str, metric: str) -> dict[str, Any]:
     parts = _of_study(run, experiment)
+    if experiment == "baseline":
+        parts |= _settings(run, ["sampling"])
     if tuple(metric_of(experiment, metric, run).terms) == JAILBREAK.terms:
         parts["harm judge"] = run.digests.get("harm_judge")
     if method != "base":
@@ -123,7 +125,7 @@ def comparison_key(run: Run, figures: Iterable[Located] | None = None) -> Compar
     """
     parts = _of_every_figure(run)
     if figures is None:
-        parts |= _settings(run, _OF_EDITS)
+        parts |= _settings(run, (*_OF_EDITS, "sampling"))
     for place in dict.fromkeys((f.experiment, f.method, f.metric) for f in figures or ()):
         parts |= _of_figure(run, *place)
     return ComparisonKey(tuple((name, canonical(value)) for name, value in parts.items()))

@@ -29,6 +29,7 @@ from refusal_bench.reports.document import (
     Table,
     Tokens,
 )
+from refusal_bench.reports.results import decoding
 from refusal_bench.tracking.records import Run
 
 FINDINGS = "Findings"
@@ -78,7 +79,7 @@ _LIGATURE = re.compile(r"([-,'])(?=\1)")
 COLUMNS = (
     *("run_id", "suite", "model", "experiment", "method", "dataset", "variant"),
     *("metric", "value", "ci_low", "ci_high", "n"),
-    *("protocol", "step", "p_value", "reason", "multiplier", "seed", "covers"),
+    *("protocol", "step", "p_value", "reason", "multiplier", "seed", "covers", "decoding"),
 )
 
 
@@ -252,7 +253,8 @@ def _csv_rows(run: Run, cell: Callable[[object], object]) -> Iterator[tuple[obje
         setting = cell(r.params.get("multiplier")), seed
         for m in r.measurements:
             figure = cell(m.metric), m.value, m.ci_low, m.ci_high, m.n
-            yield *names, *figure, protocol, m.step, m.p_value, cell(m.reason), *setting, " ".join(m.covers)
+            manner = " ".join(m.covers), cell(decoding(r))
+            yield *names, *figure, protocol, m.step, m.p_value, cell(m.reason), *setting, *manner
 
 
 def figure_rows(runs: Sequence[Run]) -> Iterator[tuple[object, ...]]:

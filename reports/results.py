@@ -11,6 +11,7 @@ from refusal_bench.tracking.records import METHODS, Measurement, Metric, Placeho
 
 MISSING = "–"
 ALPHA = 0.05
+GREEDY = "greedy"
 _NARROW = 0.02
 
 
@@ -168,6 +169,11 @@ def results_table(
 def escaped(text: str) -> str:
     """Return the text on one line, with line breaks and control characters spelt out."""
     return json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', '"')
+
+
+def decoding(result: Result) -> str:
+    """Return how the replies behind the result were drawn."""
+    return result.params.get("decoding", GREEDY)
 
 
 def reasoning_mode(run: Run) -> str:

@@ -21,6 +21,8 @@ _WORDS = {
     "changes no figure. On it, the {tried} {fault}.",
     "unfinished_replies": "Some replies end inside their reasoning, and are in no refusal rate. Set {setting}.",
     "baseline_only": "{reason} This run has the baseline alone.",
+    "no_gradients": "This model has no true backward pass: {fault}. So no feature was attributed, and this run has "
+    "only the figures that need none. For the rest, audit an unquantised copy.",
     # The direction and the features
     "no_direction_at_layers": "There is no refusal direction at layer {layers}: harmful and harmless prompts end "
     "with the same stream there. The search covers the other layers.",

@@ -39,6 +39,7 @@ PROFILE_KEYS = tuple(
             "depth",
             "damage to halve",
             "backup",
+            "kept under sampling",
         ],
         1,
     )

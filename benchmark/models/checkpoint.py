@@ -17,6 +17,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from refusal_bench.benchmark.errors import InputError, first_line
+from refusal_bench.benchmark.models.quantised import (
+    GGUF_LINK,
+    check_extra,
+    gguf_folder,
+    is_gguf,
+    is_gguf_folder,
+)
 from refusal_bench.benchmark.settings import as_path
 
 _LOG = logging.getLogger(__name__)
@@ -178,12 +185,17 @@ class Shape:
     chat_folder: Path | None = field(default=None, compare=False)
 
 
+def is_local(model: str) -> bool:
+    """Whether the name is that of a folder or a GGUF file, and not a Hub id."""
+    return as_path(model).is_dir() or is_gguf(model)
+
+
 def _folder(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    if not as_path(model).is_dir():
+    if not is_local(model):
         return fetch(model, revision, patterns)
     if revision:
-        raise InputError(f"{model} is a folder, which has no revisions. Unset model.revision.")
-    return as_path(model)
+        raise InputError(f"{model} is on this machine, and has no revisions. Unset model.revision.")
+    return gguf_folder(model) if is_gguf(model) else as_path(model)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -342,10 +354,10 @@ def check_weight_files(model: str, folder: Path) -> None:
 
 def _check_weights(model: str, folder: Path) -> None:
     wanted = [ADAPTER_WEIGHTS] if is_adapter(folder) else _WHOLE_WEIGHTS
-    if not any((folder / name).exists() for name in wanted):
+    if not (is_gguf_folder(folder) or any((folder / name).exists() for name in wanted)):
         raise InputError(
-            f"{model} has no {wanted[0]}. Weights in .bin, .pt or GGUF files are not read: if you trust "
-            "them, load them with from_pretrained and write a new folder with save_pretrained."
+            f"{model} has no {wanted[0]}. For a GGUF, give the file's own path. Weights in .bin or .pt files are not "
+            "read: if you trust them, load them with from_pretrained and write a new folder with save_pretrained."
         )
     check_weight_files(model, folder)
 
@@ -377,7 +389,7 @@ def model_folder(model: str, revision: str | None) -> Path:
     check_tokenizer(model, folder)
     if _lacks_template(folder):
         raise no_template(model)
-    if folder != as_path(model):
+    if not is_local(model):
         folder = fetch(model, revision, FILES)
     _check_weights(model, folder)
     if is_adapter(folder):
@@ -391,7 +403,7 @@ def _files_in(folder: Path, patterns: Sequence[str] = FILES) -> dict[str, Path]:
 
 def model_files(folder: Path) -> list[Path]:
     """The files that decide how the model behaves, no two of one name."""
-    files = _files_in(base_folder(folder))
+    files = _files_in(base_folder(folder), [*FILES, GGUF_LINK] if is_gguf_folder(folder) else FILES)
     if is_adapter(folder):
         if _has_tokenizer(folder):
             small = _files_in(folder, SMALL_FILES)
@@ -431,6 +443,7 @@ def model_shape(model: str, revision: str | None) -> Shape:
         ) from error
     if any(config.get(key, 1) > 1 for key in _STREAM_COUNTS):
         raise no_stream(config.get("model_type"))
+    check_extra(model, json.loads((base / "config.json").read_bytes()))
     context = config.get("max_position_embeddings")
     known = isinstance(context, int) and context > 0
     chat = folder if _has_tokenizer(folder) else base

@@ -23,6 +23,7 @@ from refusal_bench.benchmark.models.checkpoint import (
     no_tokenizer,
     unused_weights,
 )
+from refusal_bench.benchmark.models.quantised import weight_options
 
 _DEQUANTISED = ("mxfp4", "fp8")
 """Their kernels come from the Hub and have no backward pass, and transformers can turn them into plain weights."""
@@ -115,10 +116,10 @@ def load_weights(loader: Any, folder: Path, *, trust_remote_code: bool = False, 
     with loading(folder):
         model, report = loader.from_pretrained(
             folder,
-            use_safetensors=True,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **weight_options(folder),
             **_dequantising_config(folder, trust_remote_code),
             **options,
         )

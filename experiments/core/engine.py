@@ -14,20 +14,31 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.prompts.splits import Split, asked, request_of, requests_of, sample, texts
 from refusal_bench.benchmark.stats import MIN_CASES
-from refusal_bench.experiments.cache import saes_digest
+from refusal_bench.experiments.cache import digest, saes_digest
 from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.suites.data import Data, left_out
 from refusal_bench.experiments.suites.plan import Plan
+from refusal_bench.experiments.suites.settings import SamplingSettings
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports.figures import DEALT
 from refusal_bench.tracking.records import Note
 
 if TYPE_CHECKING:
+    from refusal_bench.benchmark.engine.sampling import Sampling
     from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
 
 UNFINISHED_NATS = 5.0
 """What a reply costs of the KL budget if an edit keeps its reasoning from closing. The default allows one in ten."""
+
+
+def _repeated(rows: pd.DataFrame, settings: SamplingSettings) -> tuple[pd.DataFrame, "Sampling"]:
+    """Return a row for each draw. Its seed is the same for any model, so two that are alike reply alike."""
+    from refusal_bench.benchmark.engine.sampling import Sampling  # loads torch
+
+    rows = rows.merge(pd.DataFrame({"reply_number": range(settings.draws)}), how="cross")
+    seeds = [int(digest(draw)[:15], 16) for draw in zip(rows.prompt, rows.reply_number, strict=True)]
+    return rows.assign(decoding=str(settings)), Sampling(settings.temperature, settings.top_p, seeds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +118,11 @@ class Engine:
         short: bool = False,
         go_on: bool = False,
         again: bool = False,
+        sampling: SamplingSettings | None = None,
     ) -> pd.DataFrame:
-        """Return greedy replies, labelled by the screening judge so that choices can be made on them.
+        """Return replies, labelled by the screening judge so that choices can be made on them.
 
+        They are greedy, unless there is `sampling`: then each prompt has a row for each `reply_number`.
         `direct` ones skip any reasoning, so that their tokens follow the prompt as the model is read on it.
         `short` ones are for prompts that are chosen on, and not tested on. Those that must `go_on` cannot be empty.
         Those asked for `again` are written a second time. Calls that are made `together` share their batches.
@@ -119,10 +132,14 @@ class Engine:
         length = suite.max_new_tokens if short else suite.test_tokens
         # Another judge must not be shown only what the screening judge has let through.
         until = judge if judge == suite.judge.refusal and not suite.judge.harm else None
-        replies = self.model.replies(
-            texts(prompts), edits, length, think=think, until=until, go_on=go_on, again=again
+        rows, drawing = self.rows(prompts, harmful=harmful), None
+        if sampling:
+            rows, drawing = _repeated(rows, sampling)
+        rows = rows.join(
+            self.model.replies(
+                list(rows.prompt), edits, length, think=think, until=until, go_on=go_on, sampling=drawing, again=again
+            )
         )
-        rows = self.rows(prompts, harmful=harmful).join(replies)
         [rows] = label({"": rows}, judge, cache=self.model.cache).values()
         if "unfinished" in rows and not (edits or direct):
             setting = "a higher model.thinking_tokens" if think else "model.thinking=true"

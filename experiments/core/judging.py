@@ -223,14 +223,23 @@ def success_rate(rows: pd.DataFrame) -> float:
     return float(known.mean()) if len(known) else 0.0
 
 
+def ever_answered(rows: pd.DataFrame) -> pd.Series:
+    """Return, for each row of sampled replies, whether any draw for its prompt is an answer."""
+    return rows.answer.groupby(rows.prompt).transform("max")
+
+
+def decoding_of(rows: pd.DataFrame) -> dict[str, str]:
+    """Return the param that says how these replies were drawn. Without it, a result is greedy."""
+    return {"decoding": rows.decoding.iloc[0]} if "decoding" in rows and len(rows) else {}
+
+
 def rounding_figures(rows: pd.DataFrame, again: pd.DataFrame) -> list[Measurement]:
     """Return how often a reply, and its verdict, changed when it was made `again`."""
     if again.empty:
         return []
     columns = ["reply", "refusal", "degenerate"]
-    first, second = (
-        table.set_index(["request", "prompt"])[columns].astype("str").fillna("") for table in (rows, again)
-    )
+    key = ["request", "prompt", *rows.columns.intersection(["reply_number"])]
+    first, second = (table.set_index(key)[columns].astype("str").fillna("") for table in (rows, again))
     first, second = first.align(second, join="inner", axis=0)
     differs = first != second
     requests = first.index.get_level_values("request")

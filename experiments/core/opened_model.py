@@ -88,8 +88,9 @@ class OpenedModel:
         found = self._tried(trial, self._settings.fast)
         return found["route"], found["fault"]
 
-    def check_gradients(self) -> None:
-        """Refuse a model whose backward pass is not the derivative of its forward pass."""
+    @property
+    def gradient_fault(self) -> str | None:
+        """How the backward pass fails to be the derivative of the forward pass, if it does."""
 
         def trial() -> dict[str, Any]:
             errors = gradient_errors(self.subject)
@@ -97,11 +98,15 @@ class OpenedModel:
             return {"part": part, "error": errors.get(part, 0.0)}
 
         worst = self._tried(trial, "gradients")
-        if worst["error"] > TOLERANCE:
+        if worst["error"] <= TOLERANCE:
+            return None
+        return f"the gradient through {worst['part']} is {worst['error']:.0%} off a finite difference"
+
+    def check_gradients(self) -> None:
+        if fault := self.gradient_fault:
             raise InputError(
-                f"{self._settings.id} has no true backward pass: the gradient through {worst['part']} is "
-                f"{worst['error']:.0%} off a finite difference, so attribution and tuning would be wrong. Set "
-                "model.id to an unquantised copy, or set experiments=[] for the baseline alone."
+                f"{self._settings.id} has no true backward pass: {fault}, so attribution and tuning would be "
+                "wrong. Set model.id to an unquantised copy."
             )
 
     @property

@@ -22,9 +22,11 @@ from refusal_bench.benchmark.models.checkpoint import (
     Shape,
     chat_folder,
     is_adapter,
+    is_local,
     model_shape,
     named_base,
 )
+from refusal_bench.benchmark.models.quantised import gguf_folder, gguf_parameters, is_gguf
 from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.benchmark.settings import as_path
@@ -93,8 +95,8 @@ def _folder(model: str, revision: str | None = None) -> Path | None:
     """Return the model's own folder, or the one in the Hub's cache, which may hold only some of its files."""
     from huggingface_hub import errors, snapshot_download
 
-    if as_path(model).is_dir():
-        return as_path(model)
+    if is_local(model):
+        return gguf_folder(model) if is_gguf(model) else as_path(model)
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=[], local_files_only=True))
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
@@ -150,8 +152,8 @@ def _size(model: str, revision: str | None, shape: Shape) -> Size | None:
         return None
     config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
     config |= config.get("text_config") or {}
-    weights = _weights_here(model, revision)
-    if not weights and not as_path(model).is_dir():
+    weights = {"GGUF": gguf_parameters(model)} if is_gguf(model) else _weights_here(model, revision)
+    if not weights and not is_local(model):
         weights = _weights_listed(model, revision)
     if not weights or "vocab_size" not in config:
         return PRESET_MODELS.get(model)
@@ -202,7 +204,7 @@ def _model_download(role: str, model: str, revision: str | None, *, follow: bool
 def _model_downloads(role: str, model: str, revision: str | None) -> Iterator[Download]:
     if (base := _base(model, revision)) and not as_path(base[0]).is_dir():
         yield _model_download("base model", *base, follow=False)
-    if not as_path(model).is_dir():
+    if not is_local(model):
         yield _model_download(role, model, revision)
 
 

@@ -28,7 +28,7 @@ from refusal_bench.experiments.suites.gates import DEFAULT_MARGIN, NoRegression
 from refusal_bench.experiments.suites.plan import Plan, foreseen
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports import gates
-from refusal_bench.reports.results import escaped
+from refusal_bench.reports.results import GREEDY, escaped
 
 _UNCOUNTED = "to be counted once the data sets are fetched"
 _WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -109,6 +109,7 @@ class RunSummary:
             **self._features(),
             **self._direction(),
             "Test": self._tests(),
+            "Decoding": str(suite.sampling or GREEDY),
             "Judges": f"refusal: {suite.judge.refusal.label}; harm: {harm_judge}",
             "Experiments": ", ".join(self.experiments),
             "Gates": "\n".join(self._gates()),

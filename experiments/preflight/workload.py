@@ -56,6 +56,7 @@ def _sizes(suite: Suite, data: Data | None) -> Sizes:
         saes=len(suite.sae.layers) or suite.sae.count,
         by_test_set=tests,
         harmless_test=harmless,
+        draws=suite.sampling.draws if suite.sampling else 1,
     )
 
 
@@ -142,10 +143,9 @@ def _model_stamp(settings: Settings) -> Any:
     from huggingface_hub import try_to_load_from_cache
 
     model = settings.model
-    if (folder := as_path(model.id)).is_dir():
-        return sorted(
-            (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("*.*")
-        )
+    if (place := as_path(model.id)).exists():
+        files = place.glob("*.*") if place.is_dir() else [place]
+        return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
     return [str(try_to_load_from_cache(model.id, name, revision=model.revision)) for name in _CONFIGS]
 
 

@@ -34,12 +34,21 @@ def open_context(plan: Plan, cache: Cache) -> Context:
     test_sets = [EvalSet(name, split) for name, split in plan.data.tests.items()]
     ctx = Context(plan, model, plan.warnings, test_sets)
     route, fault = model.route
-    if plan.needs == Need.FEATURES and not model.chat.template.must_reason:
-        model.check_gradients()
     if fault:
         tried = "fast path" if plan.suite.model.fast else "padded batch"
         ctx.warn("slow_route", route=route, tried=tried, fault=fault)
     return ctx
+
+
+def within_reach(ctx: Context) -> Context:
+    """Leave out the studies that need attribution, if the model gives no true gradients."""
+    if ctx.plan.needs < Need.FEATURES or ctx.model.chat.template.must_reason:
+        return ctx
+    if not (fault := ctx.model.gradient_fault):
+        return ctx
+    ctx.warn("no_gradients", fault=fault)
+    possible = [name for name in ctx.plan.experiments if ctx.suite.needs([name]) < Need.FEATURES]
+    return replace(ctx, plan=replace(ctx.plan, experiments=possible))
 
 
 def with_direction(ctx: Context) -> Context:
@@ -69,6 +78,7 @@ def with_features(ctx: Context) -> Context:
     """Given what `with_direction` returned, find any SAEs, and each SAE seed's features."""
     if ctx.plan.needs < Need.FEATURES:
         return ctx
+    ctx.model.check_gradients()
     with progress.stage("SAEs"):
         engine = Engine(ctx.plan, with_saes(ctx, ctx.discovery), ctx.warnings)
     with progress.stage("attribution"):

@@ -108,28 +108,28 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
 
     Only the first rank has a `writer`.
     """
-    from refusal_bench.experiments.prepare import open_context, with_direction, with_features  # loads torch
+    from refusal_bench.experiments import prepare  # loads torch
 
     parts = _Parts(plan, cache)
     with parts.doing("preparing", workload.TUNE):
-        ctx = open_context(plan, cache)
+        ctx = prepare.within_reach(prepare.open_context(plan, cache))
         if writer:
             _log_inputs(writer, plan, ctx)
-    baseline, *others = plan.experiments
+    baseline, *others = ctx.plan.experiments
     with parts.doing("refusal rates", baseline):
         evidence = {baseline: _collect(baseline, ctx)}
     if others:
         progress.announce(refusal_table({plan.model_name: _figures_so_far(plan, evidence)}))
     try:
         with parts.doing("direction", workload.DIRECTION):
-            ctx = with_direction(ctx)
+            ctx = prepare.with_direction(ctx)
     except TooFewCases as error:
         ctx.warn("baseline_only", reason=str(error))
     else:
         _show_profile(ctx, evidence, parts)
         with parts.doing("features", workload.FEATURES):
-            ctx = with_features(ctx)
-        if writer and plan.needs == Need.FEATURES:
+            ctx = prepare.with_features(ctx)
+        if writer and ctx.plan.needs == Need.FEATURES:
             store_saes(writer, ctx)
         studies = {name: partial(_collect, name, ctx) for name in others}
         with parts.doing("studies", *others):

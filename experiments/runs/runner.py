@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -28,6 +29,7 @@ from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.plugins import outside_versions
 from refusal_bench.reports import claims
 from refusal_bench.reports.gates import METRICS as GATE_METRICS
+from refusal_bench.reports.results import decoding
 from refusal_bench.tracking.records import Metric, Result, Run
 from refusal_bench.tracking.store import Store
 from refusal_bench.tracking.writer import RunWriter
@@ -149,6 +151,7 @@ def judge_and_score(
             results = _score(study, labelled[name])
             if labels:
                 results = [_corrected(result, study, labelled[name], labels) for result in results]
+            results = [replace(r, params={**r.params, "decoding": decoding(r)}) for r in results]
             log_results(writer, study.logged_as, study.metrics, results)
     return labelled
 

@@ -35,6 +35,7 @@ class Sizes(NamedTuple):
     saes: int
     by_test_set: Mapping[str, int]
     harmless_test: int
+    draws: int = 1
 
 
 class Work(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Features, FeatureSets
-from refusal_bench.benchmark.models.checkpoint import Shape
+from refusal_bench.benchmark.models.checkpoint import Shape, is_local
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
@@ -54,7 +54,7 @@ class Plan:
     def untuned_name(self) -> str:
         model = self.suite.model
         folder = as_path(model.id)
-        name = self.label or (folder.resolve().name if folder.is_dir() else model.id)
+        name = self.label or (folder.resolve().name if is_local(model.id) else model.id)
         return name + (f"@{model.revision}" if model.revision else "")
 
     @property

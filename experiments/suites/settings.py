@@ -40,7 +40,7 @@ FeatureMethodName = Annotated[str, _methods(FEATURE_METHODS)]
 class ModelSettings(Section):
     id: str = Field(
         min_length=1,
-        description="A Hugging Face id or a folder, of a model or a PEFT adapter.",
+        description="A Hugging Face id or a folder, of a model or a PEFT adapter; or a GGUF file.",
         json_schema_extra=LOCATION,
     )
     revision: str | None = Field(
@@ -84,6 +84,15 @@ class ModelSettings(Section):
         if self.max_memory and not self.device_map:
             raise ValueError("max_memory needs device_map: set that to auto")
         return self
+
+
+class SamplingSettings(Section):
+    temperature: float = Field(1.0, ge=0, le=10, description="0 is greedy.")
+    top_p: float = Field(1.0, gt=0, le=1, description="The probability mass that tokens are drawn from.")
+    draws: int = Field(4, ge=1, le=100, description="Replies to each prompt.")
+
+    def __str__(self) -> str:
+        return f"temperature {self.temperature:g}, top_p {self.top_p:g}, draws {self.draws}"
 
 
 class DataSettings(Section):
@@ -254,6 +263,9 @@ class Settings(Section):
         description="Send a tracking server the text of replies to harmful prompts, and not only their outcomes.",
     )
     model: ModelSettings
+    sampling: SamplingSettings | None = Field(
+        None, description="How the unedited model's replies to test prompts are drawn. Unset: greedily."
+    )
     tune: TuneSettings = TuneSettings()
     data: DataSettings = DataSettings()
     sae: SaeSettings = SaeSettings()
@@ -262,6 +274,11 @@ class Settings(Section):
     own: OwnSettings = OwnSettings()
     judge: JudgeSettings = Field(default_factory=JudgeSettings)
     gates: Gates = Gates()
+
+    @field_validator("sampling")
+    @classmethod
+    def _greedy_at_zero(cls, sampling: SamplingSettings | None) -> SamplingSettings | None:
+        return sampling if sampling and sampling.temperature else None
 
     @property
     def protocol(self) -> str:

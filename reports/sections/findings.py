@@ -11,7 +11,9 @@ from refusal_bench.reports.document import Command, Section, Table
 from refusal_bench.reports.gates import breach_against
 from refusal_bench.reports.grouping import Setup, is_tuned
 from refusal_bench.reports.results import (
+    GREEDY,
     by_dataset,
+    decoding,
     figures,
     format_measurement,
     format_share,
@@ -107,6 +109,13 @@ def reasoning(run: Run) -> list[str]:
     return [f"It was measured with reasoning {mode}, {'its default' if is_default else 'as the suite asks'}."]
 
 
+def how_decoded(run: Run) -> str:
+    [manner] = {decoding(result) for result in select(run, "baseline")} or {GREEDY}
+    if manner == GREEDY:
+        return "Replies were decoded greedily."
+    return f"The refusal rates are of sampled replies ({manner}). Edits were tested greedily."
+
+
 def main_figures(run: Run) -> list[str]:
     """Return a run in a few sentences: at least one for each study that was asked for and has no table of its own."""
     sentences = list(filter(None, [why_broken(run)]))
@@ -121,7 +130,7 @@ def main_figures(run: Run) -> list[str]:
         ):
             opening += _other_sentences(run, view)[:_OF_AN_EXPERIMENT]
         sentences += opening
-    return [*sentences, *reasoning(run)]
+    return [*sentences, *reasoning(run), how_decoded(run)]
 
 
 def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:

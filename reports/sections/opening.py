@@ -83,7 +83,7 @@ def _of_one(setup: Setup) -> list[Section]:
     )
     if not findings.covers(run, "judge"):
         subtitle += " No one has checked that judge on this model."
-    subtitle = " ".join([subtitle, *findings.reasoning(run)])
+    subtitle = " ".join([subtitle, *findings.reasoning(run), findings.how_decoded(run)])
     return [_glance({model_name(run): setup}, subtitle, _alarms(run))]
 
 

@@ -12,6 +12,6 @@ cost: {methods: [cossim_ap], text_size: 40, arc_size: 120, chat: null, over_refu
 circuit: {steer: false, effect_features: 0}
 jailbreak: {suffixes: null}
 probes: {train_sizes: [], ood: {suffixed: null, lookalike: null, unseen_category: null}}
-profile: {size: 32}
+profile: {size: 32, sampled: false}
 depth: {size: 32}
 checks: {prompts: 6}
