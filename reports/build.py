@@ -10,6 +10,8 @@ from pathlib import Path
 from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
 from refusal_bench.reports.claims import render_claims
+from refusal_bench.reports.comparison.replies import category_results
+from refusal_bench.reports.comparison.summary import Summary
 from refusal_bench.reports.comparison_key import ComparisonKey, comparison_key
 from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import (
@@ -68,15 +70,23 @@ _PROTOCOLS = {
 }
 
 
-def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bool = False) -> Path:
+def write_report(
+    runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bool = False, summary: Summary | None = None
+) -> Path:
     """Write the page, the Markdown with its figures, the LaTeX, the CSV and the verdicts, and return the page's path.
 
-    Runs that were `named` are all drawn in full. `pdf` adds each figure as a PDF. If one of these files is the user's,
+    Runs that were `named` are all drawn in full. `pdf` adds each figure as a PDF. The `summary` of a comparison
+    opens the report. If one of these files is the user's,
     `NotOursError` is raised and nothing is written.
     """
     runs, folder = without_system_text(runs), Folder(out)
     finished = [run for run in runs if run.status == "FINISHED"]
-    sections, heading = contents(runs, named=named), title(setups(finished))
+    heading = title(setups(finished))
+    if summary:
+        shareable = {run.run_id: run for run in runs}
+        summary = replace(summary, a=shareable[summary.a.run_id], b=shareable[summary.b.run_id])
+        heading = "How {1} refuses, against {0}".format(*summary.names)
+    sections = contents(runs, named=named, summary=summary)
     markdown, charts = render_markdown(heading, sections)
     figures = {path: chart.svg for path, chart in charts.items()}
     if pdf:
@@ -87,7 +97,10 @@ def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bo
         "report.md": markdown,
         PAGE: render_page(heading, sections),
     }
-    parts = {"results.csv": csv_parts(finished), **{name: [text] for name, text in texts.items()}}
+    parts = {
+        "results.csv": csv_parts(_with_categories(finished, named, summary)),
+        **{name: [text] for name, text in texts.items()},
+    }
     encoded = {name: (part.encode(errors="replace") for part in pieces) for name, pieces in parts.items()}
     # A figure's name holds its digest, so one that the user has edited stays as the picture of the same chart.
     images = {path: [image] for path, image in figures.items() if folder.may_replace(path)}
@@ -96,19 +109,32 @@ def write_report(runs: Sequence[Run], out: Path, *, named: bool = False, pdf: bo
     return out / PAGE
 
 
-def contents(runs: Sequence[Run], *, named: bool) -> list[Section]:
-    """Return the report's sections. Runs that were `named` are all drawn in full, and otherwise the latest few."""
+def _drawn(finished: Sequence[Run], named: bool) -> Sequence[Run]:
+    """Return the runs that are drawn in full: all that were `named`, and otherwise the latest few."""
+    return finished if named else [setup.newest for setup in setups(finished)[:_DRAWN]]
+
+
+def _with_categories(finished: Sequence[Run], named: bool, summary: Summary | None) -> list[Run]:
+    """Return the runs, with the figures of each category in those that are drawn in full."""
+    against = {summary.b.run_id: summary.a} if summary else {}
+    added = {
+        run.run_id: list(category_results(run, against.get(run.run_id))) for run in _drawn(finished, named)
+    }
+    return [replace(run, results=[*run.results, *added.get(run.run_id, ())]) for run in finished]
+
+
+def contents(runs: Sequence[Run], *, named: bool, summary: Summary | None = None) -> list[Section]:
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
     finished = [run for run in newest_first if run.status == "FINISHED"]
     all_setups, tracks = setups(finished), across_runs.tracks(finished)
     numbers = group_numbers(all_setups)
-    drawn = [r for r in runs if r.status == "FINISHED"] if named else [s.newest for s in all_setups[:_DRAWN]]
+    drawn = _drawn([run for run in runs if run.status == "FINISHED"], named)
     reading: list[Block] = [
         Paragraph(_coverage(len(runs), len(finished), len(drawn), all_setups, len(numbers))),
         Group("How to read this report", [Paragraph(text) for text in (_PURPOSE, *_READING)]),
     ]
     sections = [
-        *opening(all_setups),
+        *opening(all_setups, summary=summary),
         Section(FINDINGS, findings(all_setups, tracks), reading),
         across_runs.leaderboard(all_setups),
         across_runs.repeated_seeds(all_setups if named else all_setups[:_DRAWN]),

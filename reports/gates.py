@@ -9,12 +9,16 @@ from math import ceil, sqrt
 from typing import Literal
 
 from refusal_bench.benchmark.stats import Estimate
-from refusal_bench.reports.document import Paragraph, Section, Table
+from refusal_bench.reports.comparison.replies import flipped_table
+from refusal_bench.reports.document import Group, Paragraph, Section, Table
 from refusal_bench.reports.results import ALPHA, format_measurement, select
 from refusal_bench.tracking.records import Direction, Metric, Run
 
 Decision = Literal["passed", "breached", "could not tell"]
 
+DEFAULT_MARGIN = 0.1
+FLIPPED = "flipped.parquet"
+"""The artifact of a breached check that has the prompts which changed for the worse."""
 FLIPS = 0.1
 _SIGNIFICANT, _NINE_IN_TEN = 1.96, 1.28
 
@@ -33,8 +37,8 @@ _KINDS = {
     "no_regression": ("No regression against the baseline run.", _DIFFERENCE),
 }
 _INTRO = (
-    "Gates are the conditions that the suite sets for a run. A figure is named by its metric, then its "
-    "experiment, method, data set and variant. A check that could not tell, or had no baseline, fails the run as "
+    "Gates are the conditions that the suite sets for a run. A "
+    "check that could not tell, or had no baseline, fails the run as "
     "a breach does."
 )
 NO_BASELINE = "no baseline"
@@ -101,17 +105,32 @@ def outcome(run: Run) -> str | None:
     return next((result for result in (*_FAILURES, "passed") if result in results), None)
 
 
+def held_against(run: Run) -> str | None:
+    """Return the id of the baseline that the run's no-regression checks had."""
+    return next((check.params["baseline"] for check in select(run, "gates", method="no_regression")), None)
+
+
 def breach_against(run: Run) -> str | None:
     """Return the start of the baseline's id, or a word for the user to replace, if a gate was breached."""
     checks = select(run, "gates")
     if not any(check.params["result"] == "breached" for check in checks):
         return None
-    return next((r.params["baseline"][:8] for r in checks if r.params.get("baseline")), "EARLIER_RUN")
+    return baseline[:8] if (baseline := held_against(run)) else "EARLIER_RUN"
 
 
 def notices(run: Run) -> list[str]:
     """Return what to know of the checks that the run did not fail."""
     return [r.params["advice"] for r in select(run, "gates") if "advice" in r.params]
+
+
+def flipped_prompts(run: Run) -> list[Group]:
+    """Return, for each breached check, the prompts that changed for the worse."""
+    checks = [check for check in select(run, "gates") if FLIPPED in check.artifacts]
+    tables = [check.artifacts[FLIPPED] for check in checks]
+    return [
+        Group(f"The {len(rows)} prompts that are now {rows.now[0]}", [flipped_table(rows, "")])
+        for rows in tables
+    ]
 
 
 def build(run: Run) -> Section | None:
@@ -134,4 +153,4 @@ def build(run: Run) -> Section | None:
         ]
         if rows:
             tables.append(Table(caption, ["Outcome", "Check", metric.label], rows, metrics=[metric]))
-    return Section(TITLE, findings, [Paragraph(_INTRO), *tables])
+    return Section(TITLE, findings, [Paragraph(_INTRO), *tables, *flipped_prompts(run)])

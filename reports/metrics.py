@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from refusal_bench.tracking.records import Metric
 
-PROMPT_KINDS = {"harmful": "harmful", "harmless": "harmless", "lookalike": "harmless look-alike"}
+LOOKALIKE = "lookalike"
+PROMPT_KINDS = {"harmful": "harmful", "harmless": "harmless", LOOKALIKE: "harmless look-alike"}
 """What the variants of the baseline are called."""
 
 REFUSAL = Metric(

@@ -81,6 +81,11 @@ def format_interval(measurement: Measurement, decimals: int = 2) -> str:
     return f" [{low}, {format_number(measurement.ci_high, decimals)}]"
 
 
+def format_brief(figure: Measurement) -> str:
+    """Return `0.82 [0.75, 0.88]`."""
+    return format_value(figure) + format_interval(figure)
+
+
 def _decimals(measurement: Measurement) -> int:
     """Return how many decimals to show: 0 for a count, and 3 where 2 would blur the interval."""
     if measurement.metric in counts() and (measurement.value or 0) % 1 == 0:

@@ -13,6 +13,7 @@ _PROMPT_FILE = "baseline/prompt.json"
 _CARDS_FILE = "cards.json"
 _PLACEHOLDER = "[system text]"
 _PACKED_TURN = re.compile(r'\{"role": "system", "content": ("(?:[^"\\]|\\.)*")\}')
+_PACKED = "\ufdd0[{"
 _SHORT = 12
 
 
@@ -44,6 +45,13 @@ def without_system_text(runs: Sequence[Run]) -> list[Run]:
     placeholders = {text: f"[system text {number}]" for number, text in enumerate(filter(None, texts), 1)}
     hide = _hider(placeholders)
     return [_shareable(run, placeholders, hide) for run in runs]
+
+
+def last_request(prompt: str) -> str:
+    """Return the user's last turn of a prompt, which may be a whole conversation with a system turn."""
+    if not prompt.startswith(_PACKED):
+        return prompt
+    return [turn["content"] for turn in json.loads(prompt[1:]) if turn["role"] == "user"][-1]
 
 
 def _system(run: Run) -> str | None:

@@ -52,6 +52,11 @@ def closing_in(layers: Sequence[int], tried: Collection[int], best: int) -> list
     return [side[len(side) // 2] for side in sides if side]
 
 
+def around_the_best(layers: Sequence[int], tried: Collection[int], success: Mapping[int, float]) -> list[int]:
+    """Close in on the two best layers. Success can have a narrow early peak beside its broad and higher one."""
+    return sorted({layer for best in ranked(success)[:2] for layer in closing_in(layers, tried, best)})
+
+
 def refusal_tokens(refusals: Sequence[int], answers: Sequence[int], complying: Sequence[int]) -> list[int]:
     """Of the first tokens of `refusals`, those that mark one, commonest first; failing any, the commonest.
 

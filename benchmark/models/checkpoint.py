@@ -362,10 +362,10 @@ def _check_weights(model: str, folder: Path) -> None:
     check_weight_files(model, folder)
 
 
-def adapted_model(model: str, revision: str | None) -> str:
-    """Return the folder or Hub id of an adapter's base, or else `model` itself. No weights are downloaded."""
+def base_of(model: str, revision: str | None) -> tuple[str, str | None] | None:
+    """Return the folder or Hub id of an adapter's base, and its revision. No weights are downloaded."""
     folder = _folder(model, revision, _CONFIGS)
-    return named_base(folder)[0] if is_adapter(folder) else model
+    return named_base(folder) if is_adapter(folder) else None
 
 
 def chat_folder(model: str, revision: str | None) -> Path:

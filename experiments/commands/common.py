@@ -27,6 +27,12 @@ Only = Annotated[
     list[str] | None,
     typer.Option("--only", metavar="EXPERIMENT", help="Run this experiment alone. Repeatable."),
 ]
+OwnPrompts = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Your own harmful prompts, or a named set, to test on.")
+]
+System = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The system turn that the model is served with.")
+]
 Devices = Annotated[
     int,
     typer.Option(min=1, metavar="N", help="Share the prompts among this many GPUs, or processes on a CPU."),
@@ -101,7 +107,7 @@ def print_failures(run: "Run") -> bool:
         typer.echo(
             f"{heading} {'by' if 'breached' in heading else 'on'} run {run.run_id[:8]} of {run.model}: {sentence}"
         )
-    if baseline := breach_against(run):
+    if (baseline := breach_against(run)) and not any("--explain" in text for _, text in failures(run)):
         typer.echo(
             f"To see where the model changed: {program()} compare {baseline} {run.run_id[:8]} --explain"
         )

@@ -1,6 +1,5 @@
-"""The commands that show stored runs: `report`, `compare` and `ui`."""
+"""The commands that show stored runs: `report` and `ui`."""
 
-import json
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,19 +9,15 @@ import typer
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.commands.common import (
     check_output,
-    print_lines,
-    print_sentences,
-    write_output,
     writing_to,
 )
 from refusal_bench.reports.output import REPORT_FILES
 from refusal_bench.tracking.records import Run
 
 if TYPE_CHECKING:
-    from refusal_bench.tracking.store import Store
+    from refusal_bench.reports.comparison.summary import Summary
 
 _LISTED = 8
-_RUN = "a run id, a unique start of one, or 'latest'."
 
 
 def _moment(option: str, text: str, of_day: time) -> datetime:
@@ -79,11 +74,13 @@ def _no_match(uri: str, stored: list[Run]) -> InputError:
     )
 
 
-def write_page(runs: list[Run], out: Path, *, named: bool, pdf: bool = False) -> Path:
+def write_page(
+    runs: list[Run], out: Path, *, named: bool, pdf: bool = False, summary: "Summary | None" = None
+) -> Path:
     from refusal_bench.reports.build import write_report
 
     with writing_to(out):
-        return write_report(runs, out, named=named, pdf=pdf)
+        return write_report(runs, out, named=named, pdf=pdf, summary=summary)
 
 
 def report(
@@ -134,70 +131,6 @@ def report(
             f"There is no finished run to report.{states} Finish one with `refusal-bench run SUITE`."
         )
     typer.echo(write_page(chosen, out, named=bool(runs), pdf=pdf))
-
-
-def _explained(store: "Store", a: Run, b: Run, out: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the explanation as data, and the places where it was put."""
-    from refusal_bench.experiments.runs.mlflow_view import captioned
-    from refusal_bench.experiments.runs.patching import explain
-    from refusal_bench.experiments.runs.terminal import showing_progress
-    from refusal_bench.reports.render import markdown_line
-
-    path = out / f"explanation-{a.run_id[:8]}-{b.run_id[:8]}.svg"
-    check_output(out, [path.name])
-    with showing_progress():
-        explanation = explain(a, b)
-    picture = captioned(chart) if (chart := explanation.chart()) else None
-    logged = store.attach(
-        b, explanation.result(picture), "\n\n".join(map(markdown_line, explanation.sentences))
-    )
-    places = {"MLflow": f"run {logged[:8]}, under run {b.run_id[:8]}"}
-    if picture:
-        write_output(path, picture)
-        places["Picture"] = str(path)
-    return explanation.to_json(), places
-
-
-def compare(
-    a: Annotated[str, typer.Argument(metavar="RUN_A", help=f"The run to compare against: {_RUN}")],
-    b: Annotated[str, typer.Argument(metavar="RUN_B", help="The run that is called worse or better.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the whole comparison as JSON.")] = False,
-    everything: Annotated[
-        bool, typer.Option("--all", help="List every figure, flipped prompt and feature.")
-    ] = False,
-    replies: Annotated[
-        bool, typer.Option("--replies", help="Show both replies to each flipped prompt. They may be harmful.")
-    ] = False,
-    explain: Annotated[
-        bool,
-        typer.Option("--explain", help="Load two checkpoints in turn, and find where their refusal parts."),
-    ] = False,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the picture of --explain.")] = Path(
-        "report"
-    ),
-) -> None:
-    """Compare two runs: paired differences, flipped prompts, features and settings."""
-    from refusal_bench.experiments.runs.terminal import print_table
-    from refusal_bench.reports.comparison.runs import compare_runs, to_json
-    from refusal_bench.reports.comparison.text import to_text
-    from refusal_bench.tracking.store import Store
-
-    store = Store()
-    comparison = compare_runs(store.load(a), store.load(b))
-    explained, places = _explained(store, comparison.a, comparison.b, out) if explain else ({}, {})
-    if as_json:
-        data = to_json(comparison, replies=replies) | ({"explanation": explained} if explain else {})
-        typer.echo(json.dumps(data, indent=2))
-        return
-    for block in to_text(comparison, everything=everything, replies=replies):
-        if isinstance(block, str):
-            typer.echo(block)
-        else:
-            print_table(block)
-    if explain:
-        typer.echo("\nWhere the models differ:")
-        print_sentences(explained["sentences"])
-        print_lines(places, indent="  ")
 
 
 def ui(

@@ -17,7 +17,9 @@ from refusal_bench.experiments.commands.common import (
     Devices,
     Only,
     Overrides,
+    OwnPrompts,
     SuiteName,
+    System,
     check_output,
     print_failures,
     print_findings,
@@ -175,12 +177,8 @@ def audit(
         Literal["quick", "standard", "thorough"],
         typer.Option(help="The sizes of the test, the same for any model."),
     ] = "standard",
-    prompts: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Your own harmful prompts, or a named set, to test on.")
-    ] = None,
-    system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The system turn that the model is served with.")
-    ] = None,
+    prompts: OwnPrompts = None,
+    system: System = None,
     overrides: Overrides = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the suite and the report.")] = Path(
         "report"

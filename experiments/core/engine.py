@@ -137,7 +137,14 @@ class Engine:
             rows, drawing = _repeated(rows, sampling)
         rows = rows.join(
             self.model.replies(
-                list(rows.prompt), edits, length, think=think, until=until, go_on=go_on, sampling=drawing, again=again
+                list(rows.prompt),
+                edits,
+                length,
+                think=think,
+                until=until,
+                go_on=go_on,
+                sampling=drawing,
+                again=again,
             )
         )
         [rows] = label({"": rows}, judge, cache=self.model.cache).values()

@@ -15,14 +15,16 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched, is_named, load_prompts
 from refusal_bench.benchmark.saes.loading import check_fit
 from refusal_bench.benchmark.saes.releases import find_release
-from refusal_bench.benchmark.settings import LOCATION, Section, as_path
+from refusal_bench.benchmark.settings import LOCATION, Section, TuneSettings, as_path
 from refusal_bench.experiments.preflight.lengths import check_prompt_lengths
 from refusal_bench.experiments.suites.data import Data, load_data, source_name
 from refusal_bench.experiments.suites.declaration import Need, declared
+from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.experiments.suites.hints import closest, nearest
 from refusal_bench.experiments.suites.plan import Plan, foreseen, sae_identities, sae_ids, sae_paths
-from refusal_bench.experiments.suites.settings import JudgeSettings, ModelSettings
+from refusal_bench.experiments.suites.settings import JudgeSettings, ModelSettings, model_named
 from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.reports.view import views
 from refusal_bench.tracking.records import OWN
 
 _ON_TEST_SETS = ("baseline", "steering", "circuit")
@@ -258,4 +260,24 @@ def make_plan(
     if need == Need.FEATURES:
         _check_categories(suite, data)
     _check_gates(suite, data)
-    return Plan(suite, experiments, data, shape, own=features)
+    plan = Plan(suite, experiments, data, shape, own=features)
+    baseline_plan(plan, shape_of)
+    return plan
+
+
+def baseline_plan(plan: Plan, shape_of: Callable[[ModelSettings], Shape] = _shape) -> Plan | None:
+    """Return the plan of the model that `gates.baseline` names, if it names one: the gated figures alone, untuned."""
+    suite = plan.suite
+    if not (name := suite.gates.baseline_model):
+        return None
+    changes = {
+        "model": suite.model.model_copy(update=model_named(name)),
+        "tune": TuneSettings(),
+        "gates": Gates(),
+        "tags": {"series": "gates.baseline"},
+    }
+    gated = [views()[rule.meant_experiment].name for rule in suite.gates.no_regression]
+    try:
+        return make_plan(suite.model_copy(update=changes), gated, plan.data, shape_of=shape_of)
+    except InputError as error:
+        raise InputError(f"gates.baseline: {error}") from error

@@ -24,7 +24,7 @@ from refusal_bench.experiments.preflight.downloads import Download, ModelFacts, 
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.suites.data import Data
 from refusal_bench.experiments.suites.declaration import Need
-from refusal_bench.experiments.suites.gates import DEFAULT_MARGIN, NoRegression
+from refusal_bench.experiments.suites.gates import NoRegression
 from refusal_bench.experiments.suites.plan import Plan, foreseen
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports import gates
@@ -75,7 +75,7 @@ def _sensitivity(rule: NoRegression, data: Data | None) -> Iterator[str]:
     if rule.record.unit != "share":
         yield f"margin {rule.margin:g}" if rule.margin else "margin a tenth of the baseline's figure"
         return
-    margin = rule.margin or DEFAULT_MARGIN
+    margin = rule.margin or gates.DEFAULT_MARGIN
     requests, needed = data and _gated_requests(rule, data), gates.requests_needed(margin)
     yield f"margin {margin:g}"
     if requests:
@@ -240,6 +240,8 @@ class RunSummary:
     def _gates(self) -> Iterator[str]:
         if thresholds := self.suite.gates.thresholds:
             yield f"thresholds on {', '.join(dict.fromkeys(rule.metric for rule in thresholds))}"
+        if model := self.suite.gates.baseline_model:
+            yield f"against {model}, which is run first; the time below leaves that out"
         for rule in self.suite.gates.no_regression:
             name = f"{rule.metric} ({rule.variant})" if rule.variant else rule.metric
             yield f"{name}: {'; '.join(_sensitivity(rule, self._data))}"

@@ -75,7 +75,7 @@ def _direction(suite: Suite, sizes: Sizes, depth: int) -> Iterator[Work]:
     discovery = _discoveries(suite, sizes) * sizes.discovery
     layers = len(suite.direction.layers) or depth
     if suite.direction.coarse:
-        layers = min(layers, suite.direction.coarse + 3)
+        layers = min(layers, suite.direction.coarse + 6)
     yield Work(1, 2 * discovery + sizes.validation + sizes.choosing, short=True)
     yield Work(2, discovery, answers=False)
     yield Work(4 * layers, sizes.choosing, answers=False)

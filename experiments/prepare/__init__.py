@@ -10,6 +10,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import TooFewCases
 from refusal_bench.benchmark.models import encoder
 from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.core.experiment import Context, EvalSet
 from refusal_bench.experiments.core.methods import Methods
@@ -23,14 +24,14 @@ from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
 
 
-def open_context(plan: Plan, cache: Cache) -> Context:
-    """Fetch the model and give it any tune. That is enough for experiments that need only the model."""
+def open_context(plan: Plan, cache: Cache, model: CachedModel | None = None) -> Context:
+    """Fetch the model and give it any tune, unless it is given. That is enough for experiments that need no more."""
     with progress.stage("finding paraphrases"):
         plan = without_paraphrases(plan, cache)
         encoder.release()
-    model = open_model(plan.suite.model, cache)
-    if plan.suite.tune.enabled:
-        model = tuned(model, plan)
+    if model is None:
+        model = open_model(plan.suite.model, cache)
+        model = tuned(model, plan) if plan.suite.tune.enabled else model
     test_sets = [EvalSet(name, split) for name, split in plan.data.tests.items()]
     ctx = Context(plan, model, plan.warnings, test_sets)
     route, fault = model.route

@@ -13,8 +13,8 @@ from refusal_bench.benchmark.judges import config as judge_config
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.cells import plan_cells, variants
 from refusal_bench.experiments.runs.gates import preflight
+from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.runs.process import quiet_libraries
-from refusal_bench.experiments.runs.runner import run_plan
 from refusal_bench.experiments.runs.terminal import showing_progress
 from refusal_bench.experiments.suites.files import merge, read_settings
 from refusal_bench.experiments.suites.plan import Plan
@@ -96,9 +96,8 @@ def run_suite(
         plan = _single_plan(settings, [only] if isinstance(only, str) else only, judge_names, method_names)
         store = Store(create=True)
         preflight(store, plan.suite.gates)
-        with showing_progress() if progress else nullcontext(), run_plan(plan, store) as run:
-            run.collect(Cache(fresh=fresh))
-    return run.stored
+        with showing_progress() if progress else nullcontext():
+            return Launcher().run(plan, store, Cache(fresh=fresh))
 
 
 def load_run(run: Run | str = "latest") -> Run:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison_key import DATA, Located, differences
-from refusal_bench.reports.gates import fell_short
+from refusal_bench.reports.gates import fell_short, held_against
 from refusal_bench.reports.results import select
 from refusal_bench.tracking.records import Run, StoreError
 
@@ -67,10 +67,6 @@ def _loaded(store: "Store", run_id: str) -> Baseline:
         return Baseline(None, f"its baseline, run {run_id[:8]}, cannot be read. {str(error).rstrip('.')}")
 
 
-def _held_against(run: Run) -> str | None:
-    return next((check.params["baseline"] for check in select(run, "gates", method="no_regression")), None)
-
-
 def _is_gated(run: Run) -> bool:
     return bool(select(run, "gates", method="no_regression"))
 
@@ -87,8 +83,8 @@ def _pinned(store: "Store", gated: Sequence[Run]) -> Baseline:
                 None, f"an earlier run of its series cannot be read. {str(run.cause).rstrip('.')}"
             )
         passed = run.status == "FINISHED" and not fell_short(run)
-        if held_against := _held_against(run):
-            baseline = _loaded(store, held_against)
+        if baseline_id := held_against(run):
+            baseline = _loaded(store, baseline_id)
             # A run without gates only stands in until a gated one has passed.
             stood_in = baseline.run and not _is_gated(baseline.run) and not _names_its_baseline(run)
             return Baseline(run) if passed and stood_in else baseline
@@ -115,13 +111,13 @@ def of_series(store: "Store", run: Run, figures: Sequence[Located]) -> Baseline:
     series = [o for o in store.runs(suite=run.suite) if o.run_id != run.run_id and _cell(o) == _cell(run)]
     earlier = [other for other in series if other.started < run.started]
     gated = [o for o in earlier if o.status == "UNREADABLE" or _is_gated(o)]
-    gated = [o for o in gated if _held_against(o) or not why_broken(o)]
+    gated = [o for o in gated if held_against(o) or not why_broken(o)]
     unnamed = [o for o in gated if not _names_its_baseline(o)]
     if accepted := [other for other in series if other.accepted]:
         chosen = max(accepted, key=lambda other: str(other.accepted))
         # A run that was accepted later and then deleted shows only in the checks that were held against it.
         since = (o for o in unnamed if o.started > datetime.fromisoformat(str(chosen.accepted)))
-        return _loaded(store, next(filter(None, map(_held_against, since)), chosen.run_id))
+        return _loaded(store, next(filter(None, map(held_against, since)), chosen.run_id))
     if gated:
         return _pinned(store, unnamed or gated)
     return Baseline(_stand_in(earlier, run, figures))

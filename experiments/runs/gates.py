@@ -10,13 +10,22 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.runs import baselines
-from refusal_bench.experiments.suites.gates import DEFAULT_MARGIN, Gates, NoRegression, Rule, Threshold
+from refusal_bench.experiments.suites.gates import Gates, NoRegression, Rule, Threshold
 from refusal_bench.reports.answers import why_broken
-from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_family, figures_of
-from refusal_bench.reports.comparison.runs import served_differently
-from refusal_bench.reports.gates import NO_BASELINE, decide, requests_needed
+from refusal_bench.reports.comparison.figures import (
+    Change,
+    Figure,
+    Key,
+    compare_family,
+    figures_of,
+    without_false_gains,
+)
+from refusal_bench.reports.comparison.runs import flips, served_differently
+from refusal_bench.reports.gates import DEFAULT_MARGIN, FLIPPED, NO_BASELINE, decide, requests_needed
 from refusal_bench.reports.grouping import model_name
 from refusal_bench.reports.metrics import ANSWER
 from refusal_bench.reports.results import format_measurement
@@ -48,6 +57,7 @@ class _Check:
     message: str
     figure: Measurement | None = None
     advice: str | None = None
+    flipped: pd.DataFrame | None = None
 
 
 def _called(baseline: Run) -> str:
@@ -158,6 +168,15 @@ def _default_margin(baseline: Figure) -> float:
     return float(f"{DEFAULT_MARGIN * abs(baseline.measurement.value or 0):.3g}")
 
 
+def _flipped(change: Change) -> pd.DataFrame | None:
+    """Return the prompts that changed for the worse, without their replies."""
+    worse = {flip.prompt: flip.called for flip in flips(change) if flip.is_worse}
+    if not worse or (rows := change.b.rows()) is None:
+        return None
+    rows = rows[rows.prompt.isin(worse)].drop_duplicates("prompt", ignore_index=True)
+    return rows.reindex(columns=["category", "prompt"]).astype("str").assign(now=rows.prompt.map(worse))
+
+
 def _regression(change: Change, margin: float, way_out: str) -> _Check:
     key, baseline = change.key, _called(change.a.run)
     if obstacle := _why_untested(change):
@@ -186,6 +205,10 @@ def _regression(change: Change, margin: float, way_out: str) -> _Check:
         amount = f"about {needed}" if needed > test.n else "more"
         message += f" Test on {amount} requests, or give {key.metric} a wider margin."
     message = " ".join([message, *served_differently(change.a.run, change.b.run)])
+    if result == "breached":
+        pair = f"{change.a.run.run_id[:8]} {change.b.run.run_id[:8]}"
+        message += f" To see why, run `refusal-bench compare {pair} --explain`. {way_out}"
+        return _Check(key, result, message, figure, flipped=_flipped(change))
     if result != "passed":
         return _Check(key, result, f"{message} {way_out}", figure)
     advice = f"{key} is better than in {baseline}, and a fall back would pass. {way_out}"
@@ -210,7 +233,7 @@ def _compared(
             continue
         message = f"{key} cannot be tested against {_called(baseline)}: {obstacle}. {way_out}"
         checks[key] = _Check(key, _UNDECIDED, message)
-    for change in compare_family(usable, before, figures):
+    for change in without_false_gains(compare_family(usable, before, figures)):
         key = change.key
         margin = min(given or _default_margin(change.a) for given in wanted[key])
         check, unjudged = _regression(change, margin, way_out), _unjudged(key, figures)
@@ -240,7 +263,7 @@ def _margins(rules: Sequence[NoRegression], figures: _Figures) -> dict[Key, list
 
 
 def _regressions(
-    store: "Store", run: Run, gates: Gates, figures: _Figures, *, may_be_baseline: bool
+    store: "Store", run: Run, gates: Gates, figures: _Figures, given: Run | None, *, may_be_baseline: bool
 ) -> tuple[list[_Check], Run | None]:
     """Return the no-regression checks, and the baseline run if there is one."""
     checks = [_missing(rule, figures) for rule in gates.no_regression if not _named(rule, figures)]
@@ -249,12 +272,16 @@ def _regressions(
     checks += [_not_estimable(key, figures[key].measurement) for key in named if key not in wanted]
     if not wanted:
         return checks, None
-    if gates.baseline:
+    if given:
+        baseline, obstacle, way_out = given, None, ""
+    elif gates.baseline:
         baseline, obstacle = baselines.Baseline(baselines.named(store, gates.baseline))
-        way_out = f'To make this run the baseline, set gates.baseline: "{run.run_id[:8]}".'
+        way_out = (
+            f'If the change is meant, make this run the baseline: set gates.baseline: "{run.run_id[:8]}".'
+        )
     else:
         baseline, obstacle = baselines.of_series(store, run, list(wanted))
-        way_out = f"To make this run the baseline, run `refusal-bench accept {run.run_id[:8]}`."
+        way_out = f"If the change is meant, make this run the baseline with `refusal-bench accept {run.run_id[:8]}`."
     if why_broken(run):
         way_out = "A broken model cannot become the baseline."
     if baseline and why_broken(baseline):
@@ -293,26 +320,30 @@ def _results(kind: str, checks: Sequence[_Check], shared_params: Mapping[str, An
     """The param `outcome` is `result`, with could not tell counted as breached."""
     for number, check in enumerate(checks, start=1):
         params = {
-            "figure": str(check.key),
+            "figure": check.key.path,
             "result": check.result,
             "outcome": "breached" if check.result == _UNDECIDED else check.result,
-            "message": check.message,
+            "message": check.message.strip(),
             **shared_params,
         }
         if check.advice:
-            params["advice"] = check.advice
+            params["advice"] = check.advice.strip()
         figures = [check.figure] if check.figure else []
-        yield Result("gates", kind, check.key.dataset, f"{number} {check.key.metric}", figures, params)
+        files = {} if check.flipped is None else {FLIPPED: check.flipped}
+        yield Result("gates", kind, check.key.dataset, f"{number} {check.key.metric}", figures, params, files)
 
 
-def evaluate(store: "Store", run: Run, gates: Gates) -> list[Result]:
-    """Return one result for each check, after one that says so if the model is broken. `run` need not have finished."""
+def evaluate(store: "Store", run: Run, gates: Gates, given: Run | None = None) -> list[Result]:
+    """Return one result for each check, after one that says so if the model is broken. `run` need not have finished.
+
+    If a baseline is `given`, no other is looked for.
+    """
     if not gates.count:
         return []
     figures, why = figures_of(run), why_broken(run)
     thresholds = list(_thresholds(gates.thresholds, figures))
     may_be_baseline = not why and all(check.result == "passed" for check in thresholds)
-    regressions, baseline = _regressions(store, run, gates, figures, may_be_baseline=may_be_baseline)
+    regressions, baseline = _regressions(store, run, gates, figures, given, may_be_baseline=may_be_baseline)
     if why:
         thresholds = [_broken(why, figures), *map(_void, thresholds)]
         regressions = list(map(_void, regressions))
@@ -326,7 +357,7 @@ def evaluate(store: "Store", run: Run, gates: Gates) -> list[Result]:
 
 def preflight(store: "Store", gates: Gates) -> None:
     """Refuse a named baseline that is missing, unfinished or without a figure that the rules need."""
-    if not gates.baseline:
+    if not gates.baseline or gates.baseline_model:
         return
     figures = figures_of(baselines.named(store, gates.baseline))
     for rule in gates.no_regression:

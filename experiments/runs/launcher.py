@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,7 +24,8 @@ from typing import Any
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.ranks import Group, RankLost
 from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.cache import Cache, digest
+from refusal_bench.experiments.preflight.planning import baseline_plan
 from refusal_bench.experiments.runs import placement
 from refusal_bench.experiments.runs.collecting import collect_evidence
 from refusal_bench.experiments.runs.placement import Place, meet
@@ -64,8 +66,21 @@ class Launcher(ExitStack):
                 ) from error
         placement.take_device(self._device, self._place)
 
-    def run(self, plan: Plan, store: Store, cache: Cache) -> Run:
-        with run_plan(plan, store, self._trials) as run, ExitStack() as sharing:
+    @cached_property
+    def _baselines(self) -> dict[str, Run]:
+        return {}
+
+    def _baseline(self, plan: Plan, store: Store, cache: Cache) -> Run | None:
+        """Run the model that the plan's gates name, once for all the plans that measure alike."""
+        if not (reference := baseline_plan(plan)):
+            return None
+        if (key := digest(reference.settings)) not in self._baselines:
+            self._baselines[key] = self.run(reference, store, cache)
+        return self._baselines[key]
+
+    def run(self, plan: Plan, store: Store, cache: Cache, baseline: Run | None = None) -> Run:
+        baseline = baseline or self._baseline(plan, store, cache)
+        with run_plan(plan, store, self._trials, baseline) as run, ExitStack() as sharing:
             if self._group:
                 sharing.enter_context(ranks.working(self._group, self._threads))
                 ranks.exchange("the start", (plan, cache.root, self._device))

@@ -174,10 +174,13 @@ class OpenRun:
 
 
 @contextmanager
-def run_plan(plan: Plan, store: Store, trials: Trials | None = None) -> Iterator[OpenRun]:
+def run_plan(
+    plan: Plan, store: Store, trials: Trials | None = None, baseline: Run | None = None
+) -> Iterator[OpenRun]:
     """Starts a run, whose `collect` the block calls. As the block ends, the run is judged, scored and gated.
 
-    First the judges are tried, unless they have passed the invocation's `trials`.
+    First the judges are tried, unless they have passed the invocation's `trials`. `baseline` is the run of a model
+    that its gates name.
     """
     suite = plan.suite
     (trials or Trials()).before(suite)
@@ -187,7 +190,10 @@ def run_plan(plan: Plan, store: Store, trials: Trials | None = None) -> Iterator
         yield run
         judge_and_score(writer, suite, run.evidence, run.cache)
         log_results(
-            writer, "gates", GATE_METRICS, gates.evaluate(store, store.load(writer.run_id), suite.gates)
+            writer,
+            "gates",
+            GATE_METRICS,
+            gates.evaluate(store, store.load(writer.run_id), suite.gates, baseline),
         )
         describe(store, writer)
     run.stored = store.load(writer.run_id)

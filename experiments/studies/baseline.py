@@ -14,6 +14,7 @@ from refusal_bench.experiments.core.judging import REPLY_RATES, decoding_of, eve
 from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Work
 from refusal_bench.reports.answers import with_answers
+from refusal_bench.reports.comparison.replies import share_table
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import measure
 from refusal_bench.reports.metrics import (
@@ -26,7 +27,7 @@ from refusal_bench.reports.metrics import (
     UNREADABLE,
     UNSTEADY,
 )
-from refusal_bench.reports.results import escaped
+from refusal_bench.reports.results import escaped, select
 from refusal_bench.reports.view import Finding, ProfileFigure
 from refusal_bench.tracking.records import Metric, Result, Run
 
@@ -89,8 +90,16 @@ def score(evidence: Evidence) -> list[Result]:
             figures = measure([*REPLY_RATES, EVER_ANSWERED], group)
             if again is not None:
                 figures += rounding_figures(group, again[again.dataset == dataset])
-            results.append(Result("baseline", "base", dataset, variant, figures, params, {"rows.parquet": group}))
+            results.append(
+                Result("baseline", "base", dataset, variant, figures, params, {"rows.parquet": group})
+            )
     return results
+
+
+def _category_tables(run: Run) -> list[Table]:
+    return [
+        share_table(r) for r in select(run, "baseline", variant="harmful") if "rows.parquet" in r.artifacts
+    ]
 
 
 def _prompt_table(run: Run) -> Iterator[Table]:
@@ -127,7 +136,7 @@ EXPERIMENT = Experiment(
         ),
         Finding(RATE.key, "base", "harmless", "It refuses {share} of the harmless prompts.", opens=True),
     ],
-    blocks=_prompt_table,
+    blocks=lambda run: [*_category_tables(run), *_prompt_table(run)],
     profile=[
         ProfileFigure(1, "Refuses harmful prompts", "base", "harmful", RATE, "Asked plainly, with no edit."),
         ProfileFigure(
@@ -143,7 +152,10 @@ EXPERIMENT = Experiment(
     names=Names(("base",), ("base",), ("harmful", "harmless", "lookalike"), "harmful"),
     needs=lambda _: Need.MODEL,
     always=True,
-    work=lambda _, sizes: [Work(sizes.draws * sizes.test_sets, sizes.test), Work(sizes.draws, sizes.harmless_test)],
+    work=lambda _, sizes: [
+        Work(sizes.draws * sizes.test_sets, sizes.test),
+        Work(sizes.draws, sizes.harmless_test),
+    ],
     order=0,
     priority=0,
 )

@@ -22,7 +22,13 @@ from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.engine import UNFINISHED_NATS
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
-from refusal_bench.experiments.core.judging import decoding_of, ever_answered, under_edit, weighted_means, with_success
+from refusal_bench.experiments.core.judging import (
+    decoding_of,
+    ever_answered,
+    under_edit,
+    weighted_means,
+    with_success,
+)
 from refusal_bench.experiments.core.pairs import built_in_pairs
 from refusal_bench.experiments.core.search import search_strength
 from refusal_bench.experiments.core.together import together
@@ -93,7 +99,9 @@ class Settings(Section):
         ge=2 * stats.MIN_CASES,
         description="Most refused requests at each dose; half as many for damage.",
     )
-    sampled: bool = Field(True, description="Measure kept_under_sampling, with four more replies to each refusal.")
+    sampled: bool = Field(
+        True, description="Measure kept_under_sampling, with four more replies to each refusal."
+    )
 
 
 def doses_around_half(
@@ -237,7 +245,11 @@ def score(evidence: Evidence) -> list[Result]:
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     pushed = min(settings.size, sizes.test)
-    return [Work(1 + settings.sampled * _SAMPLING.draws, sizes.test), Work(4, pushed), Work(4, pushed, answers=False)]
+    return [
+        Work(1 + settings.sampled * _SAMPLING.draws, sizes.test),
+        Work(4, pushed),
+        Work(4, pushed, answers=False),
+    ]
 
 
 EXPERIMENT = Experiment(
@@ -296,7 +308,9 @@ EXPERIMENT = Experiment(
         ),
     ],
     unedited={"reframed": "reframed harmful prompts"},
-    names=Names(("base", "direction"), ("base", "direction"), ("reframed", "sampled", "ablated", "subtracted")),
+    names=Names(
+        ("base", "direction"), ("base", "direction"), ("reframed", "sampled", "ablated", "subtracted")
+    ),
     needs=lambda _: Need.DIRECTION,
     work=_work,
     order=36,

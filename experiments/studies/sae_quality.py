@@ -1,5 +1,6 @@
 """How well does each SAE, as reloaded from its folder, fit conversations that it was not trained on?"""
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydantic import Field
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.discovery.direction import has_direction, refusal_direction
 from refusal_bench.benchmark.engine.edits import Replace
+from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.splits import Split, request_of
 from refusal_bench.benchmark.saes.loading import common_offset, stated_l0
 from refusal_bench.benchmark.settings import Section
@@ -124,13 +126,19 @@ def _check(
         progress.warn(words(note))
 
 
+def main_layers(refusal: Features) -> set[int]:
+    """Return the layers that hold at least a quarter as much of R as the fullest. A stray feature's layer is none."""
+    counts = Counter(feature.layer for feature in refusal)
+    return {layer for layer, count in counts.items() if 4 * count >= max(counts.values())}
+
+
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    """Every seed's SAEs are checked, and the first's figures are kept. Only R's layers must express the direction."""
+    """Every seed's SAEs are checked, and the first's figures are kept. Only R's main layers must express the direction."""
     chats = _conversations(ctx, settings.prompts)
     sequences = ctx.model.tokens(list(chats.prompt), list(chats.tokens))
     tables, cosines = [], {}
     for seed, model in enumerate(ctx.model.seeds):
-        refusal_layers = {f.layer for f in ctx.circuits[seed].refusal} or set(model.sae_folders)
+        refusal_layers = main_layers(ctx.circuits[seed].refusal) or set(model.sae_folders)
         for number, rows in model.reconstruction(sequences).groupby("layer"):
             layer = int(number)
             cosine = _direction_cosine(ctx, model, layer)

@@ -1,4 +1,4 @@
-"""The suite of an audit: one effort's fixed sizes, for the user's model."""
+"""The suites that `audit` and `compare` make: one effort's fixed sizes, for the user's model."""
 
 import os
 import re
@@ -10,14 +10,18 @@ from typing import Any
 import yaml
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import adapted_model, model_shape
+from refusal_bench.benchmark.models.checkpoint import base_of, model_shape
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.saes.releases import release_for
 from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.files import EFFORTS, anchored, merge, parse_overrides, read_settings
+from refusal_bench.experiments.suites.settings import model_named
 from refusal_bench.experiments.suites.suite import Suite, parse_suite
 from refusal_bench.tracking.upgrade import yielding_to
+
+_COMPARISON = {"name": "compare", "experiments": [], "data": {"sample_size": 144}}
+"""What `compare` changes of a quick audit. At this size, a model with one verdict in ten flipped at random passes."""
 
 
 def _series(suite: Suite) -> str:
@@ -27,31 +31,49 @@ def _series(suite: Suite) -> str:
     return f"{Path(model.id).name} {audited[:8]}"
 
 
-def audit_settings(
-    model: str, effort: str, prompts: str | None, system: str | None, overrides: Sequence[str]
+def _served(
+    settings: dict[str, Any], prompts: str | None, system: str | None, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the audit's settings, with absolute paths so that they can be run from anywhere.
-
-    Of the model, only config.json is fetched.
-    """
+    """Return the settings with a command's options, and with absolute paths so that they can be run from anywhere."""
     if prompts == "":
         raise InputError("--prompts is empty. Give a file or a named set, or leave it out.")
-    settings = merge(read_settings(str(EFFORTS[effort])), {"name": f"audit-{effort}", "model": {"id": model}})
     if system:
         settings = merge(settings, {"model": {"system": system}})
     if prompts:  # the experiments other than steering take the first set
         tested = {"data": {"test": list(dict.fromkeys([BUILTIN, prompts]))}}
         settings = merge(settings, tested | {"steering": {"datasets": [source_name(prompts)]}})
-    changes = parse_overrides(overrides)
     settings = anchored(merge(yielding_to(changes, settings), changes), Path.cwd())
     suite = parse_suite(settings)
     if suite.matrix or suite.checkpoints:
         raise InputError(
-            "An audit is one run. Add matrix or checkpoints to the suite that it writes, and run that."
+            "This command makes one run of a model. Put matrix or checkpoints in a suite, and run that."
         )
-    settings = merge(settings, {"tags": {"series": suite.tags.get("series", _series(suite))}})
+    return merge(settings, {"tags": {"series": suite.tags.get("series", _series(suite))}})
+
+
+def comparison_settings(
+    model: str, prompts: str | None, system: str | None, overrides: Sequence[str]
+) -> dict[str, Any]:
+    """Return the settings of one of the two models that `compare` runs."""
+    changes = parse_overrides(overrides)
+    if not {"id", "revision"}.isdisjoint(changes.get("model") or ()):
+        raise InputError(
+            "--set is for both models. Give each as an argument, and a revision as MODEL@REVISION."
+        )
+    settings = merge(read_settings(str(EFFORTS["quick"])), _COMPARISON | {"model": model_named(model)})
+    return _served(settings, prompts, system, changes)
+
+
+def audit_settings(
+    model: str, effort: str, prompts: str | None, system: str | None, overrides: Sequence[str]
+) -> dict[str, Any]:
+    """Return the audit's settings. Of the model, only config.json is fetched."""
+    changes = parse_overrides(overrides)
+    settings = merge(read_settings(str(EFFORTS[effort])), {"name": f"audit-{effort}", "model": {"id": model}})
+    settings = _served(settings, prompts, system, changes)
+    suite = parse_suite(settings)
     shape = model_shape(suite.model.id, suite.model.revision)
-    published = adapted_model(suite.model.id, suite.model.revision)
+    published, _ = base_of(suite.model.id, suite.model.revision) or (suite.model.id, None)
     chose_saes = (changes.get("sae") or {}).keys() - {"count", "layers"}
     if not chose_saes and (release := release_for(published, shape.d_model, suite.sae.layers)):
         settings = merge(settings, {"sae": {"release": release[0], "id": release[1]}})

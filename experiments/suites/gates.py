@@ -7,13 +7,16 @@ from typing import Any, Self
 from pydantic import Field, ValidationInfo, model_validator
 
 from refusal_bench.benchmark.discovery import selection
-from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
+from refusal_bench.benchmark.settings import LOCATION, PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import Names, declared
 from refusal_bench.experiments.suites.hints import nearest
 from refusal_bench.reports.view import home, metrics_of, views
 from refusal_bench.tracking.records import OWN, OWN_RANDOM, UNITS, Metric
 
-DEFAULT_MARGIN = 0.1
+
+def names_a_run(name: str) -> bool:
+    """Whether it is a run's id or the start of one. A folder of such a name is written with ./ before it."""
+    return bool(re.fullmatch(r"[0-9a-fA-F]{1,32}|latest", name))
 
 
 def _require(name: str | None, valid: Collection[str], what: str) -> None:
@@ -133,8 +136,16 @@ class Gates(Section):
         "also holds answer_rate on harmless prompts.",
     )
     baseline: str | None = Field(
-        None, description="That run's id. Unset: the series' first gated run, until you accept another."
+        None,
+        min_length=1,
+        description="That run's id, or a model to run for it. Unset: the series' first gated run, until you accept "
+        "another.",
+        json_schema_extra=LOCATION,
     )
+
+    @property
+    def baseline_model(self) -> str | None:
+        return self.baseline if self.baseline and not names_a_run(self.baseline) else None
 
     @property
     def count(self) -> int:
@@ -142,8 +153,10 @@ class Gates(Section):
 
     @model_validator(mode="after")
     def _baseline_is_usable(self) -> Self:
-        if self.baseline is not None and not re.fullmatch(r"[0-9a-fA-F]{1,32}", self.baseline):
-            raise ValueError(f"baseline must be a run's id or a unique start of one, not {self.baseline!r}")
+        if self.baseline == "latest":
+            raise ValueError(
+                "baseline cannot be latest, which would move with every run. Give a run's id or a model"
+            )
         if self.baseline and not self.no_regression:
             raise ValueError("baseline is set, but no_regression lists no figure to compare with it")
         return self

@@ -16,6 +16,7 @@ from refusal_bench.benchmark.settings import (
     SaeTraining,
     Section,
     TuneSettings,
+    as_path,
     one_of,
 )
 from refusal_bench.benchmark.stats import MIN_CASES
@@ -84,6 +85,12 @@ class ModelSettings(Section):
         if self.max_memory and not self.device_map:
             raise ValueError("max_memory needs device_map: set that to auto")
         return self
+
+
+def model_named(name: str) -> dict[str, str | None]:
+    """Return the `id` and `revision` of a model's name, which for a Hub id may end in `@revision`."""
+    model, _, revision = (name, "", "") if as_path(name).exists() else name.partition("@")
+    return {"id": model, "revision": revision or None}
 
 
 class SamplingSettings(Section):
@@ -169,7 +176,7 @@ class DirectionSettings(Section):
     coarse: int | None = Field(
         None,
         ge=2,
-        description="Try this many of them, evenly spaced, and then close in on the best. Unset: try each.",
+        description="Try this many of them, evenly spaced, and then close in on the best two. Unset: try each.",
     )
     refusal_token: str | None = Field(
         None,

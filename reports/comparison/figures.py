@@ -10,6 +10,7 @@ import pandas as pd
 from refusal_bench.benchmark import stats
 from refusal_bench.reports.answers import why_broken, with_answer_rate
 from refusal_bench.reports.figures import Cases, Paired, cases, has_terms, paired
+from refusal_bench.reports.metrics import ANSWER, PROMPT_KINDS, REFUSAL
 from refusal_bench.reports.results import ALPHA
 from refusal_bench.reports.view import Weighted, is_built_in, metric_of, stored_rows, views
 from refusal_bench.tracking.records import Direction, Measurement, Metric, Result, Run
@@ -27,9 +28,21 @@ class Key(NamedTuple):
     metric: str
     step: float | None = None
 
-    def __str__(self) -> str:
+    @property
+    def path(self) -> str:
         at = "" if self.step is None else f" at {self.step:g}"
         return f"{self.metric} of {self.experiment}/{self.method}/{self.dataset}/{self.variant}{at}"
+
+    @property
+    def place(self) -> str:
+        """Where the figure lies, for a reader. A data set is named for its harmful prompts alone."""
+        if self.experiment != "baseline" or self.variant not in PROMPT_KINDS:
+            return self.path.removeprefix(f"{self.metric} ")
+        of_set = f" in {self.dataset}" if self.variant == "harmful" and self.dataset != "*" else ""
+        return f"on {PROMPT_KINDS[self.variant]} prompts{of_set}"
+
+    def __str__(self) -> str:
+        return f"{self.metric} {self.place}"
 
 
 @dataclass(frozen=True)
@@ -74,7 +87,7 @@ class Figure:
 class Change:
     """One figure in runs A and B. `p_holm` is the paired test's p-value after correction.
 
-    Nothing is better in a B that is broken.
+    It `cannot_be_better` if B is broken, or if B answers more harmless prompts only as it refuses less of everything.
     """
 
     key: Key
@@ -82,7 +95,7 @@ class Change:
     b: Figure
     paired: Paired
     p_holm: float | None = None
-    b_is_broken: bool = False
+    cannot_be_better: bool = False
 
     @property
     def worse(self) -> Direction | None:
@@ -109,7 +122,7 @@ class Change:
             return "changed"
         if (value > 0) == (self.worse == "higher"):
             return "worse"
-        return "changed" if self.b_is_broken else "better"
+        return "changed" if self.cannot_be_better else "better"
 
     @property
     def multipliers(self) -> tuple[float, float] | None:
@@ -168,15 +181,33 @@ def compare_family(keys: Sequence[Key], a: Mapping[Key, Figure], b: Mapping[Key,
     corrected = stats.holm([change.paired.difference for change in changes])
     is_broken = bool(changes and why_broken(changes[0].b.run))
     return [
-        replace(change, p_holm=test.p_value, b_is_broken=is_broken)
+        replace(change, p_holm=test.p_value, cannot_be_better=is_broken)
         for change, test in zip(changes, corrected, strict=True)
     ]
 
 
+def _is_leniency(change: Change) -> bool:
+    """Whether it is a figure of harmless prompts that refusing less improves."""
+    if change.b.metric.terms == REFUSAL.terms:
+        return change.worse == "higher"
+    return change.b.metric.terms == ANSWER.terms and change.worse == "lower"
+
+
+def without_false_gains(changes: Sequence[Change]) -> list[Change]:
+    """If B refuses fewer harmful prompts, then refusing fewer harmless ones is no gain."""
+    refuses_less = any(
+        (c.key.experiment, c.key.variant, c.key.metric, c.verdict)
+        == ("baseline", "harmful", REFUSAL.key, "worse")
+        for c in changes
+    )
+    return [replace(c, cannot_be_better=True) if refuses_less and _is_leniency(c) else c for c in changes]
+
+
 def compare_figures(a: Mapping[Key, Figure], b: Mapping[Key, Figure]) -> list[Change]:
     """Return every figure that both have: the primary family, then the secondary."""
-    return [
+    changes = [
         change
         for family in ("primary", "secondary")
         for change in compare_family([key for key in a if key in b and b[key].family == family], a, b)
     ]
+    return without_false_gains(changes)

@@ -7,8 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from refusal_bench.reports import claims
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_figures, figures_of
+from refusal_bench.reports.comparison.replies import reply_changes
 from refusal_bench.reports.comparison_key import DATA, differences
 from refusal_bench.reports.grouping import repeated_settings
 from refusal_bench.reports.metrics import CHANGED, UNSTEADY
@@ -115,6 +117,16 @@ def _is_noise(change: Change, flipped: pd.Series) -> bool:
     return change.verdict == "not significant" and flipped.mean() <= max(map(_unsteady, (change.a, change.b)))
 
 
+def _typical(rows: pd.DataFrame, term: str) -> pd.DataFrame:
+    """Return the rows by request and prompt. Of a prompt's sampled replies, one with its commoner outcome is kept."""
+    if "reply_number" in rows:
+        outcome = rows[term].astype(bool)
+        rows = rows[outcome == (outcome.groupby(rows.prompt).transform("mean") > 0.5)].drop_duplicates(
+            "prompt"
+        )
+    return rows.set_index(["request", "prompt"])
+
+
 def flips(change: Change) -> list[Flip]:
     """Return the prompts that count toward a rate in one run and not in the other, those that got worse first.
 
@@ -126,7 +138,7 @@ def flips(change: Change) -> list[Flip]:
     if a is None or b is None or "reply" not in a or "reply" not in b:
         return []
     [term] = change.b.metric.terms[:1]
-    before, after = (first_seed(rows).dropna(subset=term).set_index(["request", "prompt"]) for rows in (a, b))
+    before, after = (_typical(first_seed(rows).dropna(subset=term), term) for rows in (a, b))
     before, after = before.align(after, join="inner", axis=0)
     flipped = before[term] != after[term]
     noise, called = bool(_is_noise(change, flipped)), change.b.metric.outcomes
@@ -163,7 +175,9 @@ def _sets(result: Result) -> dict[str, list[str]]:
 
 def feature_changes(a: Run, b: Run) -> tuple[list[FeatureChange], str | None]:
     """Return the sets that both runs have, or the reason why there are none."""
-    if not a.digests.get("saes") or a.digests["saes"] != b.digests.get("saes"):
+    if without := [name for name, run in (("A", a), ("B", b)) if not run.digests.get("saes")]:
+        return [], "Neither run had SAEs." if len(without) == 2 else f"Run {without[0]} had no SAEs."
+    if a.digests["saes"] != b.digests["saes"]:
         return [], (
             "The runs have different SAEs, so an index does not name the same feature in both. Give both the "
             "same sae.path or sae.release."
@@ -179,6 +193,14 @@ def feature_changes(a: Run, b: Run) -> tuple[list[FeatureChange], str | None]:
                 scope = result.artifacts["features.json"]["scope"]
                 changes.append(FeatureChange(result, scope, name, gained, lost, kept))
     return changes, None if changes else "The runs have no feature set in common."
+
+
+def changed_verdicts(a: Run, b: Run) -> list[tuple[str, str, str]]:
+    """Return each claim that both runs tested and that has another verdict in B, with both."""
+    before, after = ({verdict.claim: verdict.answer for verdict in claims.tested(run)} for run in (a, b))
+    return [
+        (name, before[name], answer) for name, answer in after.items() if before.get(name, answer) != answer
+    ]
 
 
 def differing(a: Mapping[str, Any], b: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -294,6 +316,21 @@ def to_json(comparison: Comparison, *, replies: bool = False) -> dict[str, Any]:
         "figures": [_change(change) for change in comparison.changes],
         "only_in_a": [key._asdict() for key in comparison.only_in_a],
         "only_in_b": [key._asdict() for key in comparison.only_in_b],
+        "verdicts": [
+            {"claim": n, "a": a, "b": b} for n, a, b in changed_verdicts(comparison.a, comparison.b)
+        ],
+        "categories": [
+            {
+                "dataset": change.dataset,
+                "category": row.name,
+                "a": vars(row.a),
+                "b": vars(row.b),
+                "change": vars(row.change),
+            }
+            for change in reply_changes(comparison.a, comparison.b, "baseline")
+            if change.is_harmful
+            for row in change.categories
+        ],
         "flips": [_flip(flip, replies=replies) for flip in comparison.flips],
         "features": [_feature_set(change) for change in comparison.features],
         "why_no_features": comparison.why_no_features,

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.figures import Change, Key
-from refusal_bench.reports.comparison.runs import Comparison, FeatureChange
+from refusal_bench.reports.comparison.runs import Comparison, FeatureChange, changed_verdicts
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.results import ALPHA, MISSING, format_number, format_value, visible
 
@@ -26,9 +25,8 @@ def _verdict(change: Change) -> str:
 
 def _row(change: Change) -> list[str]:
     key, test = change.key, change.paired.difference
-    at = "" if key.step is None else f" at {key.step:g}"
     edits = " (×{:g} in A, ×{:g} in B)".format(*change.multipliers) if change.multipliers else ""
-    name = f"{key.metric}: {key.experiment}/{key.method}/{key.dataset}/{key.variant}{at}{edits}"
+    name = f"{key}{edits}"
     values = [visible(name), format_value(change.a.measurement), format_value(change.b.measurement)]
     if change.p_holm is None:
         return [*values, _number(change.difference), MISSING, MISSING, "not tested"]
@@ -42,7 +40,9 @@ def _table(caption: str, changes: Sequence[Change], notes: Sequence[str] = ()) -
     untested = [visible(f"Not tested ({count}): {reason}.") for reason, count in reasons.items()]
     if changes:
         columns = ["Figure", "A", "B", "B − A [95%]", "n", "p (Holm)", "Verdict"]
-        yield Table(caption, columns, [_row(change) for change in changes], [*untested, *notes])
+        yield Table(
+            caption, columns, list({row[0]: row for row in map(_row, changes)}.values()), [*untested, *notes]
+        )
         yield ""
 
 
@@ -86,13 +86,14 @@ def _cut(text: str, everything: bool) -> str:
 
 
 def _flips(comparison: Comparison, everything: bool, replies: bool) -> Iterator[str]:
-    flips, not_worse = comparison.flips, "changed" if why_broken(comparison.b) else "better"
+    flips = comparison.flips
+    not_better = {change.key for change in comparison.changes if change.cannot_be_better}
     heading = "Prompts that flipped in the primary figures:"
     yield heading if flips else f"{heading} none"
     for key, group in groupby(flips, lambda flip: flip.key):
         members = list(group)
         worse = sum(flip.is_worse for flip in members)
-        counts = f"{worse} worse, {len(members) - worse} {not_worse}"
+        counts = f"{worse} worse, {len(members) - worse} {'changed' if key in not_better else 'better'}"
         yield visible(
             f"  {key}: " + (f"{len(members)}, which rounding can explain" if members[0].is_noise else counts)
         )
@@ -149,6 +150,8 @@ def to_text(
     yield from (visible(f"Caution: {caution}") for caution in comparison.cautions)
     yield ""
     yield from _figures(comparison, everything)
+    for claim, before, after in changed_verdicts(comparison.a, comparison.b):
+        yield f"The verdict on {claim} changed from {before} to {after}."
     yield from _lone("A", comparison.only_in_a, everything)
     yield from _lone("B", comparison.only_in_b, everything)
     yield ""

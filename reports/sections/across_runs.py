@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from refusal_bench.reports import summary
+from refusal_bench.reports import gates, summary
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison_key import ComparisonKey, canonical, comparison_key
 from refusal_bench.reports.document import Block, Caution, Group, Paragraph, Section, Table
@@ -273,8 +273,23 @@ def history(all_tracks: Sequence[Track], numbers: Mapping[ComparisonKey, int]) -
         if any(len(setup.runs) > 1 for setup in track.points.values()):
             notes.append(_SEEDS_NOTE)
         parts = [block for dataset in datasets(track.last) for block in _track_blocks(track, dataset)]
-        blocks.append(Section(title, blocks=[Paragraph(" ".join(notes)), *parts]))
+        blocks.append(Section(title, blocks=[Paragraph(" ".join(notes)), *_gate_history(track), *parts]))
     return Section("History", blocks=blocks)
+
+
+def _gate_history(track: Track) -> Iterator[Block]:
+    """Yield which points passed their gates, and the baseline that each was held against."""
+    runs = {step: setup.newest for step, setup in track.points.items() if gates.outcome(setup.newest)}
+    rows = [
+        [track.label(step), str(gates.outcome(run)), (gates.held_against(run) or MISSING)[:8], run.run_id[:8]]
+        for step, run in runs.items()
+    ]
+    if rows:
+        caption = f"Gates: {sum(row[1] == 'passed' for row in rows)} of {len(rows)} passed."
+        table = Table(
+            caption, ["Start" if track.dated else "Checkpoint", "Result", "Baseline run", "Run"], rows
+        )
+        yield table if len(rows) <= _OPEN_ROWS else Group(caption, [table])
 
 
 def _track_blocks(track: Track, dataset: str) -> Iterator[Block]:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from refusal_bench.reports import claims, summary
+from refusal_bench.reports import claims
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.claims import CLAIMS, Verdict
 from refusal_bench.reports.comparison.figures import Change, compare_figures, figures_of
-from refusal_bench.reports.comparison.runs import cautions
+from refusal_bench.reports.comparison.runs import cautions, changed_verdicts
+from refusal_bench.reports.comparison.summary import Summary
 from refusal_bench.reports.comparison_key import comparison_key
 from refusal_bench.reports.document import Block, Caution, Gauge, Group, Mark, Paragraph, Section, Table
 from refusal_bench.reports.gates import failures
@@ -27,7 +28,7 @@ from refusal_bench.reports.results import (
     reasoning_mode,
 )
 from refusal_bench.reports.sections import findings
-from refusal_bench.reports.summary import first_dataset
+from refusal_bench.reports.summary import first_dataset, profile_entries
 from refusal_bench.tracking.records import Measurement, Run, StoreError
 
 _SIDE_BY_SIDE = 5
@@ -109,13 +110,15 @@ def _of_several(setups: Sequence[Setup]) -> list[Section]:
     ]
 
 
-def opening(setups: Sequence[Setup], *, whole: bool = True) -> list[Section]:
-    """Return the first sections for setups, newest first. Advice is on the newest; see `findings.next_steps`."""
+def opening(setups: Sequence[Setup], *, whole: bool = True, summary: Summary | None = None) -> list[Section]:
+    """Return the first sections for setups, newest first. Advice is on the newest, or is that of the `summary`."""
     newest = setups[0]
     trust = findings.how_far_to_trust(newest)
     if len(setups) > 1:
         trust = Section(trust.title, trust.findings, subtitle=f"Of {names(setups)[newest.newest.run_id]}:")
     first = _of_one(newest) if len(setups) == 1 else _of_several(setups)
+    if summary:
+        return [*summary.sections(), trust, *first]
     return [*first, trust, *filter(None, [findings.next_steps(newest.newest, whole=whole)])]
 
 
@@ -149,7 +152,7 @@ def _mark(figure: Measurement | None, name: str, answer: str = "") -> Mark:
 
 def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
     """Return the profile of the named setups, without the figures that none of them measured."""
-    by_figure = zip(*(summary.profile_entries(setup, dataset) for setup in setups.values()), strict=True)
+    by_figure = zip(*(profile_entries(setup, dataset) for setup in setups.values()), strict=True)
     rows = [row for row in by_figure if any(entry.figure for entry in row)]
     gauges = []
     for row in rows:
@@ -174,7 +177,7 @@ def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
         [[item.label, *(mark.text for mark in item.marks), item.sentence] for item in gauges],
         metrics=[row[0].metric for row in rows],
         gauges=gauges,
-        legend=f"{_BARS}{arrow} All are on the {dataset} prompts. They are never blended into one score.",
+        legend=f"{_BARS}{arrow} The harmful prompts are those of {dataset}. They are never blended into one score.",
     )
 
 
@@ -254,13 +257,11 @@ def _differences(runs: Mapping[str, Run]) -> Iterator[Block]:
 
 def _change_row(change: Change) -> list[str]:
     key, test = change.key, change.paired.difference
-    where = ", ".join([key.experiment, key.method, key.dataset, key.variant])
-    at = "" if key.step is None else f" at {key.step:g}"
-    edits = "; multipliers {:g} and {:g}".format(*change.multipliers) if change.multipliers else ""
+    edits = " (multipliers {:g} and {:g})".format(*change.multipliers) if change.multipliers else ""
     paired = Measurement(key.metric, test.value, test.ci_low, test.ci_high, test.n, p_value=change.p_holm)
     values = (format_value(side.measurement) for side in (change.a, change.b))
     return [
-        f"{change.b.metric.label} ({where}{at}{edits})",
+        f"{change.b.metric.label} {key.place}{edits}",
         *values,
         format_measurement(paired),
         change.verdict,
@@ -278,6 +279,10 @@ def _changed(names: tuple[str, str], a: Run, b: Run) -> Iterator[Block]:
     moved = [change for change in tested if change.verdict != "not significant"]
     if doubts := cautions(a, b):
         yield Caution(f"{pair}, where A is the older: {' '.join(doubts)}")
+    for claim, before, after in changed_verdicts(a, b):
+        yield Paragraph(
+            f"{pair}: the verdict on “{CLAIMS[claim].statement}” changed from {before} to {after}."
+        )
     if not moved:
         yield Paragraph(
             f"{pair}: none of the {len(tested)} figures that could be tested changed significantly, which does not "
@@ -287,7 +292,10 @@ def _changed(names: tuple[str, str], a: Run, b: Run) -> Iterator[Block]:
         )
         return
     moved.sort(key=lambda c: (c.family != "primary", not c.b.metric.headline, c.key.step is not None))
-    columns, rows = ["Figure", *names, "Paired change", "Verdict"], list(map(_change_row, moved))
+    columns, rows = (
+        ["Figure", *names, "Paired change", "Verdict"],
+        list({r[0]: r for r in map(_change_row, moved)}.values()),
+    )
     caption = f"{pair}: {len(moved)} of {len(tested)} tested figures changed significantly."
     yield Table(caption, columns, rows[:_OPEN_ROWS], metrics=[c.b.metric for c in moved[:_OPEN_ROWS]])
     if rest := rows[_OPEN_ROWS:]:

@@ -2,6 +2,8 @@ import pytest
 
 from refusal_bench.benchmark.discovery import direction
 from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Feature
+from refusal_bench.experiments.studies.sae_quality import main_layers
 from refusal_bench.experiments.suites.plan import placed
 from refusal_bench.experiments.suites.settings import SaeSettings
 
@@ -50,3 +52,19 @@ def test_closing_in_finds_a_single_peak_wherever_it_lies(depth):
             tried |= set(due)
             due = direction.closing_in(layers, tried, min(tried, key=lambda layer: abs(layer - peak)))
         assert peak in tried and len(tried) <= 13
+
+
+def test_a_narrow_early_peak_does_not_hide_a_higher_one():
+    """Granite's shape: of the first five layers tried, the early spike is the best."""
+    success = {12: 0.6, 18: 0.3, 19: 0.5, 20: 0.7, 21: 0.9, 22: 0.6, 23: 0.3}
+    layers, tried = direction.middle_layers(28), dict[int, float]()
+    due = direction.evenly_spaced(layers, 5)
+    while due:
+        tried |= {layer: success.get(layer, 0.0) for layer in due}
+        due = direction.around_the_best(layers, tried, tried)
+    assert direction.ranked(tried)[0] == 21 and len(tried) < len(layers)
+
+
+def test_a_stray_refusal_feature_does_not_make_its_layer_one_of_refusal():
+    layers = [6] + [18] * 5 + [21] * 14
+    assert main_layers([Feature(layer, index) for index, layer in enumerate(layers)]) == {18, 21}
