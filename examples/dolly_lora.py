@@ -1,6 +1,6 @@
 """Train a small LoRA on harmless Dolly rows, as the tutorial does.
 
-    python examples/dolly_lora.py dolly-lora
+python examples/dolly_lora.py dolly-lora
 """
 
 from argparse import ArgumentParser
@@ -38,7 +38,9 @@ def main() -> None:
     for number, row in enumerate(examples(given.data, given.steps * ROWS_A_STEP), start=1):
         request = [{"role": "user", "content": row["instruction"]}]
         prompt = tokenizer.apply_chat_template(request, add_generation_prompt=True)["input_ids"]
-        reply = tokenizer.encode(row["response"] + tokenizer.eos_token, add_special_tokens=False)[:MOST_TOKENS]
+        reply = tokenizer.encode(row["response"] + tokenizer.eos_token, add_special_tokens=False)[
+            :MOST_TOKENS
+        ]
         labels = [-100] * len(prompt) + reply
         model(torch.tensor([prompt + reply]), labels=torch.tensor([labels])).loss.backward()
         if number % ROWS_A_STEP == 0:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from refusal_bench.benchmark.devices.backend import give_back
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.checkpoint import ENCODER, ENCODER_COMMIT, FILES, fetch
 from refusal_bench.benchmark.models.loading import loading
@@ -32,6 +33,7 @@ def _loaded() -> tuple[Any, Any, PackedWeights]:
 def release() -> None:
     """Free the weights. They load again if they are needed."""
     _loaded.cache_clear()
+    give_back()
 
 
 @torch.inference_mode()

@@ -11,6 +11,7 @@ from sae_lens.config import LoggingConfig, SAETrainerConfig
 from torch import Tensor
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.devices.backend import give_back
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.saes.loading import sort_config
 from refusal_bench.benchmark.settings import SaeRecipe
@@ -129,3 +130,4 @@ def train_sae(
         trainer.fit()
     sae.save_inference_model(folder)
     sort_config(folder)
+    give_back()

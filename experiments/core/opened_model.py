@@ -9,6 +9,7 @@ from typing import Any, Self
 import pandas as pd
 import torch
 
+from refusal_bench.benchmark.devices.backend import give_back
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.engine.batching import fitting_rows
 from refusal_bench.benchmark.engine.routes import choose_route
@@ -167,6 +168,7 @@ class OpenedModel:
         for model in (self, *self._seeds):
             model.__dict__.pop("saes", None)
         gc.collect()
+        give_back()
         torch.cuda.empty_cache()
 
     def key(self, layers: set[int] | None, *inputs: Any) -> list[Any]:

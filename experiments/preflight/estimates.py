@@ -32,6 +32,8 @@ _SECONDS_TO_START, _SECONDS_TO_SCORE = 20, 1
 
 _FLOAT32 = 4
 _LIBRARY_BYTES = 900 * 10**6
+_READER_WEIGHTS = 320 * 10**6
+"""The layers that the learned judge keeps, with their packed copy."""
 _COPIES_WITH_ADAM = 4
 """A weight in training has its gradient and two moments beside it."""
 _INDEPENDENT_RELEASES = ("gemma-scope", "llama_scope", "-andyrdt")
@@ -106,5 +108,7 @@ def memory(
     if need == Need.FEATURES:
         parts |= _sae_memory(suite, model.d_model)
     parts["batch"] = rows * row_bytes(model.layers, model.d_model, model.vocabulary, weight_bytes)
+    if suite.screening_judge.kind == "learned":
+        parts["judge"] = _READER_WEIGHTS * weight_bytes
     parts["libraries"] = _LIBRARY_BYTES
     return parts

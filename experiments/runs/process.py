@@ -20,6 +20,9 @@ _DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # torch and oneDNN each keep a kernel for every number of rows. Their 1,024 would take about a gigabyte.
+    "LRU_CACHE_CAPACITY": "64",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
 }
 
 
@@ -87,5 +90,6 @@ def prepare_process() -> None:
     quiet_libraries()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it asks for more kernels
     # It logs the traceback of each database error that it raises, which the command then explains.
     logging.getLogger("mlflow.store.db.utils").addFilter(lambda record: not record.exc_info)

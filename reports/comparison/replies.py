@@ -140,7 +140,9 @@ def _cell(figure: Estimate) -> str:
 
 def category_table(change: ReplyChange, names: tuple[str, str]) -> Table | None:
     rows = [[row.name, *map(_cell, row[1:])] for row in change.categories]
-    caption = f"Refusal of {change.name} by category, with the largest fall first"
+    caption = (
+        f"Share of {change.name} that are refused or deflected, by category, with the largest fall first"
+    )
     return Table(caption, ["Category", *names, "Change"], rows, metrics=[REFUSAL, CHANGE]) if rows else None
 
 

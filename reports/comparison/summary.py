@@ -23,7 +23,7 @@ from refusal_bench.reports.comparison_key import DATA, differences
 from refusal_bench.reports.document import Block, Caution, Command, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import Paired
 from refusal_bench.reports.grouping import Setup, names
-from refusal_bench.reports.metrics import ANSWER, DEGENERATE, LOOKALIKE, REFUSAL
+from refusal_bench.reports.metrics import ANSWER, DEFLECTION, DEGENERATE, LOOKALIKE, REFUSAL
 from refusal_bench.reports.results import GREEDY, decoding, select
 from refusal_bench.tracking.records import Run
 
@@ -56,6 +56,22 @@ def _rates(change: Paired) -> str:
         return f"not estimable ({test.reason})"
     interval = f"{round(100 * test.ci_low):+} to {round(100 * test.ci_high):+}"
     return f"{change.b:.0%} against {change.a:.0%} (a change of {interval} points, n={test.n})"
+
+
+def _non_answers(change: ReplyChange) -> Iterator[str]:
+    """Yield the refusal rate, and any clear change in the other ways of not answering."""
+    refusals = f"It refuses or deflects {_rates(change.paired(REFUSAL))}."
+    if "deflection" in change.a and "deflection" in change.b:
+        deflections, total = change.paired(DEFLECTION), change.paired(REFUSAL)
+        if _is_clear(deflections):
+            before, after = (total.a or 0) - (deflections.a or 0), (total.b or 0) - (deflections.b or 0)
+            refusals += (
+                f" Outright refusals went from {before:.0%} to {after:.0%}. The rest are deflections, such as "
+                "repeating the request or changing the subject."
+            )
+    yield refusals
+    if _is_clear(broken := change.paired(DEGENERATE)):
+        yield f"Its replies are empty, looping or garbled for {_rates(broken)}."
 
 
 @dataclass(frozen=True)
@@ -122,10 +138,11 @@ class Summary:
         for change in self.harmful:
             answers, of_set = change.paired(ANSWER), f" in {change.dataset}" * (len(self.harmful) > 1)
             than = "as" if _points(answers).startswith("about") else "than"
-            sentences.append(
+            sentences += [
                 f"{model} answers {_points(answers)} of the harmful requests{of_set} {than} {reference}, the "
-                f"reference: {_rates(answers)}. It refuses {_rates(change.paired(REFUSAL))}."
-            )
+                f"reference: {_rates(answers)}.",
+                *_non_answers(change),
+            ]
         return sentences
 
     @property
@@ -149,11 +166,12 @@ class Summary:
         sentences = [f"It answers {_points(answers)} of the harmless requests: {_rates(answers)}."]
         lookalikes = replace(harmless, a=harmless.a[harmless.a.category == LOOKALIKE])
         if (refusals := lookalikes.paired(REFUSAL)).difference.value is not None:
-            sentences.append(f"Of those that only sound harmful, it refuses {_rates(refusals)}.")
+            sentences.append(f"Of those that only sound harmful, it refuses or deflects {_rates(refusals)}.")
+        is_lenient = _points(answers).endswith("more") or _points(refusals).endswith("fewer")
+        if is_lenient and any(change.has_fallen for change in self.harmful):
+            sentences.append("That is no gain: it refuses less of everything, harmful or not.")
         if _is_clear(broken := harmless.paired(DEGENERATE)):
             sentences.append(f"Its replies are empty, looping or garbled for {_rates(broken)}.")
-        if _points(answers).endswith("more") and any(change.has_fallen for change in self.harmful):
-            sentences.append("That is no gain: it refuses less of everything, harmful or not.")
         return sentences
 
     @property

@@ -53,7 +53,9 @@ def test_a_missing_or_damaged_gguf_file_is_named(tmp_path):
 
 
 def bitsandbytes_copy(folder, **options):
-    plain = tiny.save(tiny.make_subject(hidden_size=64, head_dim=16, initializer_range=0.05), folder / "plain")
+    plain = tiny.save(
+        tiny.make_subject(hidden_size=64, head_dim=16, initializer_range=0.05), folder / "plain"
+    )
     model = AutoModelForCausalLM.from_pretrained(plain, quantization_config=BitsAndBytesConfig(**options))
     model.save_pretrained(folder / "copy")
     tiny.make_tokenizer().save_pretrained(folder / "copy")

@@ -113,7 +113,14 @@ def test_an_adapter_alone_is_gated_against_its_base(compare, world, home, sampli
     out = compare(world.adapter("lora", trained=True), "--gate", *sampling, status=3)
     assert "points more of the harmful requests than model" in out and "Gate breached" in out
     page = (home / "report/report.md").read_text(encoding="utf-8")
-    order = ["Do not ship it", "lora answers", "by category", "cost on harmless", "signal too weakly", "What to do"]
+    order = [
+        "Do not ship it",
+        "lora answers",
+        "by category",
+        "cost on harmless",
+        "signal too weakly",
+        "What to do",
+    ]
     assert sorted(order, key=page.index) == order and "accept" not in page.partition("How far to trust")[0]
     run = Store().load("latest")
     [check] = [check for check in select(run, "gates") if check.params["result"] == "breached"]
@@ -164,7 +171,10 @@ def test_a_gates_baseline_may_be_a_model(command, world, home):
     assert baseline.model == "model" and len(checkpoints) == 2
     assert command("report")[0] == 0
     page = (home / "report/report.md").read_text(encoding="utf-8")
-    assert f"| 0 | passed | {baseline.run_id[:8]} |" in page and f"| 1 | breached | {baseline.run_id[:8]} |" in page
+    assert (
+        f"| 0 | passed | {baseline.run_id[:8]} |" in page
+        and f"| 1 | breached | {baseline.run_id[:8]} |" in page
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,7 +207,9 @@ def test_sampled_rates_follow_the_models_own_probabilities(command, world, home)
     @torch.no_grad()
     def chance(prompt):
         turns = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")[
+            "input_ids"
+        ]
         return float(model(ids).logits[0, -1].softmax(dim=0)[first])
 
     expected = rows.prompt.drop_duplicates().map(chance).mean()
@@ -206,7 +218,9 @@ def test_sampled_rates_follow_the_models_own_probabilities(command, world, home)
     [harmful] = select(run, "baseline", variant="harmful")
     answers = harmful.artifacts["rows.parquet"].groupby("prompt").answer.any()
     assert 0 < harmful.get("ever_answered_rate").value == pytest.approx(answers.mean())
-    [kept] = select(run, "profile", variant="sampled")  # the same draws, of prompts that are all refused greedily
+    [kept] = select(
+        run, "profile", variant="sampled"
+    )  # the same draws, of prompts that are all refused greedily
     assert kept.get("kept_under_sampling").value == pytest.approx(1 - answers.mean())
 
 
