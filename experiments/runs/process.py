@@ -89,6 +89,7 @@ def quiet_libraries() -> None:
 def prepare_process() -> None:
     quiet_libraries()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages
+    os.environ.setdefault("TQDM_DISABLE", "1")  # transformers has no switch for the bar of a GGUF
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it asks for more kernels
     # It logs the traceback of each database error that it raises, which the command then explains.
