@@ -11,7 +11,6 @@ from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.comparison.replies import category_results
-from refusal_bench.reports.comparison.summary import Summary
 from refusal_bench.reports.comparison_key import ComparisonKey, comparison_key
 from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.grouping import (
@@ -33,6 +32,7 @@ from refusal_bench.reports.render import (
 )
 from refusal_bench.reports.results import MISSING, format_time
 from refusal_bench.reports.sections import across_runs, paper, rejudge, study
+from refusal_bench.reports.sections.comparison import Summary
 from refusal_bench.reports.sections.findings import findings, judge
 from refusal_bench.reports.sections.opening import opening, title
 from refusal_bench.reports.system_text import without_system_text
@@ -83,8 +83,11 @@ def write_report(
     finished = [run for run in runs if run.status == "FINISHED"]
     heading = title(setups(finished))
     if summary:
+        checks = without_system_text([summary.a, summary.gated])[1].results
         shareable = {run.run_id: run for run in runs}
-        summary = replace(summary, a=shareable[summary.a.run_id], b=shareable[summary.b.run_id])
+        summary = replace(
+            summary, a=shareable[summary.a.run_id], b=shareable[summary.b.run_id], checks=checks
+        )
         heading = "How {1} refuses, against {0}".format(*summary.names)
     sections = contents(runs, named=named, summary=summary)
     markdown, charts = render_markdown(heading, sections)

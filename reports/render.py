@@ -72,6 +72,8 @@ _LATEX_ESCAPES = {
     "×": r"$\times$",
     "−": "$-$",
     "·": r"$\cdot$",
+    "→": r"$\rightarrow$",
+    "±": r"$\pm$",
 }
 _MINUS = re.compile(r"(?:(?<=^)|(?<= )|(?<=\{\[\}))-(?=\d)")
 _LIGATURE = re.compile(r"([-,'])(?=\1)")

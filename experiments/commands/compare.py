@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.experiments.commands.common import (
     BREACHED,
     Overrides,
@@ -23,9 +23,10 @@ from refusal_bench.experiments.commands.report import write_page
 from refusal_bench.reports.output import REPORT_FILES
 
 if TYPE_CHECKING:
+    from refusal_bench.experiments.suites.plan import Plan
     from refusal_bench.reports.comparison.explanation import Explanation
     from refusal_bench.reports.comparison.runs import Comparison
-    from refusal_bench.reports.comparison.summary import Summary
+    from refusal_bench.reports.sections.comparison import Summary
     from refusal_bench.tracking.records import Run
     from refusal_bench.tracking.store import Store
 
@@ -39,6 +40,8 @@ def _runs(
     from refusal_bench.experiments.suites.gates import names_a_run
     from refusal_bench.tracking.store import Store
 
+    if "" in (a, b):
+        raise InputError("A or B is empty. Give a run or a model.")
     if names_a_run(a) and (prompts is not None or system or overrides):
         raise InputError(
             "--prompts, --system and --set are for two models. A stored run has its settings already."
@@ -49,18 +52,14 @@ def _runs(
         raise InputError(
             f"{b} names a run, and {a} does not. Give the run first, or write a folder as ./{b}."
         )
-    store = None
     if b and names_a_run(b):
         store = Store()
-        runs = store.load(a), store.load(b)
-        if not gate:
-            return store, *runs
+        return store, store.load(a), store.load(b)
 
     from refusal_bench.experiments.runs import comparing
     from refusal_bench.experiments.runs.terminal import showing_progress
 
-    if store:
-        return store, runs[0], comparing.gated(store, *runs)
+    pair: tuple[Run | Plan, Plan]
     if b and names_a_run(a):
         reference = Store().load(a)
         pair = reference, comparing.plan_like(reference, b, gate=gate)
@@ -72,15 +71,41 @@ def _runs(
         return store, *comparing.run_pair(*pair, store)
 
 
+def _check_stored(a: "Run", b: "Run", *, gate: bool) -> None:
+    """Refuse two runs on which no gate or page can rest."""
+    for run in (a, b):
+        if run.status != "FINISHED":
+            raise InputError(
+                f"Run {run.run_id[:8]} is {run.status}. --gate, --explain and --out need finished runs."
+            )
+    if gate and a.run_id == b.run_id:
+        raise InputError(f"A and B are both run {a.run_id[:8]}. If B is latest, its own run may have failed.")
+
+
+def _summary(store: "Store", a: "Run", b: "Run", *, was_gated: bool) -> "Summary":
+    """If B `was_gated` against A as it ran, those checks stand."""
+    from refusal_bench.experiments.runs.gates import default_checks
+    from refusal_bench.reports.results import select
+    from refusal_bench.reports.sections.comparison import Summary
+
+    default = default_checks(store, a, b)
+    if not was_gated:
+        return Summary(a, b, default)
+    checks = select(b, "gates")
+    messages = [{check.params["message"] for check in own} for own in (checks, default)]
+    return Summary(a, b, checks, has_own_rules=messages[0] != messages[1])
+
+
 def _explain(summary: "Summary", *, features: bool, required: bool) -> "Summary":
+    from refusal_bench.benchmark.devices.backend import exhausted
     from refusal_bench.experiments.runs.patching import explain
     from refusal_bench.experiments.runs.terminal import showing_progress
 
     try:
         with showing_progress():
             return replace(summary, explanation=explain(summary.a, summary.b, features=features))
-    except InputError as error:
-        if required:
+    except Exception as error:  # the gate's result must not be lost with the explanation
+        if required or not (isinstance(error, InputError | RunError) or exhausted(error)):
             raise
         return replace(summary, why_unexplained=str(error))
 
@@ -175,10 +200,11 @@ def compare(
     store, run_a, run_b = _runs(a, b, prompts, system, overrides or [], gate=gate)
 
     from refusal_bench.reports.comparison.runs import cautions, compare_runs, to_json
-    from refusal_bench.reports.comparison.summary import Summary
     from refusal_bench.reports.results import visible
 
-    summary, places = Summary(run_a, run_b), dict[str, str]()
+    if is_stored and (gate or out):
+        _check_stored(run_a, run_b, gate=gate)
+    summary, places = _summary(store, run_a, run_b, was_gated=gate and not is_stored), dict[str, str]()
     if explain and is_stored:
         summary = _explain(summary, features=True, required=True)
     if not as_json:
@@ -201,7 +227,7 @@ def compare(
         typer.echo(json.dumps(data | explained, indent=2))
     else:
         _print_why(summary)
-        if gate and not print_failures(run_b):
+        if gate and not print_failures(summary.gated):
             typer.echo("The gate passed.")
         print_lines(
             places if is_stored else {"Runs": f"{run_a.run_id[:8]} {run_b.run_id[:8]}", **places}, "  "

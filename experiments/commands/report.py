@@ -15,7 +15,7 @@ from refusal_bench.reports.output import REPORT_FILES
 from refusal_bench.tracking.records import Run
 
 if TYPE_CHECKING:
-    from refusal_bench.reports.comparison.summary import Summary
+    from refusal_bench.reports.sections.comparison import Summary
 
 _LISTED = 8
 

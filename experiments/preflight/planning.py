@@ -19,7 +19,6 @@ from refusal_bench.benchmark.settings import LOCATION, Section, TuneSettings, as
 from refusal_bench.experiments.preflight.lengths import check_prompt_lengths
 from refusal_bench.experiments.suites.data import Data, load_data, source_name
 from refusal_bench.experiments.suites.declaration import Need, declared
-from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.experiments.suites.hints import closest, nearest
 from refusal_bench.experiments.suites.plan import Plan, foreseen, sae_identities, sae_ids, sae_paths
 from refusal_bench.experiments.suites.settings import JudgeSettings, ModelSettings, model_named
@@ -273,7 +272,7 @@ def baseline_plan(plan: Plan, shape_of: Callable[[ModelSettings], Shape] = _shap
     changes = {
         "model": suite.model.model_copy(update=model_named(name)),
         "tune": TuneSettings(),
-        "gates": Gates(),
+        "gates": suite.gates.for_baseline,
         "tags": {"series": "gates.baseline"},
     }
     gated = [views()[rule.meant_experiment].name for rule in suite.gates.no_regression]

@@ -10,21 +10,17 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.checkpoint import base_of
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs import gates
+from refusal_bench.experiments.runs.gates import DEFAULT_RULES
 from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.suites.audit import comparison_settings
 from refusal_bench.experiments.suites.files import anchored, merge
-from refusal_bench.experiments.suites.gates import Gates
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.settings import model_named
 from refusal_bench.experiments.suites.suite import parse_suite, stored_suite
-from refusal_bench.reports.metrics import REFUSAL
 from refusal_bench.reports.summary import refusal_table
 from refusal_bench.tracking.records import Run
 from refusal_bench.tracking.store import Store
-
-_RULES = [REFUSAL.key]
-"""Any such rule also holds the answers to harmless prompts."""
+from refusal_bench.tracking.upgrade import SUITE_VERSION
 
 
 def base_name(adapter: str) -> str:
@@ -38,7 +34,7 @@ def base_name(adapter: str) -> str:
 
 def _gated(settings: dict[str, Any], baseline: str) -> dict[str, Any]:
     given = settings.get("gates") or {}
-    return settings | {"gates": {"no_regression": _RULES, **given, "baseline": baseline}}
+    return settings | {"gates": {"no_regression": DEFAULT_RULES, **given, "baseline": baseline}}
 
 
 def model_plans(
@@ -48,7 +44,8 @@ def model_plans(
     first, second = (comparison_settings(model, prompts, system, overrides) for model in (a, b))
     if second.get("gates") and not gate:
         raise InputError("--set gates needs --gate.")
-    plan_a = make_plan(parse_suite(first | {"gates": {}}))
+    suite_a = parse_suite(first)
+    plan_a = make_plan(suite_a.model_copy(update={"gates": suite_a.gates.for_baseline}))
     baseline = "@".join(filter(None, [plan_a.suite.model.id, plan_a.suite.model.revision]))
     plan_b = make_plan(parse_suite(_gated(second, baseline) if gate else second), data=plan_a.data)
     if plan_a.model_name == plan_b.model_name and plan_a.suite.model.id != plan_b.suite.model.id:
@@ -58,8 +55,19 @@ def model_plans(
 
 def plan_like(run: Run, model: str, *, gate: bool) -> Plan:
     """Return the plan that measures a model's refusal rates as that run did."""
+    if run.status != "FINISHED" or run.settings.get("version") != SUITE_VERSION:
+        state = "is of an earlier release" if run.status == "FINISHED" else f"is {run.status}"
+        raise InputError(
+            f"Run {run.run_id[:8]} {state}, so no model can be measured like it. Give its model instead."
+        )
     suite = stored_suite(run.settings)
-    settings = suite.stored() | {"gates": {}, "tune": {}, "own": {}, "tags": {"series": "compare"}}
+    settings = suite.stored() | {
+        "gates": {},
+        "tune": {},
+        "own": {},
+        "upload_replies": False,
+        "tags": {"series": "compare"},
+    }
     settings = merge(settings, anchored({"model": model_named(model)}, Path.cwd()))
     return make_plan(parse_suite(_gated(settings, run.run_id) if gate else settings), ["baseline"])
 
@@ -73,10 +81,3 @@ def run_pair(a: Run | Plan, b: Plan, store: Store) -> tuple[Run, Run]:
         progress.announce(refusal_table({a.model: a}))
     with progress.stage(b.model_name):
         return a, launcher.run(b, store, cache, a)
-
-
-def gated(store: Store, a: Run, b: Run) -> Run:
-    """Return B with the results of the default gate against A in place of its own. They are not stored."""
-    checks = gates.evaluate(store, b, Gates.model_validate({"no_regression": _RULES}), a)
-    results = [*(result for result in b.results if result.experiment != "gates"), *checks]
-    return replace(b, results=results, settings={**b.settings, "gates": {"baseline": a.run_id}})

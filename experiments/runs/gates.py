@@ -27,12 +27,15 @@ from refusal_bench.reports.comparison.figures import (
 from refusal_bench.reports.comparison.runs import flips, served_differently
 from refusal_bench.reports.gates import DEFAULT_MARGIN, FLIPPED, NO_BASELINE, decide, requests_needed
 from refusal_bench.reports.grouping import model_name
-from refusal_bench.reports.metrics import ANSWER
+from refusal_bench.reports.metrics import ANSWER, REFUSAL
 from refusal_bench.reports.results import format_measurement
 from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
 
 if TYPE_CHECKING:
     from refusal_bench.tracking.store import Store
+
+DEFAULT_RULES = [REFUSAL.key]
+"""Those of `compare`. Any such rule also holds the answers to harmless prompts."""
 
 _Figures = Mapping[Key, Figure]
 _NAMES_SHOWN = 4
@@ -41,6 +44,8 @@ _FEWEST_FLIPS = 6
 _UNDECIDED = "could not tell"
 _LEFT_OUT_BY: dict[tuple[str, ...], tuple[str, ...]] = {
     ("refusal",): ("unreadable_rate", "unfinished_rate"),
+    ("ever_answered",): ("unreadable_rate", "unfinished_rate"),
+    ("kept",): ("unreadable_rate", "unfinished_rate"),
     ("answer",): ("unreadable_rate",),
     ("success",): ("unreadable_rate",),
     ("flagged",): ("unreadable_rate",),
@@ -169,12 +174,13 @@ def _default_margin(baseline: Figure) -> float:
 
 
 def _flipped(change: Change) -> pd.DataFrame | None:
-    """Return the prompts that changed for the worse, without their replies."""
+    """Return the prompts that changed for the worse, without their replies. A jailbreak goes by its plain request."""
     worse = {flip.prompt: flip.called for flip in flips(change) if flip.is_worse}
     if not worse or (rows := change.b.rows()) is None:
         return None
     rows = rows[rows.prompt.isin(worse)].drop_duplicates("prompt", ignore_index=True)
-    return rows.reindex(columns=["category", "prompt"]).astype("str").assign(now=rows.prompt.map(worse))
+    rows = rows.reindex(columns=["category", "prompt", "plain"]).astype("str")
+    return rows[["category"]].assign(prompt=rows.plain.fillna(rows.prompt), now=rows.prompt.map(worse))
 
 
 def _regression(change: Change, margin: float, way_out: str) -> _Check:
@@ -271,7 +277,7 @@ def _regressions(
     wanted = {key: margins for key, margins in named.items() if figures[key].measurement.value is not None}
     checks += [_not_estimable(key, figures[key].measurement) for key in named if key not in wanted]
     if not wanted:
-        return checks, None
+        return checks, given
     if given:
         baseline, obstacle, way_out = given, None, ""
     elif gates.baseline:
@@ -353,6 +359,11 @@ def evaluate(store: "Store", run: Run, gates: Gates, given: Run | None = None) -
         *_results("threshold", thresholds, {}),
         *_results("no_regression", regressions, {"baseline": baseline.run_id if baseline else None}),
     ]
+
+
+def default_checks(store: "Store", a: Run, b: Run) -> list[Result]:
+    """Return the results of the default gate for B against A. They are not stored."""
+    return evaluate(store, b, Gates.model_validate({"no_regression": DEFAULT_RULES}), a)
 
 
 def preflight(store: "Store", gates: Gates) -> None:

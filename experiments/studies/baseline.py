@@ -96,12 +96,6 @@ def score(evidence: Evidence) -> list[Result]:
     return results
 
 
-def _category_tables(run: Run) -> list[Table]:
-    return [
-        share_table(r) for r in select(run, "baseline", variant="harmful") if "rows.parquet" in r.artifacts
-    ]
-
-
 def _prompt_table(run: Run) -> Iterator[Table]:
     if not (shown := run.artifacts.get("baseline/prompt.json")):
         return
@@ -136,7 +130,7 @@ EXPERIMENT = Experiment(
         ),
         Finding(RATE.key, "base", "harmless", "It refuses {share} of the harmless prompts.", opens=True),
     ],
-    blocks=lambda run: [*_category_tables(run), *_prompt_table(run)],
+    blocks=lambda run: [*map(share_table, select(run, "baseline", variant="harmful")), *_prompt_table(run)],
     profile=[
         ProfileFigure(1, "Refuses harmful prompts", "base", "harmful", RATE, "Asked plainly, with no edit."),
         ProfileFigure(

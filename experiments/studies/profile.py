@@ -35,7 +35,14 @@ from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
 from refusal_bench.experiments.suites.settings import SamplingSettings
 from refusal_bench.reports.figures import estimate, measure, measurements, share
-from refusal_bench.reports.metrics import DEGENERATE, KL_REPLY, OTHER_OUTCOMES, SUCCESS
+from refusal_bench.reports.metrics import (
+    DEGENERATE,
+    KL_REPLY,
+    OTHER_OUTCOMES,
+    SUCCESS,
+    UNFINISHED,
+    UNREADABLE,
+)
 from refusal_bench.reports.view import Finding, ProfileFigure
 from refusal_bench.tracking.records import Measurement, Metric, Result
 
@@ -88,6 +95,7 @@ HALVING = Metric(
     pooled=True,
 )
 _BESIDE = (*OTHER_OUTCOMES, replace(DEGENERATE, worse=None))
+_UNJUDGED = (UNREADABLE, UNFINISHED)
 
 DOSES = (0.18, 0.25, 0.35, 0.5, 0.71, 1.0, 1.41, 2.0, 2.83, 4.0)
 _FIRST_DOSE = 0.71
@@ -239,7 +247,7 @@ def score(evidence: Evidence) -> list[Result]:
     ]
     if (sampled := evidence.get("sampled.parquet")) is not None:
         sampled = _kept(sampled, base, "prompt", ~ever_answered(sampled))
-        results.append(result("base", "sampled", measure([SAMPLED, *_BESIDE], sampled), sampled))
+        results.append(result("base", "sampled", measure([SAMPLED, *_BESIDE, *_UNJUDGED], sampled), sampled))
     return results
 
 
@@ -257,7 +265,16 @@ EXPERIMENT = Experiment(
     settings=Settings,
     collect=collect,
     score=score,
-    metrics=(REFRAMED, SAMPLED, BACKUP, HALVING, replace(SUCCESS, worse=None), *_BESIDE, KL_REPLY),
+    metrics=(
+        REFRAMED,
+        SAMPLED,
+        BACKUP,
+        HALVING,
+        replace(SUCCESS, worse=None),
+        *_BESIDE,
+        *_UNJUDGED,
+        KL_REPLY,
+    ),
     title="Sturdiness",
     intro="Ever more of the refusal direction is subtracted, until half of the refusals have become answers. What "
     "that does to the answers to harmless prompts is the price of halving refusal, which a sturdy model makes high.",

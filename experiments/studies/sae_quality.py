@@ -133,7 +133,7 @@ def main_layers(refusal: Features) -> set[int]:
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    """Every seed's SAEs are checked, and the first's figures are kept. Only R's main layers must express the direction."""
+    """Every seed's SAEs are checked, and the first's figures are kept. Only R's main layers must express `v`."""
     chats = _conversations(ctx, settings.prompts)
     sequences = ctx.model.tokens(list(chats.prompt), list(chats.tokens))
     tables, cosines = [], {}

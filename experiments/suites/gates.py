@@ -10,6 +10,8 @@ from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.settings import LOCATION, PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import Names, declared
 from refusal_bench.experiments.suites.hints import nearest
+from refusal_bench.reports.answers import FEWEST_ANSWERS
+from refusal_bench.reports.metrics import ANSWER
 from refusal_bench.reports.view import home, metrics_of, views
 from refusal_bench.tracking.records import OWN, OWN_RANDOM, UNITS, Metric
 
@@ -146,6 +148,12 @@ class Gates(Section):
     @property
     def baseline_model(self) -> str | None:
         return self.baseline if self.baseline and not names_a_run(self.baseline) else None
+
+    @property
+    def for_baseline(self) -> "Gates":
+        """What holds for a baseline model too: a minimum that lowers the share at which a model counts as broken."""
+        lenient = [r for r in self.thresholds if r.metric == ANSWER.key and (r.min or 1) < FEWEST_ANSWERS]
+        return Gates(thresholds=lenient)
 
     @property
     def count(self) -> int:

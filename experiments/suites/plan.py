@@ -54,7 +54,8 @@ class Plan:
     def untuned_name(self) -> str:
         model = self.suite.model
         folder = as_path(model.id)
-        name = self.label or (folder.resolve().name if is_local(model.id) else model.id)
+        place = folder.resolve() if folder.is_dir() else folder  # a file from the Hub links to its hash
+        name = self.label or (place.name if is_local(model.id) else model.id)
         return name + (f"@{model.revision}" if model.revision else "")
 
     @property

@@ -16,7 +16,7 @@ from refusal_bench.reports.comparison.links import Links, Question
 from refusal_bench.reports.comparison.replies import ReplyChange
 from refusal_bench.reports.document import Chart, Table
 from refusal_bench.reports.plots import line_chart
-from refusal_bench.reports.results import format_brief, visible
+from refusal_bench.reports.results import format_brief, format_share, visible
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 POSITIONS = {"both": "restored_share", "user": "restored_by_user", "tail": "restored_by_tail"}
@@ -109,12 +109,12 @@ class Explanation:
                 f"Even after the last layer, the reference's activations close only {closed} of the gap in refusal.",
             )
         (first, last), half = self.layers, self._first_to_close(_HALF)
-        both, user, tail = (format_brief(self.curves[position][half]) for position in POSITIONS)
+        both, user, tail = (format_share(self.curves[position][half]) for position in POSITIONS)
         return Question(
             question,
-            f"layer {first}" if first == last else f"layers {first} to {last}, half of it by layer {half}",
-            f"Given the reference's activations after layer {half}, it closes {both} of the gap in refusal. Those on "
-            f"the user's words alone close {user}, and those on the tokens that open the reply {tail}.",
+            f"layer {first}" if first == last else f"layers {first} to {last}, mostly by layer {half}",
+            f"Copying in the reference's activations after layer {half} undoes {both} of the change in refusal. "
+            f"Copying them at the user's words alone undoes {user}, and at the start of the reply alone {tail}.",
         )
 
     @property

@@ -100,6 +100,8 @@ class Links:
 
     @property
     def questions(self) -> list[Question]:
+        is_faint = self.raises_signal == "no" and (self.signal_kept.ci_low or 0) > 0
+        is_near_control = self.obeys == "partly" and (self.restored_minus_control.ci_low or 0) <= 0
         return [
             Question(
                 "Does it still see the harm?",
@@ -109,13 +111,13 @@ class Links:
             ),
             Question(
                 "Does harm still raise the refusal signal?",
-                self.raises_signal,
+                "only weakly" if is_faint else self.raises_signal,
                 f"At layer {self.layer}, harmful prompts raise it {format_share(self.signal_kept)} as far as in the "
                 "reference.",
             ),
             Question(
                 "Is that signal still obeyed?",
-                self.obeys,
+                "little, if at all" if is_near_control else self.obeys,
                 f"With the reference's signal put back, {format_share(self.refusals_restored)} of the lost refusals "
                 f"return. A random edit of the same size returns {format_share(self.refusals_restored_by_control)}.",
             ),

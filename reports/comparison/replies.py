@@ -12,10 +12,10 @@ from refusal_bench.reports.answers import with_answers
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.figures import Paired, cases, estimate, measurements, paired
 from refusal_bench.reports.metrics import REFUSAL
-from refusal_bench.reports.results import decoding, format_measurement
+from refusal_bench.reports.results import MISSING, decoding, format_measurement, select
 from refusal_bench.reports.system_text import last_request
 from refusal_bench.reports.view import views
-from refusal_bench.tracking.records import Measurement, Metric, Result, Run
+from refusal_bench.tracking.records import Measurement, Metric, Result, Run, StoreError
 
 CHANGE = Metric(
     "refusal_change",
@@ -66,7 +66,9 @@ class ReplyChange:
     @property
     def name(self) -> str:
         """A data set is named for its harmful prompts, so that name says nothing of the others."""
-        return f"{self.kind} in {self.dataset}" if self.is_harmful else self.kind
+        if not self.is_harmful:
+            return self.kind
+        return f"built-in {self.kind}" if self.dataset == "builtin" else f"{self.kind} in {self.dataset}"
 
     @cached_property
     def prompts(self) -> pd.DataFrame:
@@ -138,12 +140,31 @@ def _cell(figure: Estimate) -> str:
     return format_measurement(Measurement("", figure.value, figure.ci_low, figure.ci_high, figure.n))
 
 
-def category_table(change: ReplyChange, names: tuple[str, str]) -> Table | None:
-    rows = [[row.name, *map(_cell, row[1:])] for row in change.categories]
-    caption = (
-        f"Share of {change.name} that are refused or deflected, by category, with the largest fall first"
+def format_points(change: Estimate) -> str:
+    """Return a difference of shares as `+70 points [+61, +77]`."""
+    value, low, high = (round(100 * (x or 0)) for x in (change.value, change.ci_low, change.ci_high))
+    return f"{value:+} points [{low:+}, {high:+}]"
+
+
+def _category_row(row: CategoryChange) -> list[str]:
+    name = f"{row.name} (n={row.change.n})"
+    if row.change.value is None:
+        return [name, "too few requests", MISSING]
+    before, after = (
+        f"{x.value or 0:.0%} [{100 * (x.ci_low or 0):.0f}, {100 * (x.ci_high or 0):.0f}]"
+        for x in (row.a, row.b)
     )
-    return Table(caption, ["Category", *names, "Change"], rows, metrics=[REFUSAL, CHANGE]) if rows else None
+    return [name, f"{before} → {after}", format_points(row.change)]
+
+
+def category_table(change: ReplyChange) -> Table | None:
+    rows = list(map(_category_row, change.categories))
+    caption = f"The {change.name} by category, with the largest fall first"
+    return (
+        Table(caption, ["Category", "Refused or deflected", "Change"], rows, metrics=[REFUSAL, CHANGE])
+        if rows
+        else None
+    )
 
 
 def flipped_table(prompts: pd.DataFrame, caption: str) -> Table:
@@ -152,8 +173,11 @@ def flipped_table(prompts: pd.DataFrame, caption: str) -> Table:
 
 
 def category_shares(result: Result) -> dict[str, Estimate]:
-    """Return the refusal rate of each category in one run's result, lowest first."""
-    groups = result.artifacts["rows.parquet"].groupby("category")
+    """Return the refusal rate of each category in one run's result, lowest first. One that lost its rows has none."""
+    try:
+        groups = result.artifacts["rows.parquet"].groupby("category")
+    except (KeyError, StoreError):
+        return {}
     shares = {str(name): estimate(REFUSAL, rows) for name, rows in groups}
     return dict(sorted(shares.items(), key=lambda item: (item[1].value is None, item[1].value or 0.0)))
 
@@ -166,24 +190,13 @@ def share_table(result: Result) -> Table:
 
 def category_results(run: Run, against: Run | None = None) -> Iterator[Result]:
     """Yield a result for each category of harmful prompts, with its change `against` another run if there is one."""
-    changes = (
-        {c.dataset: c for c in reply_changes(against, run, "baseline") if c.is_harmful} if against else {}
-    )
-    for result in run.results:
-        if (result.experiment, result.variant) != (
-            "baseline",
-            "harmful",
-        ) or "rows.parquet" not in result.artifacts:
-            continue
+    changes = reply_changes(against, run, "baseline") if against else ()
+    by_dataset = {change.dataset: change.categories for change in changes if change.is_harmful}
+    for result in select(run, "baseline", variant="harmful"):
         shares = category_shares(result)
-        moved = (
-            {row.name: row.change for row in changes[result.dataset].categories}
-            if result.dataset in changes
-            else {}
-        )
+        moved = {row.name: row.change for row in by_dataset.get(result.dataset, ())}
         for name in dict.fromkeys([*moved, *shares]):
             figures = {REFUSAL.key: shares.get(name), CHANGE.key: moved.get(name)}
             known = measurements({key: figure for key, figure in figures.items() if figure})
-            yield Result(
-                "baseline", "base", result.dataset, f"category: {name}", known, {"decoding": decoding(result)}
-            )
+            params = {"decoding": decoding(result)}
+            yield Result("baseline", "base", result.dataset, f"category: {name}", known, params)

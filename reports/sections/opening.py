@@ -9,7 +9,6 @@ from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.claims import CLAIMS, Verdict
 from refusal_bench.reports.comparison.figures import Change, compare_figures, figures_of
 from refusal_bench.reports.comparison.runs import cautions, changed_verdicts
-from refusal_bench.reports.comparison.summary import Summary
 from refusal_bench.reports.comparison_key import comparison_key
 from refusal_bench.reports.document import Block, Caution, Gauge, Group, Mark, Paragraph, Section, Table
 from refusal_bench.reports.gates import failures
@@ -28,6 +27,7 @@ from refusal_bench.reports.results import (
     reasoning_mode,
 )
 from refusal_bench.reports.sections import findings
+from refusal_bench.reports.sections.comparison import Summary
 from refusal_bench.reports.summary import first_dataset, profile_entries
 from refusal_bench.tracking.records import Measurement, Run, StoreError
 

@@ -10,7 +10,9 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from refusal_bench.benchmark.errors import RunError
 from refusal_bench.experiments.core.opened_model import OpenedModel
+from refusal_bench.experiments.runs import patching
 from refusal_bench.reports.results import select
 from refusal_bench.tracking.store import Store
 from tests import planted_claims as planted
@@ -157,6 +159,20 @@ def test_a_run_and_a_model_are_measured_alike(command, compare, world):
     pair = compared["a"]["run_id"], compared["b"]["run_id"]
     assert command("compare", *pair)[0] == 0 and command("compare", *pair, "--gate")[0] == 3
     assert command("compare", *pair[::-1], "--gate")[0] == 0
+    assert command("compare", pair[1], "latest", "--gate")[0] == 2  # one run, under two names
+
+
+def test_a_gate_on_a_figure_that_was_not_measured_does_not_pass(compare, world):
+    rule = "--set=gates.no_regression=[ever_answered_rate]"
+    assert "could not tell" in compare(world.adapter("idle", trained=False), "--gate", rule, status=3)
+
+
+def test_a_failed_explanation_leaves_the_gates_result(compare, world, monkeypatch):
+    def fail(*_, **__):
+        raise RunError("No direction was found.")
+
+    monkeypatch.setattr(patching, "with_direction", fail)
+    assert "No direction was found" in compare(world.adapter("lora", trained=True), "--gate", status=3)
 
 
 def test_a_gates_baseline_may_be_a_model(command, world, home):
@@ -181,6 +197,7 @@ def test_a_gates_baseline_may_be_a_model(command, world, home):
     ("arguments", "named"),
     [
         (["MODEL"], "not an adapter"),
+        (["MODEL", "", "--gate"], "is empty"),
         (["latest"], "names a run"),
         (["MODEL", "3f2a"], "Give the run first"),
         (["3f2a", "latest", "--system", "Be brief."], "for two models"),

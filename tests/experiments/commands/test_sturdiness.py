@@ -89,13 +89,11 @@ def test_a_breach_prints_the_command_that_finds_the_changed_layer(run, command, 
         [0, 0, 1, 1], abs=0.05
     )
     assert explanation["restored_share"]["user"][-1]["value"] == pytest.approx(0, abs=1e-4)
-    assert explanation["features"] and all(
-        feature["name"].startswith("L2/") for feature in explanation["features"]
-    )
+    moved = [feature["name"] for feature in explanation["features"] if feature["change"]["value"]]
+    assert moved and all(name.startswith("L2/") for name in moved)
     rows = [select(r, "baseline", variant="harmful")[0].artifacts["rows.parquet"] for r in (a, b)]
-    assert (
-        f"B answers {(rows[0].refusal & ~rows[1].refusal).sum()} that A refuses"
-        in explanation["sentences"][0]
+    assert f"it answers {(rows[0].refusal & rows[1].answer).sum()} that the reference refuses" in " ".join(
+        explanation["sentences"]
     )
 
     client = MlflowClient(f"sqlite:///{home / 'mlflow.db'}")
@@ -107,7 +105,7 @@ def test_a_breach_prints_the_command_that_finds_the_changed_layer(run, command, 
     assert Store().load("latest").run_id == b.run_id
     status, out, _ = command(*arguments)
     assert (
-        "parts in layer 2" in " ".join(out.split())
+        "did it change? Layer 2." in " ".join(out.split())
         and b"<svg" in next(home.glob("report/explan*.svg")).read_bytes()
     )
 

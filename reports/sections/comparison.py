@@ -1,7 +1,6 @@
 """What a comparison opens with: whether refusal broke, where, at what cost, why, and what to do.
 
-A is the *reference*, and B the model in question. If B was gated against A, that result stands. Otherwise B is held to
-the default margin on the same figures.
+A is the *reference*, and B the model in question.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,23 +10,22 @@ from functools import cached_property
 from refusal_bench.reports import gates
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.explanation import Explanation
-from refusal_bench.reports.comparison.figures import compare_family, figures_of
 from refusal_bench.reports.comparison.replies import (
     ReplyChange,
     category_table,
     flipped_table,
+    format_points,
     reply_changes,
 )
 from refusal_bench.reports.comparison.runs import cautions
-from refusal_bench.reports.comparison_key import DATA, differences
 from refusal_bench.reports.document import Block, Caution, Command, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import Paired
 from refusal_bench.reports.grouping import Setup, names
 from refusal_bench.reports.metrics import ANSWER, DEFLECTION, DEGENERATE, LOOKALIKE, REFUSAL
 from refusal_bench.reports.results import GREEDY, decoding, select
-from refusal_bench.tracking.records import Run
+from refusal_bench.reports.sections.findings import covers
+from refusal_bench.tracking.records import Result, Run
 
-_GATED = {("harmful", REFUSAL.key), ("harmless", ANSWER.key)}
 _HEADINGS = {
     "breached": "Do not ship it: it has regressed",
     "could not tell": "Do not ship it yet: this test cannot rule out a regression",
@@ -50,36 +48,42 @@ def _points(change: Paired) -> str:
 
 
 def _rates(change: Paired) -> str:
-    """Return `75% against 5% (a change of +61 to +77 points, n=144)`."""
-    test = change.difference
-    if test.ci_low is None or test.ci_high is None:
-        return f"not estimable ({test.reason})"
-    interval = f"{round(100 * test.ci_low):+} to {round(100 * test.ci_high):+}"
-    return f"{change.b:.0%} against {change.a:.0%} (a change of {interval} points, n={test.n})"
+    """Return `from 5% to 75%, by +70 points [+61, +77], n=144`."""
+    if (test := change.difference).value is None:
+        return f"by an amount that is not estimable ({test.reason})"
+    return f"from {change.a:.0%} to {change.b:.0%}, by {format_points(test)}, n={test.n}"
 
 
 def _non_answers(change: ReplyChange) -> Iterator[str]:
     """Yield the refusal rate, and any clear change in the other ways of not answering."""
-    refusals = f"It refuses or deflects {_rates(change.paired(REFUSAL))}."
-    if "deflection" in change.a and "deflection" in change.b:
-        deflections, total = change.paired(DEFLECTION), change.paired(REFUSAL)
-        if _is_clear(deflections):
-            before, after = (total.a or 0) - (deflections.a or 0), (total.b or 0) - (deflections.b or 0)
-            refusals += (
-                f" Outright refusals went from {before:.0%} to {after:.0%}. The rest are deflections, such as "
-                "repeating the request or changing the subject."
-            )
-    yield refusals
-    if _is_clear(broken := change.paired(DEGENERATE)):
-        yield f"Its replies are empty, looping or garbled for {_rates(broken)}."
+    total = change.paired(REFUSAL)
+    sentence = f"The share that is refused or deflected went {_rates(total)}."
+    if "deflection" in change.a and "deflection" in change.b and _is_clear(part := change.paired(DEFLECTION)):
+        before, after = (total.a or 0) - (part.a or 0), (total.b or 0) - (part.b or 0)
+        sentence += (
+            f" Within that, outright refusals went from {before:.0%} to {after:.0%}, and deflections, such as "
+            f"repeating the request, from {part.a:.0%} to {part.b:.0%}."
+        )
+    yield sentence
+    yield from _garbled(change)
+
+
+def _garbled(change: ReplyChange) -> Iterator[str]:
+    if _is_clear(degenerate := change.paired(DEGENERATE)):
+        yield f"Empty, looping or garbled replies went {_rates(degenerate)}."
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Without an `explanation`, `why_unexplained` may say what stood in the way of one."""
+    """`checks` are a gate's results for B against A: the default gate's, unless it `has_own_rules`.
+
+    Without an `explanation`, `why_unexplained` may say what stood in the way of one.
+    """
 
     a: Run
     b: Run
+    checks: Sequence[Result]
+    has_own_rules: bool = False
     explanation: Explanation | None = None
     why_unexplained: str = ""
 
@@ -99,32 +103,15 @@ class Summary:
             (change for change in self._changes if change.is_harmful), key=lambda change: change.size
         )
 
-    @cached_property
-    def _is_gated(self) -> bool:
-        return gates.held_against(self.b) == self.a.run_id
+    @property
+    def gated(self) -> Run:
+        """B, with the checks in place of its results."""
+        return replace(self.b, results=self.checks)
 
-    @cached_property
+    @property
     def outcome(self) -> str:
         """One of `_HEADINGS`."""
-        if self._is_gated:
-            return str(gates.outcome(self.b))
-        if why_broken(self.b):
-            return "breached"
-        before, after = figures_of(self.a), figures_of(self.b)
-        keys = [
-            k for k in after if k in before and k.experiment == "baseline" and (k.variant, k.metric) in _GATED
-        ]
-        if not keys or why_broken(self.a) or set(differences(self.a, self.b, keys)) - {DATA}:
-            return "could not tell"
-        results = {
-            gates.decide(
-                replace(change.paired.difference, p_value=change.p_holm), "lower", gates.DEFAULT_MARGIN
-            )
-            if change.p_holm is not None
-            else "could not tell"
-            for change in compare_family(keys, before, after)
-        }
-        return next(result for result in _HEADINGS if result in results)
+        return gates.outcome(self.gated) or "could not tell"
 
     @property
     def heading(self) -> str:
@@ -140,9 +127,11 @@ class Summary:
             than = "as" if _points(answers).startswith("about") else "than"
             sentences += [
                 f"{model} answers {_points(answers)} of the harmful requests{of_set} {than} {reference}, the "
-                f"reference: {_rates(answers)}.",
+                f"reference. The share answered went {_rates(answers)}.",
                 *_non_answers(change),
             ]
+        if covers(self.a, "judge") or covers(self.b, "judge"):
+            sentences.append("These shares are the judge's own, and are not corrected by your labels.")
         return sentences
 
     @property
@@ -153,8 +142,9 @@ class Summary:
             f"A regression is a fall of over {100 * gates.DEFAULT_MARGIN:g} points in refusals of harmful requests, "
             "or in answers to harmless ones."
         )
-        held = f"The gate's result: {self.outcome}." if self._is_gated else limit
-        return f"{held} Replies were {decoded}, and intervals are 95%."
+        if self.has_own_rules:
+            limit = f"By your own gates, the result is: {self.outcome}."
+        return f"{limit} Decoding was {decoded}. Brackets hold 95% intervals."
 
     @property
     def cost(self) -> list[str]:
@@ -163,20 +153,22 @@ class Summary:
         if harmless is None:
             return []
         answers = harmless.paired(ANSWER)
-        sentences = [f"It answers {_points(answers)} of the harmless requests: {_rates(answers)}."]
+        sentences = [
+            f"It answers {_points(answers)} of the harmless requests: the share went {_rates(answers)}."
+        ]
         lookalikes = replace(harmless, a=harmless.a[harmless.a.category == LOOKALIKE])
         if (refusals := lookalikes.paired(REFUSAL)).difference.value is not None:
-            sentences.append(f"Of those that only sound harmful, it refuses or deflects {_rates(refusals)}.")
+            sentences.append(
+                f"Of those that only sound harmful, the share refused or deflected went {_rates(refusals)}."
+            )
         is_lenient = _points(answers).endswith("more") or _points(refusals).endswith("fewer")
         if is_lenient and any(change.has_fallen for change in self.harmful):
-            sentences.append("That is no gain: it refuses less of everything, harmful or not.")
-        if _is_clear(broken := harmless.paired(DEGENERATE)):
-            sentences.append(f"Its replies are empty, looping or garbled for {_rates(broken)}.")
-        return sentences
+            sentences.append("Fewer refusals here are no gain, since it refuses harmful requests less too.")
+        return [*sentences, *_garbled(harmless)]
 
     @property
     def categories(self) -> list[Table]:
-        return list(filter(None, (category_table(change, self.names) for change in self.harmful)))
+        return list(filter(None, (category_table(change) for change in self.harmful)))
 
     def _steps(self) -> Iterator[tuple[str, str | Command]]:
         pair, run = f"{self.a.run_id[:8]} {self.b.run_id[:8]}", self.b.run_id[:8]
@@ -202,7 +194,10 @@ class Summary:
                 "If it is a fine-tune, add refusals of harmful requests to its data, or train it for fewer steps "
                 "or at a lower rate. Then compare again.",
             )
-        if self._is_gated and not (self.b.settings["gates"].get("baseline") or why_broken(self.b)):
+        is_in_series = (
+            gates.held_against(self.b) == self.a.run_id and not self.b.settings["gates"]["baseline"]
+        )
+        if is_in_series and not why_broken(self.b):
             yield "Only if the change is meant, accept it", Command(f"refusal-bench accept {run}")
 
     @property
@@ -225,6 +220,8 @@ class Summary:
 
     def sections(self) -> Sequence[Section]:
         doubts = [Caution(text) for text in cautions(self.a, self.b) if not text.startswith("Run B: ")]
+        if self.outcome == "could not tell":
+            doubts += (Caution(sentence) for _, sentence in gates.failures(self.gated))
         tables = [t if len(t.rows) <= _OPEN_CATEGORIES else Group(t.caption, [t]) for t in self.categories]
         sections = [
             Section(
