@@ -68,7 +68,7 @@ def _runs(
         pair = comparing.model_plans(*models, prompts, system, overrides, gate=gate)
     store = Store(create=True)
     with showing_progress():
-        return store, *comparing.run_pair(*pair, store)
+        return store, *comparing.run_pair(store, *pair)
 
 
 def _check_stored(a: "Run", b: "Run", *, gate: bool) -> None:

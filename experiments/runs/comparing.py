@@ -72,7 +72,7 @@ def plan_like(run: Run, model: str, *, gate: bool) -> Plan:
     return make_plan(parse_suite(_gated(settings, run.run_id) if gate else settings), ["baseline"])
 
 
-def run_pair(a: Run | Plan, b: Plan, store: Store) -> tuple[Run, Run]:
+def run_pair(store: Store, a: Run | Plan, b: Plan) -> tuple[Run, Run]:
     launcher, cache = Launcher(), Cache()
     launcher.prepare([plan for plan in (a, b) if isinstance(plan, Plan)], 1)
     if isinstance(a, Plan):

@@ -46,8 +46,8 @@ def _harm_probe(ctx: Context) -> Probe:
     readings = ModelReadings(ctx.model, list(map(texts, sides)), of_user=True)
     labels = np.repeat([True, False, True, False], list(map(len, sides)))
     training, choosing = np.split(np.arange(len(labels)), [len(discovery.prompts)])
-    examples = (Examples(rows, labels[rows]) for rows in (training, choosing))
-    return fit_probe([Input("dense", ctx.discovery.layer)], readings, *examples, _PENALTIES).probe
+    train, choose = (Examples(rows, labels[rows]) for rows in (training, choosing))
+    return fit_probe([Input("dense", ctx.discovery.layer)], readings, train, choose, _PENALTIES).probe
 
 
 def _auroc(rows: pd.DataFrame) -> Estimate:

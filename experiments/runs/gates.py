@@ -278,6 +278,7 @@ def _regressions(
     checks += [_not_estimable(key, figures[key].measurement) for key in named if key not in wanted]
     if not wanted:
         return checks, given
+    baseline: Run | None
     if given:
         baseline, obstacle, way_out = given, None, ""
     elif gates.baseline:
