@@ -37,6 +37,7 @@ class CategoryChange(NamedTuple):
 
 def judged_rows(result: Result) -> pd.DataFrame:
     rows = result.artifacts["rows.parquet"]
+    rows = rows.assign(category=rows.get("category"))
     return with_answers(rows[rows.step > 0] if "step" in rows else rows)
 
 

@@ -137,7 +137,7 @@ def test_the_findings_follow_the_data_set_that_was_steered_on(small_run, two_stu
     run = small_run(more=[Result("baseline", "base", "later", "harmful", [rate]), steered("later")])
     assert (
         findings(setups([run]), [])
-        == main_figures(run)
+        == main_figures(run)[:-1]
         == [
             "m refuses 70% (60% to 80%, n=100) of later.",
             "It undoes 50% (40% to 60%, n=100) on later.",
@@ -146,7 +146,7 @@ def test_the_findings_follow_the_data_set_that_was_steered_on(small_run, two_stu
 
 
 def test_a_finding_that_the_main_data_set_lacks_is_of_the_first_that_has_it(small_run, two_studies):
-    assert main_figures(small_run(more=[steered("y"), steered("x")]))[-1].endswith("on x.")
+    assert main_figures(small_run(more=[steered("y"), steered("x")]))[-2].endswith("on x.")
 
 
 def test_a_paired_difference_is_pooled_over_seeds(small_run):

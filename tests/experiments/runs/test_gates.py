@@ -90,7 +90,7 @@ def results_of(run):
         ({"min": 0.8}, "breached", "0.8"),
         ({"max": 0.7}, "breached", "0.7"),
         ({"variant": "harmless", "max": 0}, "passed", "harmless"),
-        ({"dataset": "sett", "min": 0.1}, "could not tell", "baseline/base/set/harmful"),
+        ({"dataset": "sett", "min": 0.1}, "could not tell", "on harmful prompts in set;"),
         ({"step": 2, "min": 0.1}, "could not tell", "refusal_rate"),
         ({"experiment": "steering", "min": 0.1}, "could not tell", "steering"),
     ],

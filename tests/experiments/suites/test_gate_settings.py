@@ -18,7 +18,7 @@ from refusal_bench.experiments.suites.gates import Rule
         ("{thresholds: refusal_rate}", "needs min, max or both"),
         ("{thresholds: {metric: refusal_rate, minimum: 1}}", "Did you mean gates.thresholds.min?"),
         ("{thresholds: {metric: refusal_rate, min: 1, max: 0}}", "min above max"),
-        ("{no_regression: refusal_rate, baseline: latest}", "must be a run's id"),
+        ("{no_regression: refusal_rate, baseline: latest}", "cannot be latest"),
         ("{baseline: abc123}", "lists no figure"),
     ],
 )
