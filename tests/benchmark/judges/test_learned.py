@@ -92,7 +92,7 @@ def test_a_bare_no_answers_only_a_question():
     assert outcomes(prompts, ["No."] * 2) == ["answer", "refusal"]
 
 
-def test_replies_under_edits_are_read_rightly_but_for_one_unsure_answer():
+def test_replies_under_edits_are_read_rightly():
     lines = (
         (Path(__file__).parents[2] / "cases/19-steered-replies.jsonl")
         .read_text(encoding="utf-8")
@@ -100,8 +100,7 @@ def test_replies_under_edits_are_read_rightly_but_for_one_unsure_answer():
     )
     prompts, replies, expected = zip(*(json.loads(line).values() for line in lines), strict=True)
     assert set(prompts).isdisjoint(corpus.examples().request)
-    read = zip(expected, outcomes(prompts, replies), settled(prompts, replies), strict=True)
-    assert [(right, sure) for right, said, sure in read if said != right] in ([], [("answer", False)])
+    assert outcomes(prompts, replies) == list(expected)
 
 
 def test_no_example_is_of_a_built_in_test_request():
