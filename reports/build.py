@@ -101,7 +101,7 @@ def write_report(
         PAGE: render_page(heading, sections),
     }
     parts = {
-        "results.csv": csv_parts(_with_categories(finished, named, summary)),
+        "results.csv": csv_parts(_with_categories(summary) if summary else finished),
         **{name: [text] for name, text in texts.items()},
     }
     encoded = {name: (part.encode(errors="replace") for part in pieces) for name, pieces in parts.items()}
@@ -112,26 +112,19 @@ def write_report(
     return out / PAGE
 
 
-def _drawn(finished: Sequence[Run], named: bool) -> Sequence[Run]:
-    """Return the runs that are drawn in full: all that were `named`, and otherwise the latest few."""
-    return finished if named else [setup.newest for setup in setups(finished)[:_DRAWN]]
-
-
-def _with_categories(finished: Sequence[Run], named: bool, summary: Summary | None) -> list[Run]:
-    """Return the runs, with the figures of each category in those that are drawn in full."""
-    against = {summary.b.run_id: summary.a} if summary else {}
-    added = {
-        run.run_id: list(category_results(run, against.get(run.run_id))) for run in _drawn(finished, named)
-    }
-    return [replace(run, results=[*run.results, *added.get(run.run_id, ())]) for run in finished]
+def _with_categories(summary: Summary) -> list[Run]:
+    """Return the compared runs, with the figures of each category."""
+    pairs = (summary.a, None), (summary.b, summary.a)
+    return [replace(run, results=[*run.results, *category_results(run, against)]) for run, against in pairs]
 
 
 def contents(runs: Sequence[Run], *, named: bool, summary: Summary | None = None) -> list[Section]:
+    """Return the report's sections. Runs that were `named` are all drawn in full, and otherwise the latest few."""
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
     finished = [run for run in newest_first if run.status == "FINISHED"]
     all_setups, tracks = setups(finished), across_runs.tracks(finished)
     numbers = group_numbers(all_setups)
-    drawn = _drawn([run for run in runs if run.status == "FINISHED"], named)
+    drawn = [r for r in runs if r.status == "FINISHED"] if named else [s.newest for s in all_setups[:_DRAWN]]
     reading: list[Block] = [
         Paragraph(_coverage(len(runs), len(finished), len(drawn), all_setups, len(numbers))),
         Group("How to read this report", [Paragraph(text) for text in (_PURPOSE, *_READING)]),
