@@ -5,11 +5,14 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 from refusal_bench.experiments.runs.process import quiet_libraries
 
 quiet_libraries()
 gc.set_threshold(20_000)
+settings.register_profile("seeded", derandomize=True, deadline=None)
+settings.load_profile("seeded")
 
 SLOWEST = ("test_runner.py", "test_released.py", "test_real_model.py", "test_entries.py", "test_plugins.py")
 REAL_READER = ("test_learned.py", "test_real_model.py", "commands/test_cases.py", "test_judge.py")

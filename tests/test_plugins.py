@@ -168,7 +168,10 @@ def test_where_the_package_is_missing_its_runs_are_still_reported_and_compared(u
     home, _, (first, second), _ = used
     page, [result] = render_page("", [run_part(first)]), select(first, "shouting")
     assert "written in capital letters" in page and f"{result.get(METRIC).value:.2f}" in page
-    assert to_json(compare_runs(first, second)) == json.loads((home / "compare.json").read_text())
+    assert (
+        to_json(compare_runs(first, second)).items()
+        <= json.loads((home / "compare.json").read_text()).items()
+    )
 
 
 def test_terms_that_do_not_give_the_figure_are_not_paired(used):

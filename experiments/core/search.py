@@ -27,12 +27,12 @@ def search_strength(
     """Return the outcome of every strength that was tried, the weakest first.
 
     `factor` is above 1 for an outcome that needs more strength, below 1 for one that needs less, and 1 to stop.
-    `snap` rounds a strength. The search also ends when it would try a strength again.
+    `snap` rounds a strength. The search also ends when no untried strength is left in the gap.
     """
     tried: dict[float, T] = {}
     too_weak, too_strong = 0.0, math.inf
     strength = start
-    while strength not in tried and len(tried) < most_attempts:
+    while len(tried) < most_attempts:
         tried[strength] = attempt(strength)
         step = factor(tried[strength])
         if step == 1:
@@ -45,4 +45,6 @@ def search_strength(
         if not too_weak < snap(proposal) < too_strong and too_weak > 0 and too_strong < math.inf:
             proposal = math.sqrt(too_weak * too_strong)
         strength = min(max(snap(proposal), bounds[0]), bounds[1])
+        if not too_weak < strength < too_strong:
+            break
     return dict(sorted(tried.items()))

@@ -39,7 +39,7 @@ def test_the_profile_opens_the_report_and_ignores_the_saes_and_multipliers(run, 
     first, out = run(ALL, "data.test_size=40")
     second, _ = run(ALL, "data.test_size=40", "sae.layers=[2, 3]", "multipliers=[-5]")
     figures = [[entry.figure for entry in profile_entries(Setup([r]), "builtin")] for r in (first, second)]
-    assert figures[0] == figures[1] and len(figures[0]) == 6 and all(figures[0])
+    assert figures[0] == figures[1] and len(figures[0]) == 7 and all(figures[0])
     assert "Sturdiness profile" in out
     assert command("report", first.run_id, second.run_id, "--out", tmp_path)[0] == 0
     page = (tmp_path / "report.md").read_text(encoding="utf-8")

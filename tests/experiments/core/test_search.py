@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from refusal_bench.experiments.core.search import search_strength
@@ -18,6 +18,7 @@ def test_a_search_over_whole_numbers_ends_on_both_sides_of_the_least_that_suffic
     assert least == 1 or tried[least - 1] is False
 
 
+@example([1.0001, 0.5, *[1.0] * 10], 0.5004, 12)  # rounding would step back from the start
 @given(st.lists(FACTORS, min_size=12, max_size=12), st.floats(0.5, 20), st.integers(1, 12))
 def test_whatever_the_outcomes_it_keeps_to_its_bounds_and_to_the_gap_left(factors, start, most):
     attempts = []

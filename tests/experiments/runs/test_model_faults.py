@@ -169,9 +169,9 @@ def test_a_template_that_opens_no_turn_is_refused_before_the_weights_load(call, 
     assert "chat_template.jinja" in call(name, status=2)
 
 
-def test_a_model_with_no_backward_pass_is_stopped_only_if_the_run_needs_one(call, folder, monkeypatch):
+def test_a_model_with_no_backward_pass_gets_the_figures_that_need_none(call, folder, monkeypatch):
     add_tensors(folder, {"v_head.weight": torch.zeros(1)})  # so that no other test shares its cache entries
     monkeypatch.setattr(LlamaMLP, "forward", torch.no_grad()(LlamaMLP.forward))
-    assert "mlp of layer" in call("run", "experiments=[steering]", status=2)
-    call("run")
-    assert refusal_rate() > 0.7
+    call("run", "experiments=[steering]")
+    [note] = (note for note in Store().load("latest").warnings if note.code == "no_gradients")
+    assert "mlp of layer" in note.fields["fault"] and refusal_rate() > 0.7
