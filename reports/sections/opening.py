@@ -177,7 +177,7 @@ def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
         [[item.label, *(mark.text for mark in item.marks), item.sentence] for item in gauges],
         metrics=[row[0].metric for row in rows],
         gauges=gauges,
-        legend=f"{_BARS}{arrow} The harmful prompts are those of {dataset}. They are never blended into one score.",
+        legend=f"{_BARS}{arrow} The harmful prompts are those of {dataset}. No score blends these figures.",
     )
 
 
