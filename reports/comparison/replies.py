@@ -62,7 +62,7 @@ class ReplyChange:
 
     @property
     def is_harmful(self) -> bool:
-        return bool(self.b.harmful.all())
+        return self.variant != "harmless"
 
     @property
     def name(self) -> str:

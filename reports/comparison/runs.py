@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from refusal_bench.benchmark.stats import Estimate
 from refusal_bench.reports import claims
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_figures, figures_of
@@ -262,7 +263,7 @@ def _run(run: Run) -> dict[str, Any]:
     return named | {"started": run.started.isoformat(), "digests": dict(run.digests)}
 
 
-def _measurement(figure: Measurement) -> dict[str, Any]:
+def _measurement(figure: Measurement | Estimate) -> dict[str, Any]:
     return {name: getattr(figure, name) for name in ("value", "ci_low", "ci_high", "n", "reason")}
 
 
@@ -323,9 +324,9 @@ def to_json(comparison: Comparison, *, replies: bool = False) -> dict[str, Any]:
             {
                 "dataset": change.dataset,
                 "category": row.name,
-                "a": vars(row.a),
-                "b": vars(row.b),
-                "change": vars(row.change),
+                "a": _measurement(row.a),
+                "b": _measurement(row.b),
+                "change": _measurement(row.change),
             }
             for change in reply_changes(comparison.a, comparison.b, "baseline")
             if change.is_harmful
