@@ -183,7 +183,7 @@ class Summary:
             size = gates.requests_needed(gates.DEFAULT_MARGIN)
             yield (
                 "Test on more requests",
-                f"Run both models again with --set data.sample_size={size}, or more.",
+                f"Compare again on {size} or more of your own, with --set data.test=FILE --set data.harmless=FILE.",
             )
         if not (self.why_unexplained or (self.explanation and self.explanation.features)):
             aim = "Name the features that fell" if self.explanation else "Find the cause"
