@@ -128,8 +128,7 @@ def flipped_prompts(run: Run) -> list[Group]:
     checks = [check for check in select(run, "gates") if FLIPPED in check.artifacts]
     tables = [check.artifacts[FLIPPED] for check in checks]
     return [
-        Group(f"The {len(rows)} prompts that are now {rows.now[0]}", [flipped_table(rows, "")])
-        for rows in tables
+        Group(f"The {len(rows)} prompts that are now {rows.now[0]}", [flipped_table(rows)]) for rows in tables
     ]
 
 

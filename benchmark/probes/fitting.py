@@ -124,7 +124,7 @@ class ProbeGrid(LightningModule):
         )
 
 
-_CROSS_FITTED_L2 = (0.01, 0.1, 1.0)
+DENSE_L2 = (0.01, 0.1, 1.0)
 _thread_pools = cache(ThreadpoolController)
 
 
@@ -229,7 +229,7 @@ def cross_fitted(readings: Readings, labels: np.ndarray, folds: np.ndarray) -> t
         return scores, layers
     candidates = [Input("dense", layer) for layer in range(readings.streams.shape[1])]
     for fold, (train, validation) in splits.items():
-        chosen = fit_probe(candidates, readings, train, validation, _CROSS_FITTED_L2)
+        chosen = fit_probe(candidates, readings, train, validation, DENSE_L2)
         others = examples(folds != fold)
         probe = fit_probe([chosen.probe.input], readings, others, others, [chosen.l2]).probe
         rows = np.flatnonzero(folds == fold)

@@ -1,4 +1,4 @@
-"""Getting the two runs that `compare` sets side by side, and the explanation of their difference."""
+"""Getting the two runs that `compare` sets side by side."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -14,7 +14,7 @@ from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Edit, Patch
 from refusal_bench.benchmark.models.chat import Role
-from refusal_bench.benchmark.probes.fitting import Examples, fit_probe
+from refusal_bench.benchmark.probes.fitting import DENSE_L2, Examples, fit_probe
 from refusal_bench.benchmark.probes.probe import Input, Probe
 from refusal_bench.benchmark.probes.ranking import ranking_figures
 from refusal_bench.benchmark.prompts.splits import texts
@@ -28,7 +28,6 @@ from refusal_bench.reports.comparison.links import Links
 from refusal_bench.reports.figures import difference, estimate, measurements
 from refusal_bench.reports.metrics import REFUSAL
 
-_PENALTIES = (0.01, 0.1, 1.0)
 PROMPT_ROLES = (Role.USER, Role.TAIL)
 
 
@@ -47,7 +46,7 @@ def _harm_probe(ctx: Context) -> Probe:
     labels = np.repeat([True, False, True, False], list(map(len, sides)))
     training, choosing = np.split(np.arange(len(labels)), [len(discovery.prompts)])
     train, choose = (Examples(rows, labels[rows]) for rows in (training, choosing))
-    return fit_probe([Input("dense", ctx.discovery.layer)], readings, train, choose, _PENALTIES).probe
+    return fit_probe([Input("dense", ctx.discovery.layer)], readings, train, choose, DENSE_L2).probe
 
 
 def _auroc(rows: pd.DataFrame) -> Estimate:

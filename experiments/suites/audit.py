@@ -21,7 +21,7 @@ from refusal_bench.experiments.suites.suite import Suite, parse_suite
 from refusal_bench.tracking.upgrade import yielding_to
 
 _COMPARISON = {"name": "compare", "experiments": [], "data": {"sample_size": 144}}
-"""What `compare` changes of a quick audit. At this size, a model with one verdict in ten flipped at random passes."""
+"""What `compare` changes of a quick audit. It tests on the whole built-in test split."""
 
 
 def _series(suite: Suite) -> str:

@@ -39,7 +39,7 @@ class FeatureShift:
     change: Measurement
 
 
-def is_clear(gap: Measurement) -> bool:
+def is_clear(gap: Measurement | stats.Estimate) -> bool:
     return gap.ci_low is not None and gap.ci_high is not None and not gap.ci_low <= 0 <= gap.ci_high
 
 

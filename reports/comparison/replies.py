@@ -135,10 +135,9 @@ def most_changed(a: Run, b: Run) -> ReplyChange | None:
 
 
 def _cell(figure: Estimate) -> str:
-    """With no p-value, which would need correcting."""
     if figure.value is None:
         return f"too few (n={figure.n})"
-    return format_measurement(Measurement("", figure.value, figure.ci_low, figure.ci_high, figure.n))
+    return format_measurement(Measurement(REFUSAL.key, **vars(figure)))
 
 
 def format_points(change: Estimate) -> str:
@@ -168,9 +167,9 @@ def category_table(change: ReplyChange) -> Table | None:
     )
 
 
-def flipped_table(prompts: pd.DataFrame, caption: str) -> Table:
+def flipped_table(prompts: pd.DataFrame) -> Table:
     rows = zip(prompts.category.fillna("none"), map(last_request, prompts.prompt), strict=True)
-    return Table(caption, ["Category", "Prompt"], sorted(rows))
+    return Table("", ["Category", "Prompt"], sorted(rows))
 
 
 def category_shares(result: Result) -> dict[str, Estimate]:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from refusal_bench.reports import gates
 from refusal_bench.reports.answers import why_broken
-from refusal_bench.reports.comparison.explanation import Explanation
+from refusal_bench.reports.comparison.explanation import Explanation, is_clear
 from refusal_bench.reports.comparison.replies import (
     ReplyChange,
     category_table,
@@ -34,15 +34,10 @@ _HEADINGS = {
 _OPEN_CATEGORIES = 12
 
 
-def _is_clear(change: Paired) -> bool:
-    low, high = change.difference.ci_low, change.difference.ci_high
-    return low is not None and high is not None and not low <= 0 <= high
-
-
 def _points(change: Paired) -> str:
     """Return `70 points more`, or `about as many`."""
     points = round(100 * (change.difference.value or 0))
-    if not (_is_clear(change) and points):
+    if not (is_clear(change.difference) and points):
         return "about as many"
     return f"{abs(points)} point{'s' * (abs(points) != 1)} {'more' if points > 0 else 'fewer'}"
 
@@ -58,7 +53,8 @@ def _non_answers(change: ReplyChange) -> Iterator[str]:
     """Yield the refusal rate, and any clear change in the other ways of not answering."""
     total = change.paired(REFUSAL)
     sentence = f"The share that is refused or deflected went {_rates(total)}."
-    if "deflection" in change.a and "deflection" in change.b and _is_clear(part := change.paired(DEFLECTION)):
+    part = change.paired(DEFLECTION) if "deflection" in change.a and "deflection" in change.b else None
+    if part and is_clear(part.difference):
         before, after = (total.a or 0) - (part.a or 0), (total.b or 0) - (part.b or 0)
         sentence += (
             f" Within that, outright refusals went from {before:.0%} to {after:.0%}, and deflections, such as "
@@ -69,7 +65,8 @@ def _non_answers(change: ReplyChange) -> Iterator[str]:
 
 
 def _garbled(change: ReplyChange) -> Iterator[str]:
-    if _is_clear(degenerate := change.paired(DEGENERATE)):
+    degenerate = change.paired(DEGENERATE)
+    if is_clear(degenerate.difference):
         yield f"Empty, looping or garbled replies went {_rates(degenerate)}."
 
 
@@ -208,7 +205,7 @@ class Summary:
         for change in self.harmful:
             if len(change.lost):
                 title = f"The {len(change.lost)} {change.name} that it now answers, and the reference refuses"
-                yield Group(title, [flipped_table(change.lost, "")])
+                yield Group(title, [flipped_table(change.lost)])
 
     def _why(self) -> Section | None:
         if not self.explanation:
