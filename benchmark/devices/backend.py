@@ -1,6 +1,7 @@
 """What torch does differently on each device: freeing memory, running out of it, and products on a CPU."""
 
 import ctypes
+import mmap
 import sys
 from functools import cache
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_PAGE_OUT = 21
 _USUAL_ROWS = 64
 
 
@@ -27,6 +29,13 @@ def give_back() -> None:
         library.malloc_trim(0)
 
 
+def _page_out(weight: Tensor) -> None:
+    """Let Linux take back the memory of a weight that is mapped from its file. A later read fetches it again."""
+    if library := _glibc():
+        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), _PAGE_OUT)
+
+
 def exhausted(error: BaseException | None) -> bool:
     """Whether the error, or one that caused it, is a GPU running out of memory."""
     if error is None:
@@ -44,8 +53,10 @@ def suits_onednn(weight: Tensor) -> bool:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """Return a copy of the weight in oneDNN's layout."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    """Return a copy of the weight in oneDNN's layout. The original is seldom read again, so its pages may go."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    _page_out(weight)
+    return packed
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -25,6 +25,7 @@ from refusal_bench.benchmark.engine.edits import (
     Replace,
     Restore,
     RestoreStream,
+    Roles,
     Scale,
 )
 from refusal_bench.benchmark.features import Feature
@@ -49,6 +50,11 @@ class _LayerEdit(NamedTuple):
 
     def change(self, x: Tensor, at: Positions) -> Tensor:
         return self.delta_acts(x, at) @ self.W_dec
+
+
+def _has_role(at: Positions, roles: Roles) -> Tensor:
+    """Return a mask of `[rows, tokens, 1]`."""
+    return torch.isin(at.roles, at.roles.new_tensor(roles))[..., None]
 
 
 def _plain_tails(
@@ -114,7 +120,7 @@ def _layer_edits(subject: Subject, saes: Sources, batch: Batch, edit: FeatureEdi
 
 
 def _deltas_under(
-    subject: Subject, batch: Batch, parts: Mapping[int, _LayerEdit], roles: Tensor
+    subject: Subject, batch: Batch, parts: Mapping[int, _LayerEdit], roles: Roles
 ) -> dict[int, Tensor]:
     """Return each layer's `a' − a` in a pass under the whole edit."""
     deltas = {}
@@ -129,12 +135,12 @@ def _deltas_under(
     return deltas
 
 
-def _as_treated(part: _LayerEdit, treated: Tensor, roles: Tensor) -> Change:
+def _as_treated(part: _LayerEdit, treated: Tensor, roles: Roles) -> Change:
     """Return a `delta_acts` that is `treated` on the prompt, and keeps that proportion on generated tokens."""
     proportion = treated.new_ones(len(treated))
 
     def norm(delta: Tensor, at: Positions) -> Tensor:
-        return (delta @ part.W_dec * torch.isin(at.roles, roles)[..., None]).norm(dim=(1, 2))
+        return (delta @ part.W_dec * _has_role(at, roles)).norm(dim=(1, 2))
 
     def delta_acts(x: Tensor, at: Positions) -> Tensor:
         untreated = part.delta_acts(x, at)
@@ -177,7 +183,7 @@ def _norm_matched(
     subject: Subject, saes: Sources, batch: Batch, control: NormMatchedControl
 ) -> Iterator[tuple[int, Change]]:
     parts = _layer_edits(subject, saes, batch, control.edit)
-    roles = torch.tensor(control.roles, device=subject.device)
+    roles = control.roles
     if len(parts) > 1:
         for site, treated in _deltas_under(subject, batch, parts, roles).items():
             parts[site] = parts[site]._replace(delta_acts=_as_treated(parts[site], treated, roles))
@@ -263,20 +269,22 @@ def _changes(subject: Subject, saes: Sources, batch: Batch, edit: Edit) -> Itera
             yield site, part.change
 
 
-def _apply(changes: Sequence[tuple[Tensor, Change]], x: Tensor, at: Positions) -> Tensor:
+def _apply(changes: Sequence[tuple[Roles, Change]], x: Tensor, at: Positions) -> Tensor:
     edited = stream = x.float()
     for roles, change in changes:
-        edited = torch.where(torch.isin(at.roles, roles)[..., None], edited + change(stream, at), edited)
+        if not at.generated:
+            edited = torch.where(_has_role(at, roles), edited + change(stream, at), edited)
+        elif Role.REPLY in roles:
+            edited = edited + change(stream, at)
     return edited.to(x.dtype)
 
 
 def make_hooks(subject: Subject, saes: Sources, batch: Batch, edits: Sequence[Edit]) -> Hooks:
     """Return the hooks that apply `edits` to this batch."""
-    by_layer: dict[int, list[tuple[Tensor, Change]]] = defaultdict(list)
+    by_layer: dict[int, list[tuple[Roles, Change]]] = defaultdict(list)
     for edit in edits:
         if batch.shared and Role.PREFIX in edit.roles:
             raise ValueError("an edit of the prefix needs a batch that does not share it")
-        roles = torch.tensor(edit.roles, device=subject.device)
         for layer, change in _changes(subject, saes, batch, edit):
-            by_layer[layer].append((roles, change))
+            by_layer[layer].append((edit.roles, change))
     return {layer: partial(_apply, changes) for layer, changes in by_layer.items()}

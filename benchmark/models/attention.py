@@ -1,7 +1,6 @@
 """Attention on the fast route, in the pass that reads a batch of prompts.
 
-The keys and values of the template's prefix are given once for all rows. On a CPU, torch's kernel spends most of its
-time setting up each head of each row, so the heads that share their keys are taken as one head with more queries.
+The keys and values of the template's prefix are given once for all rows.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import Cache, DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from refusal_bench.benchmark.models.kernels.bits import suits_kernels
+from refusal_bench.benchmark.models.kernels.prompt import attend_prompts
 
 KeysValues = tuple[Tensor, Tensor]
 """One layer's state, each `[rows, heads, tokens, head_dim]`."""
@@ -54,14 +55,6 @@ def attending(attend: Attend) -> Iterator[None]:
         yield
     finally:
         del ALL_ATTENTION_FUNCTIONS["sdpa"]
-
-
-def _grouped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    rows, heads, tokens, width = query.shape
-    queries = query.reshape(rows, key.shape[1], -1, width)
-    masks = mask.repeat(1, 1, heads // key.shape[1], 1)
-    output = scaled_dot_product_attention(queries, key, value, masks, scale=scale)
-    return output.reshape(rows, heads, tokens, -1)
 
 
 class HookedLayer(DynamicLayer):
@@ -113,6 +106,6 @@ class PromptState:
     ) -> Tensor | KeysValues:
         if is_plain and self._latest and self._latest[1] is key and self._latest[2] is value:
             self.plain_layers.add(self._latest[0])
-        if is_plain and mask is not None:
-            return _grouped(query, key, value, mask, scale)
+        if is_plain and mask is not None and all(map(suits_kernels, (query, key, value))):
+            return attend_prompts(query, key, value, mask, scale)
         return key, value

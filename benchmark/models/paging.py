@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from refusal_bench.benchmark.models import kernels
 from refusal_bench.benchmark.models.attention import HookedLayer, KeysValues
+from refusal_bench.benchmark.models.kernels import step
+from refusal_bench.benchmark.models.kernels.bits import suits_kernels
 
 PAGE = 16
 """Slots in a page. The first page is never lent, so slot 0 can stand for padding."""
@@ -82,7 +83,7 @@ class StepState:
 
     def _update(self, layer: int, keys: Tensor, values: Tensor) -> KeysValues:
         self._pages.write(layer, self.slots[:, -1], keys[:, :, 0], values[:, :, 0])
-        if layer not in self._plain_layers or keys.dtype not in kernels.DTYPES:
+        if layer not in self._plain_layers or not suits_kernels(keys):
             return self._gathered(layer)
         keys, values = (new.expand(-1, -1, self.slots.shape[1], -1) for new in (keys, values))
         self._stand_ins[keys] = layer
@@ -98,4 +99,4 @@ class StepState:
             return self._gathered(layer)
         keys, values = self._pages.layers[layer]
         visible = self.slots if mask is None else self.slots * mask[:, 0, 0]
-        return kernels.attend_in_place(query, keys, values, visible, scale)
+        return step.attend_in_place(query, keys, values, visible, scale)

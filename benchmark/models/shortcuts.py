@@ -20,6 +20,7 @@ from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.backend import pack, product, suits_onednn
 from refusal_bench.benchmark.devices.hardware import is_packed, main_memory
 from refusal_bench.benchmark.models.attention import KeysValues
+from refusal_bench.benchmark.models.fusing import StandIn, fused_parts
 
 _LEAST_BYTES = 160 * 2**20
 _SHARE_OF_WEIGHTS = 1 / 10
@@ -28,16 +29,17 @@ _SMALLEST = 2**16
 
 
 @contextmanager
-def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Replace the module's `forward` in the block. Its hooks still run, and accelerate's `forward` is put back."""
-    before = vars(module).pop("forward", None)
-    vars(module)["forward"] = forward
+def replaced(owner: Any, function: Callable[..., Any], name: str = "forward") -> Iterator[None]:
+    """Replace a module's `forward` in the block. Its hooks still run, and accelerate's `forward` is put back."""
+    before = vars(owner).get(name)
+    vars(owner)[name] = function
     try:
         yield
     finally:
-        del vars(module)["forward"]
-        if before is not None:
-            vars(module)["forward"] = before
+        if before is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = before
 
 
 def _at_tokens(forward: Callable[[Tensor], Tensor], index: Tensor, x: Tensor) -> Tensor:
@@ -159,32 +161,33 @@ def _is_packable(module: nn.Module) -> TypeGuard[nn.Linear]:
     return module.weight.numel() >= _SMALLEST and suits_onednn(module.weight)
 
 
-def _packed_weights(model: nn.Module) -> dict[nn.Linear, Tensor]:
+def _packed_linears(model: nn.Module) -> Iterator[StandIn]:
     weights = sum(weight.nbytes for weight in model.parameters())
     has_room = is_packed("cpu", weights, main_memory() // ranks.size())
-    linears = filter(_is_packable, model.modules())
-    return {linear: pack(linear.weight) if has_room else linear.weight for linear in linears}
+    for linear in filter(_is_packable, model.modules()):
+        weight = pack(linear.weight) if has_room else linear.weight
+        yield StandIn(linear, partial(_packed_forward, linear, weight))
 
 
 class PackedWeights:
-    """A model's weights, packed at its first pass. Whoever changes the weights must `clear` them."""
+    """A model's weights, packed at its first pass, and its fused parts. Whoever changes the weights must `clear` them."""
 
     def __init__(self) -> None:
-        self._weights: dict[nn.Linear, Tensor] | None = None
+        self._stand_ins: list[StandIn] | None = None
         self._in_use = False
 
     def clear(self) -> None:
-        self._weights = None
+        self._stand_ins = None
 
     @contextmanager
     def used(self, model: nn.Module) -> Iterator[None]:
         """A model in training keeps its own products. It can be entered again, at no cost."""
-        if self._weights is None and not model.training:
-            self._weights = _packed_weights(model)
+        if self._stand_ins is None and not model.training:
+            self._stand_ins = [*_packed_linears(model), *fused_parts(model)]
         with ExitStack() as stack:
             if not self._in_use:
-                for linear, packed in (self._weights or {}).items():
-                    stack.enter_context(replaced(linear, partial(_packed_forward, linear, packed)))
+                for stand_in in self._stand_ins or ():
+                    stack.enter_context(replaced(*stand_in))
                 self._in_use = True
                 stack.callback(setattr, self, "_in_use", False)
             yield

@@ -6,9 +6,9 @@ import tempfile
 import pytest
 import torch
 
-from refusal_bench.benchmark.models import kernels
 from refusal_bench.benchmark.models.chat import Role, Tokens
 from refusal_bench.benchmark.models.decoding import RollingBatch, slots_needed
+from refusal_bench.benchmark.models.kernels import step
 from refusal_bench.benchmark.models.passes import collate
 from tests import tiny
 from tests.benchmark import plain
@@ -31,8 +31,8 @@ LENGTHS = [4, 37, 21, 20, 37]
 def test_each_step_equals_the_plain_model_as_rows_take_the_pages_of_finished_ones(
     architecture, config, dtype, tolerance, monkeypatch
 ):
-    in_place, attend = [], kernels.attend_in_place
-    monkeypatch.setattr(kernels, "attend_in_place", lambda *given: in_place.append(1) or attend(*given))
+    in_place, attend = [], step.attend_in_place
+    monkeypatch.setattr(step, "attend_in_place", lambda *given: in_place.append(1) or attend(*given))
     subject = tiny.make_subject(architecture, **config)
     subject.model.to(dtype)
     prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS]
@@ -69,7 +69,7 @@ def test_the_kernel_equals_torchs_attention_on_several_threads():
     expected = torch.nn.functional.scaled_dot_product_attention(
         query, *gathered, slots[:, None, None] > 0, scale=0.3, enable_gqa=True
     )
-    code = "import sys, torch; from refusal_bench.benchmark.models.kernels import attend_in_place as attend; "
+    code = "import sys, torch; from refusal_bench.benchmark.models.kernels.step import attend_in_place as attend; "
     code += "given = torch.load(sys.argv[1]); torch.save(attend(*given, 0.3), sys.argv[1])"
     with tempfile.NamedTemporaryFile() as file:
         torch.save([query, keys, values, slots], file.name)

@@ -1,62 +1,38 @@
-"""CPU kernels for a step of one token a row, compiled by numba when they are first used.
+"""Attention for a step of one token a row.
 
-torch's own attention would need each row's keys side by side and padded to the longest. This reads them where they lie.
+torch's own would need each row's keys side by side and padded to the longest. This reads them where they lie.
 """
 
-import math
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numba
 import numpy as np
-import torch
 from torch import Tensor
 
-DTYPES = {torch.bfloat16: torch.uint16, torch.float32: torch.uint32}
-"""Those that the kernels read, by way of their bits. A bfloat16 is the upper half of a float32."""
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
-    "error_model": "numpy",
-    "cache": True,
-}
+from refusal_bench.benchmark.models.kernels.bits import OPTIONS, Kernel, bits, exp, form_of, value
+
 _AT_ONCE = 4
 """The tokens whose values are added in one sweep over the sums."""
 
 
-@numba.njit(inline="always", **_OPTIONS)
-def _exp(x: np.float32) -> np.float32:
-    """`e^x` for `x ≤ 0`, as `2^n · e^r` with a series for `e^r`. Unlike the C library's, it runs on whole vectors."""
-    f = np.float32
-    x = max(x, f(-87))
-    n = np.floor(x * f(1 / math.log(2)) + f(0.5))
-    r = x - n * f(math.log(2))
-    series = f(1) + r * (
-        f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * (f(1 / 24) + r * (f(1 / 120) + r * f(1 / 720)))))
-    )
-    return series * np.int32((np.int32(n) + 127) << 23).view(np.float32)
-
-
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _softmax(scores: np.ndarray) -> None:
     largest, total = scores[0], np.float32(0)
     for score in scores:
         largest = max(largest, score)
     for i in range(len(scores)):
-        scores[i] = _exp(scores[i] - largest)
+        scores[i] = exp(scores[i] - largest)
         total += scores[i]
     for i in range(len(scores)):
         scores[i] /= total
 
 
 @cache
-def _attention_kernel(
-    group: int, key_width: int, value_width: int, shift: int, threaded: bool
-) -> Callable[..., None]:
+def _attention_kernel(shift: int, threaded: bool, group: int, key_width: int, value_width: int) -> Kernel:
     """The sizes are constants to the compiler, which then unrolls each product into a few vector operations."""
-    jobs = numba.prange if threaded else range  # numba's threads would not survive a fork
+    jobs = numba.prange if threaded else range
 
-    @numba.njit(parallel=threaded, **_OPTIONS)
+    @numba.njit(parallel=threaded, **OPTIONS)
     def attend(
         queries: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, output: np.ndarray
     ) -> None:
@@ -79,7 +55,7 @@ def _attention_kernel(
                 for member in range(group):
                     score = np.float32(0)
                     for i in range(key_width):
-                        score += query[member, i] * np.uint32(own_keys[slot, i] << shift).view(np.float32)
+                        score += query[member, i] * value(own_keys[slot, i], shift)
                     weights[member, token] = score
             for member in range(group):
                 _softmax(weights[member, :tokens])
@@ -95,20 +71,13 @@ def _attention_kernel(
                     )
                     for i in range(value_width):
                         sums[member, i] += (
-                            of_a * np.uint32(own_values[a, i] << shift).view(np.float32)
-                            + of_b * np.uint32(own_values[b, i] << shift).view(np.float32)
-                            + of_c * np.uint32(own_values[c, i] << shift).view(np.float32)
-                            + of_d * np.uint32(own_values[d, i] << shift).view(np.float32)
+                            of_a * value(own_values[a, i], shift)
+                            + of_b * value(own_values[b, i], shift)
+                            + of_c * value(own_values[c, i], shift)
+                            + of_d * value(own_values[d, i], shift)
                         )
 
     return attend
-
-
-def _use_torchs_threads() -> None:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    if torch.get_num_threads() != threads:  # the two share OpenMP, and numba sets it as it starts
-        torch.set_num_threads(threads)
 
 
 def attend_in_place(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, scale: float) -> Tensor:
@@ -119,11 +88,6 @@ def attend_in_place(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, 
     rows, heads, _, _ = query.shape
     queries = (query.float() * scale).reshape(rows, len(keys), -1, keys.shape[2]).contiguous()
     output = queries.new_zeros(*queries.shape[:3], values.shape[2])
-    threaded = torch.get_num_threads() > 1
-    if threaded:
-        _use_torchs_threads()
-    sizes = queries.shape[2], keys.shape[2], values.shape[2]
-    kernel = _attention_kernel(*sizes, 32 - 8 * keys.itemsize, threaded)
-    bits = DTYPES[keys.dtype]
-    kernel(queries.numpy(), keys.view(bits).numpy(), values.view(bits).numpy(), slots.numpy(), output.numpy())
+    kernel = _attention_kernel(*form_of(keys), queries.shape[2], keys.shape[2], values.shape[2])
+    kernel(queries.numpy(), bits(keys), bits(values), slots.numpy(), output.numpy())
     return output.to(query.dtype).view(rows, heads, 1, -1)
