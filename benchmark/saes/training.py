@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 
 import torch
@@ -14,48 +14,8 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices.backend import give_back
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.saes.loading import sort_config
+from refusal_bench.benchmark.saes.sparse_step import SparseBatchTopK
 from refusal_bench.benchmark.settings import SaeRecipe
-
-
-class SparseBatchTopK(BatchTopKTrainingSAE):
-    """For `[tokens, d_in]` on a CPU. It has the same gradients, from two dense products a step instead of six.
-
-    Activations are in decoder norms, which decoding divides out again. So no gradient flows through those norms, and
-    `hidden_pre` is left without them.
-    """
-
-    def encode_with_hidden_pre(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        # `shift` is zero. It carries the gradient of b_dec, so that none is needed for each token's input.
-        with torch.autocast("cpu", enabled=False):
-            shift = (self.b_dec - self.b_dec.detach()) @ self.W_enc.detach()
-        unscaled = ((x - self.b_dec.detach()) @ self.W_enc).float() + (self.b_enc - shift)
-        pre, active = unscaled * self.W_dec.detach().norm(dim=-1), int(self.cfg.k * len(x))
-        chosen = torch.from_numpy(pre.detach().numpy().ravel().argpartition(-active)[-active:])
-        return torch.zeros_like(pre).put_(chosen, pre.take(chosen).relu()), unscaled
-
-    def decode(self, feature_acts: Tensor) -> Tensor:
-        tokens, features = feature_acts.nonzero(as_tuple=True)
-        weights = feature_acts[tokens, features] / self.W_dec.detach().norm(dim=-1)[features]
-        starts = torch.searchsorted(tokens.contiguous(), torch.arange(len(feature_acts)))
-        return self.b_dec + torch.nn.functional.embedding_bag(
-            features, self.W_dec, starts, mode="sum", per_sample_weights=weights
-        )
-
-    def calculate_topk_aux_loss(
-        self, sae_in: Tensor, sae_out: Tensor, hidden_pre: Tensor, dead_neuron_mask: Tensor | None
-    ) -> Tensor:
-        """sae-lens's loss for dead features, from their rows of the weights alone."""
-        if dead_neuron_mask is None or not dead_neuron_mask.any():
-            return sae_out.new_tensor(0.0)
-        dead, most = dead_neuron_mask.nonzero()[:, 0], sae_in.shape[-1] // 2
-        acts, W_dec = hidden_pre[:, dead], self.W_dec[dead]
-        if len(dead) > most:
-            scaled = (acts * W_dec.norm(dim=-1)).detach()
-            acts = acts * (scaled >= scaled.kthvalue(len(dead) - most + 1, keepdim=True).values)
-        rebuilt = acts @ W_dec
-        error = (rebuilt - (sae_in - sae_out).detach()).square().sum(dim=-1).mean()
-        return self.cfg.aux_loss_coefficient * min(len(dead) / most, 1.0) * error
-
 
 _NORM_BATCHES = 10
 
@@ -124,10 +84,11 @@ def train_sae(
         autocast=hardware.dtype == "bfloat16",
         logger=LoggingConfig(log_to_wandb=False),
     )
-    trainer = SAETrainer(cfg=schedule, sae=sae, data_provider=_batches(stream, pool, recipe))
-    trainer.optimizer.param_groups[0]["fused"] = True
-    with redirect_stderr(io.StringIO()):  # sae-lens has no switch for its own progress bars
-        trainer.fit()
+    with sae.training_layout() if isinstance(sae, SparseBatchTopK) else nullcontext():
+        trainer = SAETrainer(cfg=schedule, sae=sae, data_provider=_batches(stream, pool, recipe))
+        trainer.optimizer.param_groups[0]["fused"] = True
+        with redirect_stderr(io.StringIO()):  # sae-lens has no switch for its own progress bars
+            trainer.fit()
     sae.save_inference_model(folder)
     sort_config(folder)
     give_back()

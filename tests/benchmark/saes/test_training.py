@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig
@@ -6,7 +8,8 @@ from sklearn.metrics import r2_score
 
 from refusal_bench.benchmark.devices.hardware import Hardware
 from refusal_bench.benchmark.saes.loading import check_fit, load_sae, save_stack
-from refusal_bench.benchmark.saes.training import SparseBatchTopK, train_sae
+from refusal_bench.benchmark.saes.sparse_step import SparseBatchTopK
+from refusal_bench.benchmark.saes.training import train_sae
 from refusal_bench.benchmark.settings import SaeTraining
 from tests.benchmark.plain import assert_close
 
@@ -47,10 +50,10 @@ def test_even_a_short_training_reloads_with_l0_near_k(planted, tmp_path):
 
 
 def test_the_loss_for_dead_features_runs_within_a_short_training(planted, tmp_path, monkeypatch):
-    losses, aux_loss = [], SparseBatchTopK.calculate_topk_aux_loss
+    losses, aux_loss = [], SparseBatchTopK.revive
     monkeypatch.setattr(
         SparseBatchTopK,
-        "calculate_topk_aux_loss",
+        "revive",
         lambda *a, **k: losses.append(aux_loss(*a, **k)) or losses[-1],
     )
     recipe = SaeTraining(d_sae=512, k=1, steps=60, batch_size=32).recipe(WIDTH)
@@ -92,11 +95,21 @@ def test_loss_and_gradients_equal_sae_lens(k, dead):
         sae = kind(BatchTopKTrainingSAEConfig(d_in=12, d_sae=40, k=k))
         for weight in sae.parameters():
             torch.nn.init.normal_(weight, std=0.3)
-        output = sae.training_forward_pass(
-            TrainStepInput(torch.randn(20, 12), {}, torch.arange(40) < dead, 0, is_logging_step=False)
-        )
-        output.loss.backward()
-        return [output.loss, output.feature_acts, sae.topk_threshold, *(w.grad for w in sae.parameters())]
+        sparse = kind is SparseBatchTopK
+        with sae.training_layout() if sparse else nullcontext():
+            output = sae.training_forward_pass(
+                TrainStepInput(torch.randn(20, 12), {}, torch.arange(40) < dead, 0, is_logging_step=False)
+            )
+            output.loss.backward()
+            gradients = [sae.W_enc.grad.T if sparse else sae.W_enc.grad, sae.W_dec.grad]
+        return [
+            output.loss,
+            output.feature_acts,
+            sae.topk_threshold,
+            *gradients,
+            sae.b_enc.grad,
+            sae.b_dec.grad,
+        ]
 
     for found, expected in zip(step(SparseBatchTopK), step(BatchTopKTrainingSAE), strict=True):
         assert expected.abs().max() > 0
