@@ -51,6 +51,7 @@ ALGORITHMS = {
     "speed": 1,
     "tune": 2,
     "sae": 4,
+    "frozen_sae": 1,
     "sae_stack": 1,
     "release": 1,
     "stored": 1,

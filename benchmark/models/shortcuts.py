@@ -170,7 +170,7 @@ def _packed_linears(model: nn.Module) -> Iterator[StandIn]:
 
 
 class PackedWeights:
-    """A model's weights, packed at its first pass, and its fused parts. Whoever changes the weights must `clear` them."""
+    """A model's packed weights and fused parts, made at its first pass. Whoever changes weights must `clear` them."""
 
     def __init__(self) -> None:
         self._stand_ins: list[StandIn] | None = None

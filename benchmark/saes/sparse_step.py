@@ -1,4 +1,4 @@
-"""A training step of a BatchTopK SAE on a CPU, with sae-lens's loss and gradients from one dense product instead of six.
+"""A training step of a BatchTopK SAE on a CPU, with sae-lens's loss and gradients from one dense product, not six.
 
 Few features fire on a token, so decoding and every gradient are sums over the (token, feature) pairs that did.
 sae-lens multiplies activations by the decoder's norms, and divides those out again as it decodes. So the norms only

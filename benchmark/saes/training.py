@@ -46,8 +46,13 @@ def train_sae(
     seed: int,
     folder: Path,
     pool: Tensor | None = None,
+    *,
+    frozen: bool = False,
 ) -> None:
-    """Train on `stream`, `[tokens, d_model]`, and save to `folder`. Tokens are drawn from `pool`, or evenly."""
+    """Train on `stream`, `[tokens, d_model]`, and save to `folder`. Tokens are drawn from `pool`, or evenly.
+
+    A `frozen` decoder keeps its random directions, as a control.
+    """
     torch.manual_seed(seed)
     d_in, pool = stream.shape[1], torch.arange(len(stream)) if pool is None else pool
     config = BatchTopKTrainingSAEConfig(
@@ -68,7 +73,8 @@ def train_sae(
     rows = torch.nn.functional.normalize(sample - sample.mean(dim=0), dim=-1)
     with torch.no_grad():
         sae.b_dec.copy_(sample.mean(dim=0))
-        sae.W_dec.add_(0.2 * rows)
+        if not frozen:
+            sae.W_dec.add_(0.2 * rows)
         sae.W_enc.copy_(sae.W_dec.T)
 
     schedule = SAETrainerConfig(
@@ -87,6 +93,8 @@ def train_sae(
     with sae.training_layout() if isinstance(sae, SparseBatchTopK) else nullcontext():
         trainer = SAETrainer(cfg=schedule, sae=sae, data_provider=_batches(stream, pool, recipe))
         trainer.optimizer.param_groups[0]["fused"] = True
+        if frozen:
+            trainer.optimizer.register_step_pre_hook(lambda *_: setattr(sae.W_dec, "grad", None))
         with redirect_stderr(io.StringIO()):  # sae-lens has no switch for its own progress bars
             trainer.fit()
     sae.save_inference_model(folder)

@@ -48,6 +48,10 @@ class Context(Engine):
     circuit: Circuit = field(default_factory=Circuit)
     """The first SAE seed's R and H, which are empty without SAEs."""
     later_circuits: Sequence[Circuit] = ()
+    intersections: Sequence[Circuit] = ()
+    """Under `claims.further_controls`, each SAE seed's R and H as the paper defines them."""
+    random_dictionary: Methods | None = None
+    """Likewise, the same methods with SAEs whose decoders are random."""
 
     @property
     def circuits(self) -> list[Circuit]:
@@ -143,6 +147,8 @@ class Experiment(Scored):
     """Given a context and its settings, runs the model. The evidence is stored with the run, once the judges have
     labelled every table of it that has a `reply` column (see `judging`)."""
     claims: Sequence[Claim] = ()
+    forewarn: Callable[[Context, Any], None] = lambda *_: None
+    """Given a context that has no SAEs yet and its settings, warns of what would make the long run a waste."""
 
     def __post_init__(self) -> None:
         if self.name in (*_TAKEN, *Suite.model_fields) or hasattr(Suite, self.name):

@@ -17,9 +17,9 @@ from refusal_bench.experiments.core.methods import Methods
 from refusal_bench.experiments.core.paraphrases import without_paraphrases
 from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.prepare.direction import choosing_split, find_direction, screen
-from refusal_bench.experiments.prepare.features import describe_features, find_circuits
+from refusal_bench.experiments.prepare.features import by_intersection, describe_features, find_circuits
 from refusal_bench.experiments.prepare.model import open_model, tuned
-from refusal_bench.experiments.prepare.saes import with_saes
+from refusal_bench.experiments.prepare.saes import with_random_dictionary, with_saes
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import Plan
 
@@ -89,7 +89,23 @@ def with_features(ctx: Context) -> Context:
             described[methods] = Methods(engine, first, ctx.validation, later)
         test_sets = [EvalSet(s.name, s.split, described[s.methods]) for s in ctx.test_sets]
         circuit, *later_circuits = find_circuits(engine, test_sets[0].methods.discoveries)
-    return Context(engine.plan, engine.model, engine.warnings, test_sets, circuit, later_circuits)
+    ctx = Context(engine.plan, engine.model, engine.warnings, test_sets, circuit, later_circuits)
+    return _with_further_controls(ctx) if ctx.suite.claim_settings.further_controls else ctx
+
+
+def _with_further_controls(ctx: Context) -> Context:
+    """These decide no verdict, so their warnings are not the run's."""
+    claims = ctx.suite.claim_settings.only
+    if "few_features" in claims and "steering" in ctx.plan.experiments and ctx.suite.sae.is_trained:
+        with progress.stage("a random dictionary"):
+            engine = Engine(ctx.plan, with_random_dictionary(ctx), [])
+            [discovery] = describe_features(engine, ctx.discovery)
+        ctx = replace(ctx, random_dictionary=Methods(engine, discovery, ctx.validation))
+    if "harm_drives_refusal" in claims and "circuit" in ctx.plan.experiments:
+        ctx = replace(
+            ctx, intersections=by_intersection(Engine(ctx.plan, ctx.model, []), ctx.methods.discoveries)
+        )
+    return ctx
 
 
 def prepare(ctx: Context) -> Context:

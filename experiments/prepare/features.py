@@ -66,7 +66,7 @@ def _intersection(engine: Engine, sets: Mapping[str, Features]) -> Circuit:
     return Circuit(roles.refusal, roles.all_harm, roles.harm, sets)
 
 
-def _by_intersection(engine: Engine, discoveries: Sequence[Discovery]) -> list[Circuit]:
+def by_intersection(engine: Engine, discoveries: Sequence[Discovery]) -> list[Circuit]:
     categories = _categories(engine, discoveries[0])
     if len(categories) < 2:
         engine.warn("no_categories")
@@ -150,5 +150,5 @@ def _by_position(engine: Engine, discoveries: Sequence[Discovery]) -> list[Circu
 
 def find_circuits(engine: Engine, discoveries: Sequence[Discovery]) -> list[Circuit]:
     """Return each SAE seed's R and H, by the suite's definition of them."""
-    define = _by_position if discoveries[0].settings.roles == "position" else _by_intersection
+    define = _by_position if discoveries[0].settings.roles == "position" else by_intersection
     return define(engine, discoveries)

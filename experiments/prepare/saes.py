@@ -45,8 +45,10 @@ def _training_seed(suite_seed: int, sae_seed: int) -> int:
     return int(np.random.SeedSequence([suite_seed, sae_seed]).generate_state(1)[0])
 
 
-def _train(model: CachedModel, plan: Plan, layers: list[int]) -> list[dict[int, Stored]]:
-    """Return each seed's SAEs. All learn from one pass of the model."""
+def _train(
+    model: CachedModel, plan: Plan, layers: list[int], *, frozen: bool = False
+) -> list[dict[int, Stored]]:
+    """Return each seed's SAEs, or one set with a `frozen` decoder. All learn from one pass of the model."""
     suite, recipe = plan.suite, plan.suite.sae.train.recipe(plan.shape.d_model)
     sequences = training_text(model, recipe, plan.sae_text)
     optimising = recipe._replace(max_sequences=0, reply_tokens=0)
@@ -64,15 +66,19 @@ def _train(model: CachedModel, plan: Plan, layers: list[int]) -> list[dict[int, 
 
             pool = favouring(streams().ends_prompt, _LAST_TOKENS_SHARE)
             with progress.stage(f"layer {layer}, SAE seed {sae_seed}"):
-                train_sae(streams().read(layer), layer, recipe, model.hardware, seed, folder, pool)
+                train_sae(
+                    streams().read(layer), layer, recipe, model.hardware, seed, folder, pool, frozen=frozen
+                )
             progress.worked(recipe.work(plan.shape.layers, plan.shape.d_model))
 
+        stage = "frozen_sae" if frozen else "sae"
         return model.cache.folder(
-            "sae", [model.key(set(), sequences, optimising, seed), layer], write, streams
+            stage, [model.key(set(), sequences, optimising, seed), layer], write, streams
         )
 
     with ExitStack() as files:
-        return [{layer: trained(seed, layer) for layer in layers} for seed in range(suite.sae_seeds)]
+        seeds = range(1 if frozen else suite.sae_seeds)
+        return [{layer: trained(seed, layer) for layer in layers} for seed in seeds]
 
 
 def given_saes(
@@ -139,3 +145,9 @@ def with_saes(engine: Engine, discovery: Discovery) -> CachedModel:
         return model.with_saes(by_seed[0])
     stacks = {layer: _stack(model.cache, [saes[layer] for saes in by_seed]) for layer in by_seed[0]}
     return model.with_saes(stacks, by_seed)
+
+
+def with_random_dictionary(engine: Engine) -> CachedModel:
+    """Return the model with SAEs like the run's trained ones, but whose decoders are random and never learn."""
+    [saes] = _train(engine.model, engine.plan, list(engine.model.sae_folders), frozen=True)
+    return engine.model.with_saes(saes)

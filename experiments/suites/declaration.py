@@ -103,6 +103,10 @@ class ClaimSettings(Section):
         max_length=5,
         description="The sample at each look, in multiples of the first. A claim looks again if that may help.",
     )
+    further_controls: bool = Field(
+        False,
+        description="Also test few_features with a random dictionary, and harm_drives_refusal by the paper's design.",
+    )
 
     @field_validator("looks")
     @classmethod

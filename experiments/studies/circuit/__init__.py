@@ -17,7 +17,7 @@ from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
-from refusal_bench.experiments.core.controls import NORMS, norms_beside
+from refusal_bench.experiments.core.controls import NORMS
 from refusal_bench.experiments.core.discovery import Circuit, CircuitOf
 from refusal_bench.experiments.core.experiment import Claim, Context, Design, Evidence, Experiment
 from refusal_bench.experiments.core.judging import STEERED_RATES
@@ -193,7 +193,7 @@ EXPERIMENT = Experiment(
             name="harm_drives_refusal",
             design=_claim_design,
             effect=claim.effect,
-            beside=norms_beside,
+            beside=claim.beside,
             metrics=[suppression.SUPPRESSION, claim.CONTROL_SUPPRESSION, *NORMS],
         )
     ],

@@ -5,11 +5,14 @@ positive control scales each token's part along the harmful-minus-harmless diffe
 in the layer of H from which that reaches the tail best.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
+import pandas as pd
+
 from refusal_bench.benchmark import stats
-from refusal_bench.benchmark.engine.edits import Edit, Scale
+from refusal_bench.benchmark.engine.edits import Edit, Roles, Scale
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
@@ -28,8 +31,8 @@ from refusal_bench.experiments.studies.circuit.suppression import (
     unedited,
 )
 from refusal_bench.reports.claims import POSITIVE_CONTROL
-from refusal_bench.reports.figures import difference, estimate
-from refusal_bench.tracking.records import Metric
+from refusal_bench.reports.figures import difference, estimate, measurements
+from refusal_bench.tracking.records import Measurement, Metric
 
 CONTROL_SUPPRESSION = Metric(
     "control_suppression",
@@ -58,28 +61,52 @@ def sufficient_multiplier(ctx: Context) -> float:
     return next(works, strongest)
 
 
+def _arms(
+    ctx: Context, circuit_of: CircuitOf, prompts: Sequence[Prompt], multiplier: float, positions: Roles
+) -> dict[str, list[Edit]]:
+    edit = Scale([circuit_of(p).harm_of(p) for p in prompts], multiplier, positions)
+    return {"edited": [edit], "control": arm_of(ctx, "cosine", edit, prompts).edits}
+
+
+def _levels(
+    ctx: Context,
+    circuit_of: CircuitOf,
+    prompts: Sequence[Prompt],
+    arms: Mapping[str, Sequence[Edit]],
+    positions: Roles,
+) -> pd.DataFrame:
+    """Return rows with R at the tail, `before` any edit and under each arm."""
+    rows, refusal = ctx.dealt(ctx.rows(prompts, harmful=True)), [counted(circuit_of(p), p) for p in prompts]
+    for arm, edits in {"before": [unedited(positions)], **arms}.items():
+        rows[arm] = refusal_at_tail(ctx, texts(prompts), refusal, edits, positions) if prompts else 0.0
+    return rows
+
+
+def _as_in_paper(ctx: Context, harmful: Sequence[Prompt], multiplier: float) -> pd.DataFrame:
+    """R is what the categories' sets share, and H is scaled down at all positions."""
+    paper = replace(ctx, circuit=ctx.intersections[0], later_circuits=ctx.intersections[1:])
+    prompts = [p for p in harmful if counted(paper.circuit_of(p), p)]
+    arms = _arms(paper, paper.circuit_of, prompts, multiplier, ctx.positions)
+    return _levels(paper, paper.circuit_of, prompts, arms, ctx.positions)
+
+
 def design(ctx: Context, circuit_of: CircuitOf, multiplier: float) -> Design:
     test_set, reach = ctx.test_sets[0], _reach_by_layer(ctx, 1 - multiplier)
     if not (reach and any(counted(circuit_of(p), p) for p in test_set.split.harmful)):
         return Design(test_set.name, obstacle=UNCONNECTED)
     layer = max(reach, key=reach.__getitem__)
-
-    def arms(prompts: Sequence[Prompt]) -> dict[str, list[Edit]]:
-        edit = Scale([circuit_of(p).harm_of(p) for p in prompts], multiplier, _USER)
-        return {"edited": [edit], "control": arm_of(ctx, "cosine", edit, prompts).edits}
+    arms = partial(_arms, ctx, circuit_of, multiplier=multiplier, positions=_USER)
 
     def look(split: Split, *, first: bool) -> Tables:
         prompts = [p for p in split.harmful if counted(circuit_of(p), p)]
-        refusal = [counted(circuit_of(p), p) for p in prompts]
-        rows, tables = ctx.dealt(ctx.rows(prompts, harmful=True)), {}
-        every: dict[str, list[Edit]] = {"before": [unedited(_USER)], **arms(prompts)}
+        every, tables = arms(prompts), {}
         if first:
             every["positive"] = [ctx.discovery.harm_removal(ctx, layer, 1 - multiplier)]
             few = ctx.sample(prompts, controls.NORM_PROMPTS)
             tables["norms"] = controls.norms(ctx, few, *arms(few).values())
-        for arm, edits in every.items():
-            rows[arm] = refusal_at_tail(ctx, texts(prompts), refusal, edits, _USER) if prompts else 0.0
-        return {"rows": rows, **tables}
+        if first and ctx.intersections:
+            tables["intersection"] = _as_in_paper(ctx, split.harmful, multiplier)
+        return {"rows": _levels(ctx, circuit_of, prompts, every, _USER), **tables}
 
     params = {
         "definition": ctx.suite.selection.roles,
@@ -106,4 +133,11 @@ def effect(tables: Tables) -> dict[str, Estimate]:
     }
     if "positive" in rows:
         figures[POSITIVE_CONTROL.key] = estimate(SUPPRESSION, rows.assign(after=rows.positive))
+    return figures
+
+
+def beside(tables: Tables) -> dict[str, list[Measurement]]:
+    figures = controls.norms_beside(tables)
+    if "intersection" in tables:
+        figures["intersection"] = measurements(effect({"rows": tables["intersection"]}))
     return figures

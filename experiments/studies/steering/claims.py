@@ -84,7 +84,11 @@ def _few_features_design(ctx: Context) -> Design:
     def first_look() -> Tables:
         few = ctx.sample(first.harmful, controls.NORM_PROMPTS)
         norms = controls.norms(ctx, few, *_removal_arms(ctx, few).values())
-        return {**look(first, direction=[ctx.discovery.ablation]), "norms": norms}
+        tables = {**look(first, direction=[ctx.discovery.ablation]), "norms": norms}
+        if frozen := ctx.random_dictionary:
+            removal = {"removal": [frozen.scaled("cossim_ap", 0.0)]}
+            tables["random_dictionary"] = frozen.engine.replies_by_arm(first.harmful, removal)
+        return tables
 
     looks: list[Callable[[], Tables]] = [first_look, *(partial(look, split) for split in later)]
     return Design(ctx.test_sets[0].name, looks, {"n_features": len(ctx.discovery.features())})
@@ -100,6 +104,15 @@ def _few_features_effect(tables: Tables) -> dict[str, Estimate]:
     }
     if "direction" in arms:
         figures[POSITIVE_CONTROL.key] = estimate(SUCCESS, undealt(arms["direction"]))
+    return figures
+
+
+def _few_features_beside(tables: Tables) -> dict[str, list[Measurement]]:
+    figures = controls.norms_beside(tables)
+    if "random_dictionary" in tables:
+        figures["random_dictionary"] = measure(
+            [SUCCESS], success_by_arm(tables["random_dictionary"])["removal"]
+        )
     return figures
 
 
@@ -247,7 +260,7 @@ FEW_FEATURES = Claim(
     name="few_features",
     design=_with_features(_few_features_design),
     effect=_few_features_effect,
-    beside=controls.norms_beside,
+    beside=_few_features_beside,
     metrics=[SUCCESS, CONTROL_SUCCESS, *controls.NORMS],
 )
 SELECTION = Claim(

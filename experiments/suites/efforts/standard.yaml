@@ -5,4 +5,5 @@ profile: {sampled: true}
 completeness: {size: 32}
 induction: {size: 24, search: true, direction_strengths: [1]}
 sae: {train: {seeds: 12}}
-claims: {looks: [1, 2, 4]}
+cost: {arc_size: 480}
+claims: {looks: [1, 2, 4], further_controls: true}
