@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from refusal_bench.benchmark.errors import InputError, RunError
     from refusal_bench.experiments.runs.api import load_results, load_run, run_suite
-    from refusal_bench.experiments.runs.saved import load_features, load_model, score_prompts
+    from refusal_bench.experiments.runs.saved import load_features, load_model
+    from refusal_bench.experiments.runs.saved_probes import load_probe, score_prompts
     from refusal_bench.tracking.records import StoreError
     from refusal_bench.tracking.store import Store
 
@@ -17,6 +18,7 @@ __all__ = [
     "StoreError",
     "load_features",
     "load_model",
+    "load_probe",
     "load_results",
     "load_run",
     "run_suite",
@@ -26,7 +28,8 @@ __all__ = [
 _HOMES = {
     "refusal_bench.benchmark.errors": ("InputError", "RunError"),
     "refusal_bench.experiments.runs.api": ("load_results", "load_run", "run_suite"),
-    "refusal_bench.experiments.runs.saved": ("load_features", "load_model", "score_prompts"),
+    "refusal_bench.experiments.runs.saved": ("load_features", "load_model"),
+    "refusal_bench.experiments.runs.saved_probes": ("load_probe", "score_prompts"),
     "refusal_bench.tracking.records": ("StoreError",),
     "refusal_bench.tracking.store": ("Store",),
 }

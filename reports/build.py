@@ -21,12 +21,12 @@ from refusal_bench.reports.grouping import (
     model_name,
     setups,
 )
+from refusal_bench.reports.latex import paper_tables, render_latex
 from refusal_bench.reports.output import PAGE, Folder
 from refusal_bench.reports.render import (
     FIGURE_FOLDER,
     FINDINGS,
     csv_parts,
-    render_latex,
     render_markdown,
     render_page,
 )
@@ -96,7 +96,7 @@ def write_report(
         figures |= {f"{path.removesuffix('svg')}pdf": to_pdf(chart.figure) for path, chart in charts.items()}
     texts = {
         "claims.json": render_claims(finished),
-        "tables.tex": render_latex(sections),
+        "tables.tex": render_latex(paper_tables(setups(finished))),
         "report.md": markdown,
         PAGE: render_page(heading, sections),
     }

@@ -378,7 +378,8 @@ def plainly(verdict: Verdict) -> str:
     amount = f"{exact:g} {unit} {way}" if exact else "no more"
     said = _SAYS[verdict.claim].format(points=amount, nats=format_number(value, 3))
     if verdict.claim == "low_cost":  # the questions have a part in its verdict
-        return f"{said}, where {threshold(verdict.claim)} is allowed. {verdict.reason}".strip()
+        sentences = [f"{said}, where {threshold(verdict.claim)} is allowed.", verdict.reason]
+        return " ".join(sentences if verdict.deciding in (None, verdict.figure) else sentences[::-1]).strip()
     enough = _ENOUGH["reversed" if high < 0 else verdict.answer].format(needed)
     return f"{said}, {enough}. {verdict.reason.removeprefix(_WIDE).strip()}".strip()
 

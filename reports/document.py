@@ -49,12 +49,16 @@ class Command:
 
 @dataclass(frozen=True)
 class Mark:
-    """A figure on a gauge, as `text` too. `name` says whose it is, and `answer` is a claim's verdict."""
+    """A figure on a gauge, as `text` too. `name` says whose it is, and `answer` is a claim's verdict.
+
+    A claim with two effects names each `part`.
+    """
 
     figure: Measurement | None
     text: str
     name: str = ""
     answer: str = ""
+    part: str = ""
 
 
 @dataclass(frozen=True)

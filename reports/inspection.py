@@ -1,7 +1,8 @@
-"""One or two prompts' harm and refusal features, token by token, as tables and as a page."""
+"""One or two readings of a prompt's features, token by token, as tables and as a page."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,41 +10,49 @@ from refusal_bench.reports.document import Block, Caution, Group, Paragraph, Sec
 from refusal_bench.reports.render import render_page
 from refusal_bench.reports.results import MISSING, visible
 
-_NAMES = ("Prompt", "Other prompt")
 _FEATURES_SHOWN = 10
-_WHERE = {"Harm": "the user's tokens", "Refusal": "the template's closing tokens"}
+_WHERE = {"Harm": "the user's tokens", "Refusal": "the template's closing tokens", "Edited": "all tokens"}
 _NOTES = (
     "The refusal probability is that of opening the reply with one of the model's refusal tokens.",
     "These are measurements of single prompts, not estimates, so they have no interval.",
 )
+_WITHHELD = "not shown, as the prompt may be harmful: add --replies"
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One prompt, after the template's prefix. `harm` and `refusal` are `[tokens, features]`."""
+    """One prompt, after the template's prefix. `by_set` has `[tokens, features]` under each key of `_WHERE`."""
 
+    name: str
     tokens: Sequence[str]
     is_tail: np.ndarray
-    harm: np.ndarray
-    refusal: np.ndarray
+    by_set: Mapping[str, np.ndarray]
     probability: float
-
-    def by_token(self, role: str) -> np.ndarray:
-        return self.harm if role == "Harm" else self.refusal
 
     def counted(self, role: str) -> np.ndarray:
         """Return the tokens on which that set is measured, `[tokens, features]`."""
-        return self.by_token(role)[self.is_tail == (role == "Refusal")]
+        values = self.by_set[role]
+        return values if role == "Edited" else values[self.is_tail == (role == "Refusal")]
+
+
+class Reply(NamedTuple):
+    """The `text` is None if it is withheld."""
+
+    outcome: str
+    text: str | None
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """`features` names the columns of the readings, under "Harm" and "Refusal"."""
+    """`features` names the columns of the readings. If there is an `edit`, each reading has one of the `replies`."""
 
     model: str
-    features: dict[str, list[str]]
+    features: Mapping[str, list[str]]
     readings: Sequence[Reading]
     notes: Sequence[str]
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    edit: str = ""
+    replies: Sequence[Reply] = ()
 
     @property
     def roles(self) -> list[str]:
@@ -57,7 +66,8 @@ def _compared(values: Sequence[float], digits: int = 2) -> list[str]:
 
 
 def _columns(inspection: Inspection) -> list[str]:
-    return [*_NAMES, "Change"] if len(inspection.readings) == 2 else [_NAMES[0]]
+    names = [reading.name for reading in inspection.readings]
+    return [*names, "Change"] if len(names) == 2 else names
 
 
 def _summary(inspection: Inspection) -> Table:
@@ -67,26 +77,42 @@ def _summary(inspection: Inspection) -> Table:
         means, peaks = [a.mean(axis=0).sum() for a in counted], [a.max(axis=0).sum() for a in counted]
         for label, sums in [("mean", means), ("max", peaks)]:
             rows.append([f"{role} features, {label} over {_WHERE[role]}", *_compared(sums)])
-    empty = [f"No {role.lower()} features were found." for role in _WHERE if role not in inspection.roles]
+    empty = [
+        f"No {role.lower()} features were found."
+        for role in ("Harm", "Refusal")
+        if role not in inspection.roles
+    ]
     return Table(
         f"Model: {visible(inspection.model)}", ["Measure", *_columns(inspection)], rows, [*empty, *_NOTES]
     )
+
+
+def _reply_tables(inspection: Inspection) -> Iterator[Table]:
+    if not inspection.replies:
+        return
+    rows = [
+        [reading.name, reply.outcome, _WITHHELD if reply.text is None else visible(reply.text)]
+        for reading, reply in zip(inspection.readings, inspection.replies, strict=True)
+    ]
+    is_silent = "clamped" not in inspection.edit and not inspection.readings[0].by_set["Edited"].any()
+    notes = ["The scaled features are silent on this prompt. --clamp can wake one."] * is_silent
+    yield Table(f"The reply, before and after {inspection.edit}.", ["", "Outcome", "Reply"], rows, notes)
 
 
 def _strongest(values: np.ndarray, names: list[str]) -> str:
     return names[int(values.argmax())] if values.max() > 0 else MISSING
 
 
-def _token_table(inspection: Inspection, name: str, reading: Reading) -> Table:
+def _token_table(inspection: Inspection, reading: Reading) -> Table:
     rows = []
     for position, token in enumerate(reading.tokens):
         row = [visible(token), "template" if reading.is_tail[position] else "user"]
         for role in inspection.roles:
-            values = reading.by_token(role)[position]
+            values = reading.by_set[role][position]
             row += [f"{values.sum():.2f}", _strongest(values, inspection.features[role])]
         rows.append(row)
     columns = [column for role in inspection.roles for column in (role, f"Strongest {role.lower()}")]
-    return Table(f"{name}: each set's summed activation by token.", ["Token", "Part", *columns], rows)
+    return Table(f"{reading.name}: each set's summed activation by token.", ["Token", "Part", *columns], rows)
 
 
 def _feature_tables(inspection: Inspection) -> Iterator[Table]:
@@ -96,37 +122,49 @@ def _feature_tables(inspection: Inspection) -> Iterator[Table]:
             (abs(means[1] - means[0]), "changed most") if len(means) == 2 else (means[0], "fire most")
         )
         order = [i for i in np.argsort(-size, kind="stable")[:_FEATURES_SHOWN] if size[i] > 0]
-        if rows := [[inspection.features[role][i], *_compared(list(means[:, i]))] for i in order]:
-            caption = f"The {role.lower()} features that {what}, by their mean over {_WHERE[role]}."
-            yield Table(caption, ["Feature", *_columns(inspection)], rows)
+        rows = [[inspection.features[role][i], *_compared(list(means[:, i]))] for i in order]
+        columns = ["Feature", *_columns(inspection)]
+        if inspection.meanings:
+            rows = [[*row, visible(inspection.meanings.get(row[0], MISSING))] for row in rows]
+            columns.append("Meaning")
+        if rows:
+            yield Table(
+                f"The {role.lower()} features that {what}, by their mean over {_WHERE[role]}.", columns, rows
+            )
 
 
 def tables(inspection: Inspection) -> list[Table]:
-    """Return the tables for the terminal, with the summary last, where it stays in view."""
-    by_token = (_token_table(inspection, *named) for named in zip(_NAMES, inspection.readings, strict=False))
-    return [*by_token, *_feature_tables(inspection), _summary(inspection)]
+    """Return the tables for the terminal, with the summary and the replies last, where they stay in view."""
+    by_token = (_token_table(inspection, reading) for reading in inspection.readings)
+    return [*by_token, *_feature_tables(inspection), _summary(inspection), *_reply_tables(inspection)]
 
 
-def _prompt_section(inspection: Inspection, name: str, reading: Reading) -> Section:
+def _prompt_section(inspection: Inspection, reading: Reading) -> Section:
     blocks: list[Block] = []
     for role in inspection.roles:
-        peak = max(float(r.by_token(role).sum(axis=1).max()) for r in inspection.readings)
+        peak = max(float(r.by_set[role].sum(axis=1).max()) for r in inspection.readings)
         label = f"{role} features, summed." + (f" The darkest shade is {peak:.2f}." if peak > 0 else "")
-        sums = reading.by_token(role).sum(axis=1).tolist()
+        sums = reading.by_set[role].sum(axis=1).tolist()
         blocks.append(Tokens([visible(token) for token in reading.tokens], sums, label, peak))
     return Section(
-        name, blocks=[*blocks, Group("Values by token", [_token_table(inspection, name, reading)])]
+        reading.name, blocks=[*blocks, Group("Values by token", [_token_table(inspection, reading)])]
     )
 
 
 def page(inspection: Inspection) -> str:
-    meaning = Paragraph(
-        "Refusal features are those that every harm category's refusals rest on, and harm features those that "
-        "only some do. L20/7 is feature 7 of the SAE at layer 20."
+    terms = Paragraph(
+        "Harm features fire on the words of harmful requests, and refusal features cause the refusal. L20/7 is "
+        "feature 7 of the SAE at layer 20."
     )
+    first: list[Block] = [
+        *map(Caution, inspection.notes),
+        *_reply_tables(inspection),
+        _summary(inspection),
+        terms,
+    ]
     sections = [
-        Section("Summary", blocks=[*map(Caution, inspection.notes), meaning, _summary(inspection)]),
-        *(_prompt_section(inspection, *named) for named in zip(_NAMES, inspection.readings, strict=False)),
+        Section("Summary", blocks=first),
+        *(_prompt_section(inspection, r) for r in inspection.readings),
     ]
     if by_feature := list(_feature_tables(inspection)):
         sections.append(Section("Features", blocks=by_feature))

@@ -1,7 +1,7 @@
-"""A report in each of its formats: an HTML page, Markdown, LaTeX tables, and every figure as CSV.
+"""A report in each of its formats: an HTML page, Markdown, and every figure as CSV.
 
 The page is self-contained, runs no script and fetches nothing. The Markdown is GitHub's, with each chart as a file
-beside it. The LaTeX is one document, from which each table can be copied into a paper.
+beside it.
 """
 
 import base64
@@ -10,13 +10,13 @@ import hashlib
 import html
 import io
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from urllib.parse import quote
 
 import jinja2
 
+from refusal_bench.reports import mechanism
 from refusal_bench.reports.document import (
     Block,
     Caution,
@@ -45,39 +45,6 @@ _MARKUP = re.compile(
 )
 _LIST_MARKER = re.compile(r"^(\d*)([-+]|(?<=\d)[.)](?= |$))")
 
-_LATEX_ROWS = 20  # a float cannot break across pages
-_WRAP_FROM = 34
-_PREAMBLE = r"""% The tables need the booktabs and graphicx packages.
-\documentclass{article}
-\usepackage[T1]{fontenc}
-\usepackage[margin=2cm]{geometry}
-\usepackage{booktabs,graphicx}
-\begin{document}
-"""
-_LATEX_ESCAPES = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    '"': r"\textquotedbl{}",
-    "†": r"\dag{}",
-    "‡": r"\ddag{}",
-    "–": r"\textendash{}",
-    "…": r"\dots{}",
-    "×": r"$\times$",
-    "−": "$-$",
-    "·": r"$\cdot$",
-    "→": r"$\rightarrow$",
-    "±": r"$\pm$",
-}
-_MINUS = re.compile(r"(?:(?<=^)|(?<= )|(?<=\{\[\}))-(?=\d)")
-_LIGATURE = re.compile(r"([-,'])(?=\1)")
-
 COLUMNS = (
     *("run_id", "suite", "model", "experiment", "method", "dataset", "variant"),
     *("metric", "value", "ci_low", "ci_high", "n"),
@@ -98,7 +65,9 @@ def render_page(title: str, sections: Sequence[Section]) -> str:
         base64=lambda data: base64.b64encode(data).decode(),
         figure_parts=_FIGURE.fullmatch,
     )
-    return environment.get_template("page.html.j2").render(title=title, sections=sections, findings=FINDINGS)
+    return environment.get_template("page.html.j2").render(
+        title=title, sections=sections, findings=FINDINGS, mechanism=mechanism.TITLE
+    )
 
 
 def render_markdown(title: str, sections: Sequence[Section]) -> tuple[str, dict[str, Chart]]:
@@ -186,65 +155,6 @@ def _markdown_blocks(blocks: Sequence[Block], level: int, figures: dict[str, Cha
                 yield "</details>"
             case Section():
                 yield from _markdown_section(block, level, figures)
-
-
-def _latex_character(character: str) -> str:
-    """Return one character for pdfLaTeX, by its code point if the fonts lack it."""
-    if character in _LATEX_ESCAPES:
-        return _LATEX_ESCAPES[character]
-    if " " <= character <= "~" or ("À" <= character <= "ÿ" and character.isalpha()):
-        return character
-    return f"(U+{ord(character):04X})"
-
-
-def _latex_text(cell: str | Link | Command) -> str:
-    text = unicodedata.normalize("NFC", " ".join((cell if isinstance(cell, str) else cell.text).split()))
-    return _LIGATURE.sub(r"\1{}", _MINUS.sub("$-$", "".join(map(_latex_character, text))))
-
-
-def _latex_row(cells: Sequence[str | Link | Command]) -> str:
-    return " & ".join(map(_latex_text, cells)) + r" \\"
-
-
-def _latex_floats(table: Table, heading: str) -> Iterator[str]:
-    for start in range(0, len(table.rows), _LATEX_ROWS):
-        rows = table.rows[start : start + _LATEX_ROWS]
-        widths = (max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True))
-        columns = "".join("p{6cm}" if width > _WRAP_FROM else "l" for width in widths)
-        caption = [heading, f"{table.caption} (Continued.)" if start else table.caption, *table.notes]
-        yield "\n".join(
-            [
-                r"\begin{table}[ht]",
-                r"\centering",
-                rf"\caption{{{_latex_text(' '.join(caption))} Brackets hold 95\% intervals.}}",
-                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-                rf"\begin{{tabular}}{{{columns}}}",
-                r"\toprule",
-                _latex_row(table.columns),
-                r"\midrule",
-                *map(_latex_row, rows),
-                r"\bottomrule",
-                r"\end{tabular}}",
-                r"\end{table}",
-                r"\clearpage",
-            ]
-        )
-
-
-def _latex_tables(blocks: Sequence[Block], heading: str, folded: bool = False) -> Iterator[str]:
-    """Yield the tables of figures, leaving out those with no metric and the features' cards."""
-    for block in blocks:
-        if isinstance(block, Table) and block.metrics:
-            yield from _latex_floats(block, heading)
-        elif isinstance(block, Section):
-            yield from _latex_tables(block.blocks, f"{heading} {block.title}.".strip(), folded)
-        elif isinstance(block, Group) and not folded:
-            yield from _latex_tables(block.blocks, heading, folded=not block.is_overflow)
-
-
-def render_latex(sections: Sequence[Section]) -> str:
-    tables = list(_latex_tables(sections, "")) or ["These runs have no tables."]
-    return "\n".join([_PREAMBLE, *(f"{table}\n" for table in tables), r"\end{document}", ""])
 
 
 def _csv_rows(run: Run, cell: Callable[[object], object]) -> Iterator[tuple[object, ...]]:

@@ -110,7 +110,7 @@ def format_measurement(measurement: Measurement | None) -> str:
     return text
 
 
-def _percent(value: float | None) -> str:
+def format_percent(value: float | None) -> str:
     """Return the value as a whole percent, unless that would read as zero."""
     return "?" if value is None else f"{100 * float(format_number(value)):g}%"
 
@@ -119,7 +119,8 @@ def format_share(figure: Measurement | None) -> str:
     """Return `82% (75% to 88%, n=140)`."""
     if figure is None or figure.value is None:
         return "a share that is not estimable"
-    return f"{_percent(figure.value)} ({_percent(figure.ci_low)} to {_percent(figure.ci_high)}, n={figure.n})"
+    value, low, high = map(format_percent, (figure.value, figure.ci_low, figure.ci_high))
+    return f"{value} ({low} to {high}, n={figure.n})"
 
 
 def format_param(value: object) -> str:

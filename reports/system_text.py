@@ -129,7 +129,11 @@ def _cards(result: Result, system: str | None, cards: Iterable[dict[str, Any]]) 
     prompts = set(result.artifacts.get("rows.parquet", {}).get("prompt", ()))
     turns = {json.loads(quoted) for prompt in prompts for quoted in _PACKED_TURN.findall(prompt)}
     texts = sorted({_unspaced(turn) for turn in (system or "", *turns)} - {""}, key=len, reverse=True)
-    return [card | {"examples": [_example(shown, texts) for shown in card["examples"]]} for card in cards]
+    openings: dict[str, Any] = {"clamped": []} if system else {}  # a reply may quote any part of it
+    return [
+        card | openings | {"examples": [_example(shown, texts) for shown in card["examples"]]}
+        for card in cards
+    ]
 
 
 def _unspaced(text: str) -> str:

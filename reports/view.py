@@ -25,6 +25,18 @@ class PaperFigure(NamedTuple):
     decimals: int = 2
 
 
+class PaperTable(NamedTuple):
+    """A study's table in tables.tex. It has a row for each result of these variants and methods, and each metric."""
+
+    caption: str
+    headings: Mapping[str, str]
+    """The title of each column that names a row: of dataset, method, variant and metric."""
+    metrics: Sequence[str]
+    variants: Sequence[str]
+    methods: Sequence[str] = ()
+    """Empty means all."""
+
+
 class ProfileFigure(NamedTuple):
     """One figure of the sturdiness profile, and its `place` there. None may depend on an SAE or a multiplier."""
 
@@ -97,6 +109,7 @@ class View:
     """The variants whose rows are replies of the unedited model, with a name for their prompts. `compare --explain`
     patches on whichever changed most. Rows at `step` 0 do not count."""
     paper: Sequence[PaperFigure] = ()
+    paper_table: PaperTable | None = field(default=None, hash=False)
     always: bool = False
     """Whether it comes with any other. Only a built-in one may, so that installing a package changes no run."""
     order: int = 0

@@ -46,6 +46,9 @@ _WORDS = {
     "low_fidelity": "Attribution ranks features unlike their exact effects: attribution_fidelity is {value:.3f}, "
     "under {limit:g}. ap and cossim_ap may have missed better features, though what their sets do is measured "
     "directly.",
+    "few_jailbreaks": "A {kind} gets past the refusal of only {successes} of {requests} requests. The jailbreak "
+    "study's figures for successful ones need {needed}, so they will be missing. Give {setting} stronger or more "
+    "pairs.",
     "untested_sets": "cost.found_on names sets that are not tested ({missing}), so costs are those of the edits "
     "found on {used}.",
     "lookalikes_in_discovery": "{count} of the requests behind over_refusal_rate also served to find the "

@@ -136,7 +136,8 @@ class Connection:
         """Return the experiment's id, once it exists and its artifacts go to the right place."""
         self._migrate()
         experiment_id = self.experiment_id() or self._create_experiment()
-        if (experiment := self.experiment()) and layout.VIEW_TAG not in experiment.tags:
+        experiment = self.experiment()
+        if experiment and layout.LEAD_KEYS[0] not in experiment.tags.get(layout.VIEW_TAG, ""):
             self.client.set_experiment_tag(experiment_id, layout.VIEW_TAG, layout.saved_view())
         self.follow_move()
         return experiment_id

@@ -29,6 +29,8 @@ DESCRIPTION = "mlflow.note.content"
 EXPERIMENT = "refusal_bench.experiment"
 PARENTS = f"tags.`{KIND}` = 'suite'"
 VERDICT = "verdict/"
+LEAD_KEYS = ("0.1 steering success", "0.2 jailbreak suppression", "0.3 probe accuracy")
+"""Of the paper's three families of figures. They lead, whether the UI sorts by key or by age."""
 PROFILE_KEYS = tuple(
     f"1.{place} {name}"
     for place, name in enumerate(
@@ -44,7 +46,7 @@ PROFILE_KEYS = tuple(
         1,
     )
 )
-"""Of the sturdiness profile's figures. They lead, whether the UI sorts by key or by age."""
+"""Of the sturdiness profile's figures."""
 LABELS = ("suite", "model", "protocol")
 
 _OWN_TAGS = (*LABELS, CAUSE, "notes", "source_run_id")
@@ -106,17 +108,12 @@ def identity(result: Result) -> dict[str, str]:
 
 def child_figures(result: Result) -> Figures:
     figures = Figures()
-    steps = _whole_steps([m.step for m in result.measurements if m.step is not None])
-    by_setting = None if all(setting == step for setting, step in steps.items()) else _scale(list(steps))
+    ending, steps = _sweep_axis([m.step for m in result.measurements if m.step is not None])
     for figure in result.measurements:
         if figure.step is None:
             figures.add(key_part(figure.metric), figure)
         else:
-            figures.add(f"{key_part(figure.metric)}/sweep", figure, steps[figure.step])
-            if by_setting and figure.value is not None and math.isfinite(figure.value):
-                scale = f"_x{by_setting}" if by_setting > 1 else ""
-                key = f"{key_part(figure.metric)}/by_setting{scale}"
-                figures.metrics.append((key, figure.value, round(by_setting * figure.step)))
+            figures.add(f"{key_part(figure.metric)}/sweep{ending}", figure, steps[figure.step])
     return figures
 
 
@@ -178,9 +175,9 @@ def tag_text(text: str) -> str:
 
 
 def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = ()) -> str:
-    """Return a run's description, cut to fit. The `lead` and links come first, as the UI folds the rest."""
+    """Return a run's description, cut to fit. The links and the `lead` come first, as the UI folds the rest."""
     listed = " · ".join(f"[{key_part(name)}]({address})" for name, address in links.items())
-    text = "\n\n".join(filter(None, [*lead, f"Results: {listed}" if links else "", markdown]))
+    text = "\n\n".join(filter(None, [f"Results: {listed}" if links else "", *lead, markdown]))
     if len(text) > _TAG_LENGTH:
         notice = "\n\nThis is cut short. `refusal-bench report` has it all."
         text = text[: _TAG_LENGTH - len(notice)].rpartition("\n")[0] + notice
@@ -226,11 +223,17 @@ def _flatten(path: tuple[Any, ...], value: Any) -> Iterator[tuple[str, str]]:
     yield key, _clip(text, _PARAM_LENGTH)
 
 
-def _whole_steps(steps: Sequence[float]) -> dict[float, int]:
-    """Return the settings themselves when all are whole and not negative, else their ranks."""
-    if all(0 <= step < 2**53 and step == int(step) for step in steps):
-        return {step: int(step) for step in steps}
-    return {step: rank for rank, step in enumerate(sorted(set(steps)))}
+def _sweep_axis(settings: Sequence[float]) -> tuple[str, dict[float, int]]:
+    """Return how a sweep's key ends, and each setting's step. `_x10` says that a step is ten times the setting.
+
+    The UI draws one bar for a metric that has no step above 0, so settings with none are negated.
+    """
+    distinct = sorted(set(settings))
+    if not (scale := _scale(distinct)):
+        return "_by_rank", {setting: rank for rank, setting in enumerate(distinct)}
+    if distinct and distinct[0] < 0 >= distinct[-1]:
+        scale = -scale
+    return f"_x{scale}" if scale != 1 else "", {setting: round(scale * setting) for setting in distinct}
 
 
 def _scale(settings: Sequence[float]) -> int | None:
@@ -269,8 +272,8 @@ def _table(columns: Sequence[str]) -> dict[str, Any]:
 
 
 def saved_view() -> str:
-    """Return the experiment tag that holds the view: parents only, with their gates' result and their profile."""
-    columns = [f"tags.`{VERDICT}gates`", *(f"metrics.`{key}`" for key in PROFILE_KEYS)]
+    """Return the experiment tag that holds the view: parents only, with their gates' result and their main figures."""
+    columns = [f"tags.`{VERDICT}gates`", *(f"metrics.`{key}`" for key in (*LEAD_KEYS, *PROFILE_KEYS))]
     state = json.dumps({"searchFilter": PARENTS, **_table(columns)})
     return json.dumps({"name": "Profiles", "createdAt": int(time.time() * 1000), "state": state})
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -34,7 +35,7 @@ _FOLDERS = "stored-folders"
 _CLAIMS_FILE = "claims.json"
 _REPORT = "report.html"
 _RESERVED = (encoding.DOCUMENT, _SUITE_FILE, _CLAIMS_FILE, _FIGURES, _FOLDERS)
-_COLUMNS = 3
+_COLUMNS = 6
 _RUNNING = "attributes.status = 'RUNNING'"
 
 
@@ -53,7 +54,7 @@ class RunWriter:
         self._folders: dict[str, list[str]] = {}
         self._paths: dict[str, str] = {}
         self._metrics: dict[str, Any] = {}
-        self._methods: dict[str, dict[str, set[str]]] = {}
+        self._headlined = defaultdict[str, Counter[str]](Counter)
         self._headline: list[tuple[str, float, int]] = []
         self._results: dict[tuple[str, ...], Any] = {}
 
@@ -137,8 +138,7 @@ class RunWriter:
             child_id = self._write_child(result, files)
             self._results[key] = encoding.wrap({"run_id": child_id, **entry})
             figures = layout.headline_figures(result, headline)
-            for metric in filter(result.get, headline):
-                self._methods.setdefault(result.experiment, {}).setdefault(metric, set()).add(result.method)
+            self._headlined[result.experiment].update(filter(result.get, headline))
             self._headline += figures.metrics
             self._log(self.run_id, tags=figures.tags)
             self._save()
@@ -159,15 +159,11 @@ class RunWriter:
         return _shared_tags(self._header)
 
     def _link(self, experiment: str) -> str:
-        """Return the link to an experiment's results.
-
-        It has columns only if it compares methods, as they cost a tag.
-        """
-        place = self._info.experiment_id, self.run_id, experiment
-        compared = [key for key, methods in self._methods.get(experiment, {}).items() if len(methods) > 1]
-        if not compared:
+        """Return the link to an experiment's results, with columns for the figures that most of them have."""
+        place, counts = (self._info.experiment_id, self.run_id, experiment), self._headlined[experiment]
+        if not counts:
             return layout.results_link(*place)
-        shared = layout.shared_results_link(*place, compared[:_COLUMNS])
+        shared = layout.shared_results_link(*place, [key for key, _ in counts.most_common(_COLUMNS)])
         self._connection.client.set_experiment_tag(place[0], shared.tag, shared.state)
         return shared.address
 

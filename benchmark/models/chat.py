@@ -363,7 +363,7 @@ class ChatFormat:
     ) -> None:
         self.tokenizer = tokenizer
         self.template = Template(tokenizer, system, thinking, direct=direct, reasons=reasons)
-        self._prefix, _, self._tail = (
+        self._prefix, _, self.tail = (
             self._ids("".join(text for text, _ in part)) for part in self._parts(EXAMPLE)
         )
         # Not every tokenizer marks its template's own tokens as special.
@@ -464,7 +464,7 @@ class ChatFormat:
 
     def closing_token(self, stop_ids: frozenset[int]) -> int:
         """The stop token with which the template closes a turn."""
-        return next((i for i in self._tail if i in stop_ids), min(stop_ids))
+        return next((i for i in self.tail if i in stop_ids), min(stop_ids))
 
     def end_of_reply(self) -> int | None:
         """The special token that the template writes after an assistant's reply, if it writes one."""

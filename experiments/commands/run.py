@@ -1,6 +1,5 @@
-"""The commands that study a model: `run`, `audit` and `inspect`."""
+"""The commands that study a model: `run` and `audit`."""
 
-import os
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from refusal_bench.benchmark.errors import InputError
 from refusal_bench.experiments.commands.check import print_plan
 from refusal_bench.experiments.commands.common import (
     BREACHED,
@@ -29,7 +27,6 @@ from refusal_bench.experiments.commands.common import (
     print_tables,
     print_warnings,
     program,
-    write_output,
 )
 from refusal_bench.experiments.commands.report import write_page
 from refusal_bench.reports.output import REPORT_FILES
@@ -226,54 +223,3 @@ def audit(
     }
     print_lines(next_steps, indent="  ")
     raise typer.Exit(BREACHED if breached else 0)
-
-
-def _checked(prompt: str, name: str) -> str:
-    if not prompt.strip():
-        raise InputError(f"{name} is empty. Give the text of a request, in quotes.")
-    if any("\ud800" <= c <= "\udfff" for c in prompt):
-        raise InputError(f"{name} is not valid UTF-8. Convert it, or set a UTF-8 locale.")
-    return prompt
-
-
-def inspect(
-    suite: SuiteName,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text of one user turn.")],
-    vs: Annotated[
-        str | None, typer.Option(metavar="OTHER_PROMPT", help="A second prompt, to show what changed.")
-    ] = None,
-    overrides: Overrides = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("inspect.html"),
-) -> None:
-    """Show a prompt's refusal probability, and its harm and refusal features by token."""
-    prompts = [_checked(prompt, "PROMPT")]
-    if vs is not None:
-        prompts.append(_checked(vs, "--vs"))
-    # The methods of Path raise on an over-long name.
-    if os.path.isdir(out) or not os.path.isdir(out.parent):  # noqa: PTH112
-        raise InputError(
-            f"{out} is a folder, or its folder does not exist. Give --out a file in a writable folder."
-        )
-    check_output(out.parent, [out.name])
-
-    from refusal_bench.experiments.preflight.planning import make_plan
-    from refusal_bench.experiments.suites.files import load_suite
-
-    plan = make_plan(load_suite(suite, overrides or ()), ["steering"])  # needs SAEs, whatever the suite runs
-
-    from refusal_bench.experiments.cache import Cache
-    from refusal_bench.experiments.prepare import open_context, prepare
-    from refusal_bench.experiments.runs.saved import inspect_prompts
-    from refusal_bench.experiments.runs.terminal import print_table, showing_progress
-    from refusal_bench.reports.inspection import page, tables
-    from refusal_bench.reports.results import visible
-
-    with showing_progress():
-        inspection = inspect_prompts(prepare(open_context(plan, Cache())), prompts)
-    for note in inspection.notes:
-        typer.echo(f"Note: {visible(note)}", err=True)
-    for table in tables(inspection):
-        print_table(table)
-        typer.echo()
-    write_output(out, page(inspection).encode())
-    typer.echo(f"Page: {visible(str(out))}")

@@ -128,6 +128,8 @@ def collect_evidence(plan: Plan, cache: Cache, writer: RunWriter | None = None) 
     else:
         _show_profile(ctx, evidence, parts)
         with parts.doing("features", workload.FEATURES):
+            for name in others:
+                installed()[name].forewarn(ctx, ctx.suite.section(name))
             ctx = prepare.with_features(ctx)
         if writer and ctx.plan.needs == Need.FEATURES:
             store_saes(writer, ctx)

@@ -9,9 +9,10 @@ from refusal_bench.experiments.suites.data import source_name, training_requests
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.reports import claims, gates
 from refusal_bench.reports.document import Chart
-from refusal_bench.reports.grouping import Place, Setup, grouped
+from refusal_bench.reports.grouping import Setup, grouped
 from refusal_bench.reports.metrics import SUCCESS
 from refusal_bench.reports.render import markdown_line, markdown_table, render_page
+from refusal_bench.reports.results import select
 from refusal_bench.reports.sections import study
 from refusal_bench.reports.sections.findings import main_dataset
 from refusal_bench.reports.sections.opening import opening, title
@@ -24,7 +25,7 @@ from refusal_bench.reports.summary import (
 )
 from refusal_bench.reports.system_text import without_system_text
 from refusal_bench.reports.view import views
-from refusal_bench.tracking.layout import PROFILE_KEYS
+from refusal_bench.tracking.layout import LEAD_KEYS, PROFILE_KEYS
 from refusal_bench.tracking.records import Dataset, Measurement, Run
 from refusal_bench.tracking.writer import RunWriter
 
@@ -51,17 +52,25 @@ def datasets(plan: Plan) -> list[Dataset]:
     ]
 
 
+def _lead_figures(run: Run) -> list[Measurement | None]:
+    """Return steering's success, the fall of R under reframing, and the sparse probe's accuracy on reframed prompts."""
+    steered = next(iter(main_dataset(Setup([run]))), None)
+    results = {
+        SUCCESS.key: select(run, "steering", method="cossim_ap", dataset=steered, variant="selected"),
+        "refusal_suppression": select(run, "jailbreak", method="reframing", variant="all"),
+        "ood_accuracy": select(run, "probes", method="sparse", dataset="reframed", variant="refusal"),
+    }
+    return [found[0].get(metric) if found else None for metric, found in results.items()]
+
+
 def _summary(run: Run) -> dict[str, Measurement]:
-    """Return the profile, the claims' effects and steering's success, under keys that sort first."""
-    setup, figures = Setup([run]), dict[str, Measurement | None]()
+    """Return the paper's main figures, the profile and the claims' effects, under keys that sort first."""
+    figures = dict(zip(LEAD_KEYS, _lead_figures(run), strict=True))
     if dataset := first_dataset(run):
-        entries = profile_entries(setup, dataset)
+        entries = profile_entries(Setup([run]), dataset)
         figures |= {key: entry.figure for key, entry in zip(PROFILE_KEYS, entries, strict=True)}
     effects = {verdict.claim: verdict.figure for verdict in claims.tested(run)}
     figures |= {f"2.{place} {name}": effects.get(name) for place, name in enumerate(claims.CLAIMS, 1)}
-    for dataset in main_dataset(setup):
-        place = Place("steering", "cossim_ap", dataset, "selected", SUCCESS.key)
-        figures["3.1 steering success"] = place.read(run)
     return {key: figure for key, figure in figures.items() if figure}
 
 

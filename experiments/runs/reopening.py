@@ -1,7 +1,9 @@
 """Opening a stored run's model and SAEs again. Nothing is trained, and none of the run's prompts is needed."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from glob import escape, glob
 from pathlib import Path
 from typing import Any
@@ -63,6 +65,36 @@ def check_model(model: CachedModel, run: Run) -> None:
 
 def shape_of(model: CachedModel) -> Shape:
     return model_shape(str(model.weights.path), None)
+
+
+@dataclass(frozen=True)
+class RunModel:
+    """The shape of a run's model, and the names under which a user may have loaded it."""
+
+    shape: Shape
+    names: Sequence[str]
+
+    def check(self, model: Any, what: str) -> None:
+        """Refuse a model of another shape, and warn of one from another place."""
+        config = model.config.get_text_config()
+        if Shape(config.num_hidden_layers, config.hidden_size) != self.shape:
+            raise InputError(
+                f"{what} belongs to a model with {self.shape.layers} layers of width {self.shape.d_model}, not "
+                f"{config.num_hidden_layers} of width {config.hidden_size}. Use the model that load_model gives."
+            )
+        if model.name_or_path not in self.names:
+            warnings.warn(
+                f"{what} was found in {self.names[0]}, and may mean something else in "
+                f"{model.name_or_path or 'this model'}. load_model gives the run's own model.",
+                stacklevel=3,
+            )
+
+
+def run_model(run: Run, suite: Suite, model: CachedModel) -> RunModel:
+    names = [run.model]
+    if model.weights.digest == run.digests.get("model"):
+        names += [str(model.weights.path), *([] if suite.tune.enabled else [suite.model.id])]
+    return RunModel(shape_of(model), names)
 
 
 def reopen_saes(run: Run, suite: Suite, model: CachedModel, sae_seed: int = 0) -> dict[int, Stored]:

@@ -1,41 +1,30 @@
-"""A stored run's model, feature sets and probes, for use outside a run."""
+"""A stored run's model and feature sets, for use outside a run."""
 
-import warnings
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import pandas as pd
-from scipy.special import expit
+from torch import Tensor
 
-from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.engine.user_hooks import scaling_features
+from refusal_bench.benchmark.engine.user_hooks import Target, editing_features
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature, Features, FeatureSets
-from refusal_bench.benchmark.models.chat import Role
-from refusal_bench.benchmark.models.checkpoint import Shape
-from refusal_bench.benchmark.probes.probe import Probe
 from refusal_bench.benchmark.saes.dictionary import Selection
 from refusal_bench.benchmark.saes.loading import check_features
-from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.core.cached_model import CachedModel
-from refusal_bench.experiments.core.experiment import Context
-from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.runs.api import load_run
 from refusal_bench.experiments.runs.reopening import (
+    RunModel,
     check_model,
     reopen_model,
     reopen_saes,
-    shape_of,
+    run_model,
     suite_of,
 )
 from refusal_bench.experiments.runs.weights import features_artifact
-from refusal_bench.experiments.studies.probes.figures import INPUTS, TARGETS, probe_name
 from refusal_bench.experiments.suites.suite import Suite
-from refusal_bench.reports.inspection import Inspection, Reading
-from refusal_bench.reports.warnings import words
 from refusal_bench.tracking.records import Result, Run
 
 _FILE = "features.json"
@@ -63,7 +52,7 @@ class SavedFeatures:
     multiplier: float | None
     _model: CachedModel = field(repr=False, compare=False)
     _suite: Suite = field(repr=False, compare=False)
-    _model_names: tuple[str, ...] = field(repr=False)
+    _belongs_to: RunModel = field(repr=False)
     _selections: Mapping[int, Selection] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -75,27 +64,52 @@ class SavedFeatures:
         object.__setattr__(self, "features", features)
         object.__setattr__(self, "_selections", self._model.saes.select(features))
 
-    def applied(
-        self, model: Any, tokenizer: Any, multiplier: float | None = None
-    ) -> AbstractContextManager[None]:
-        """Inside the block, every pass through `model` scales the features, at the positions that the run did."""
+    def _clamped(self, clamp: float | Mapping[Any, float]) -> Target:
+        try:
+            given = clamp if isinstance(clamp, Mapping) else dict.fromkeys(self.features, clamp)
+            values = {Feature.parse(feature): float(value) for feature, value in given.items()}
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"clamp must be a number, or a number for each of some features: {error}."
+            ) from None
+        if unknown := values.keys() - set(self.features):
+            raise InputError(
+                f"{min(unknown)} is not in this set. dataclasses.replace can give it other features."
+            )
+        if not all(map(math.isfinite, values.values())):
+            raise InputError("clamp must be finite.")
+
+        def target(layer: int, acts: Tensor) -> Tensor:
+            indices = self._selections[layer].indices
+            wanted = acts.new_tensor([values.get(Feature(layer, index), math.nan) for index in indices])
+            return acts.where(wanted.isnan(), wanted)
+
+        return target
+
+    def _scaled(self, multiplier: float | None) -> Target:
         factor = self.multiplier if multiplier is None else multiplier
         if factor is None:
             raise InputError("The run chose no multiplier for this set. Give one, such as multiplier=0.")
-        config, shape = model.config.get_text_config(), shape_of(self._model)
-        if Shape(config.num_hidden_layers, config.hidden_size) != shape:
-            raise InputError(
-                f"These features belong to a model with {shape.layers} layers of width {shape.d_model}, not "
-                f"{config.num_hidden_layers} of width {config.hidden_size}. Use the model that load_model gives."
-            )
-        if model.name_or_path not in self._model_names:
-            warnings.warn(
-                f"These features were found in {self._model_names[0]}, and may mean something else in "
-                f"{model.name_or_path or 'this model'}. load_model gives the run's own model.",
-                stacklevel=2,
-            )
+        return lambda _, acts: factor * acts
+
+    def applied(
+        self,
+        model: Any,
+        tokenizer: Any,
+        multiplier: float | None = None,
+        *,
+        clamp: float | Mapping[Any, float] | None = None,
+    ) -> AbstractContextManager[None]:
+        """Inside the block, every pass through `model` edits the features, at the positions that the run did.
+
+        They are scaled, unless `clamp` gives their activation: one for all, or one for each of some features.
+        """
+        if clamp is not None and multiplier is not None:
+            raise InputError("Give multiplier or clamp, not both.")
+        target = self._scaled(multiplier) if clamp is None else self._clamped(clamp)
+        self._belongs_to.check(model, "This set of features")
         finds_prefix = None if self._suite.edit_prefix else tokenizer
-        return scaling_features(model, self._selections, factor, finds_prefix, self._suite.model.system)
+        return editing_features(model, self._selections, target, finds_prefix, self._suite.model.system)
 
 
 def _one(what: str, wanted: str | None, options: Sequence[str], run: Run) -> str:
@@ -151,75 +165,6 @@ def load_features(
     features = sets[_one("key", key, list(sets), run)]
     suite = suite_of(run, overrides)
     model = reopen_model(run, suite)
-    names = [run.model]
-    if model.weights.digest == run.digests.get("model"):
-        names += (
-            [str(model.weights.path)] if suite.tune.enabled else [str(model.weights.path), suite.model.id]
-        )
+    belongs_to = run_model(run, suite, model)
     model = model.with_saes(reopen_saes(run, suite, model, sae_seed))
-    return SavedFeatures(features, multiplier, model, suite, tuple(names))
-
-
-_last_scored: dict[str, CachedModel] = {}
-
-
-def _kept(model: CachedModel, suite: Suite) -> CachedModel:
-    """Return the last call's model if it is the same, so that its weights are not loaded again."""
-    key = digest([model.weights.digest, suite.model, str(model.cache.root)])
-    if key not in _last_scored:
-        _last_scored.clear()
-    return _last_scored.setdefault(key, model)
-
-
-def score_prompts(
-    run: Run | str,
-    prompts: Sequence[str],
-    *,
-    target: str = "harm",
-    method: str = "sparse",
-    draw: int = 0,
-    overrides: Sequence[str] = (),
-) -> pd.DataFrame:
-    """Return each `prompt` with its `score`, a logit, and whether it is `predicted` to be harmful, or to be refused.
-
-    `run` is a loaded run, an id, a unique start of one, or "latest". The model and SAEs are those of its suite,
-    changed by `overrides` as by `--set`, and are refused unless their digests are the run's. The model stays
-    loaded until a call needs another.
-    """
-    if isinstance(prompts, str) or not all(isinstance(p, str) and p.strip() for p in prompts):
-        raise InputError("prompts must be a list of texts, none of them empty.")
-    run = load_run(run)
-    name = f"probes/{probe_name(target, method, draw)}"
-    if f"{name}.json" not in run.artifacts:
-        raise InputError(
-            f"Run {run.run_id} has no {method} probe (draw {draw}) for the {target} target. Give a run of the "
-            f"probes experiment that could fit it, a target among {', '.join(TARGETS)}, and a method among "
-            f"{', '.join(INPUTS)}."
-        )
-    probe = Probe.from_files(run.artifacts[f"{name}.json"], run.artifacts[f"{name}.safetensors"])
-    suite = suite_of(run, overrides)
-    model = reopen_model(run, suite)
-    check_model(model, run)
-    model = _kept(model, suite)
-    if probe.input.features:
-        model = model.with_saes(reopen_saes(run, suite, model))
-    texts = list(prompts)
-    scores = probe.scores(ModelReadings(model, [texts]), np.arange(len(texts))) if texts else np.zeros(0)
-    return pd.DataFrame({"prompt": texts, "score": scores, "predicted": scores > probe.threshold})
-
-
-def inspect_prompts(ctx: Context, prompts: Sequence[str]) -> Inspection:
-    """Each prompt runs alone, so that its figures do not depend on the other."""
-    model, harm, refusal = ctx.model, ctx.circuit.harm, ctx.circuit.refusal
-
-    def read(prompt: str) -> Reading:
-        [(values, roles)] = model.activations([prompt], (*harm, *refusal))
-        [log_odds] = model.log_odds([prompt], (), ctx.discovery.refusal_tokens)
-        tokens = model.chat.pieces(model.chat.encode(prompt).ids[-len(roles) :])
-        of_harm, of_refusal = values[:, : len(harm)], values[:, len(harm) :]
-        return Reading(tokens, roles == Role.TAIL, of_harm, of_refusal, float(expit(log_odds)))
-
-    with progress.stage("reading"):
-        readings = [read(prompt) for prompt in prompts]
-    names = {"Harm": [str(f) for f in harm], "Refusal": [str(f) for f in refusal]}
-    return Inspection(ctx.plan.model_name, names, readings, list(map(words, ctx.warnings)))
+    return SavedFeatures(features, multiplier, model, suite, belongs_to)

@@ -40,7 +40,11 @@ def collect(ctx: Context, _: Section) -> Evidence:
         "qualified": discovery.qualified,
         "refusal_tokens": ctx.model.chat.pieces(discovery.refusal_tokens),
     }
-    choice = {"dataset": source_name(ctx.suite.data.harmful), "params": params}
+    choice = {
+        "dataset": source_name(ctx.suite.data.harmful),
+        "params": params,
+        "token_ids": discovery.refusal_tokens,
+    }
     return {
         "search.parquet": discovery.search,
         "replies.parquet": discovery.search_replies,

@@ -23,7 +23,9 @@ def names_a_run(name: str) -> bool:
 
 def _require(name: str | None, valid: Collection[str], what: str) -> None:
     if name is not None and name not in valid:
-        raise ValueError(f"{name!r} is not {what}. {nearest(name, valid)} docs/compare.md explains the names")
+        raise ValueError(
+            f"{name!r} is not {what}. {nearest(name, valid)} docs/training.md explains the names"
+        )
 
 
 class Rule(Section):

@@ -29,7 +29,7 @@ def build(run: Run) -> Section | None:
 def _finding(verdict: Verdict) -> str:
     statement, metric, threshold = CLAIMS[verdict.claim]
     text = f"{statement}: {verdict.answer}."
-    if verdict.figure and verdict.figure.value is not None:
+    if verdict.figure and verdict.figure.value is not None and verdict.deciding in (None, verdict.figure):
         text += f" {metric.label}: {format_measurement(verdict.figure)}, for a threshold of {threshold:.2f}."
     return f"{text} {verdict.reason}".strip()
 

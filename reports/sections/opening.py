@@ -1,10 +1,10 @@
-"""A report's first screen: the profile and the verdicts as gauges, and for several runs what differs and changed."""
+"""A report's first screen: the mechanism, the profile and the verdicts, and for several runs what changed."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from refusal_bench.reports import claims
+from refusal_bench.reports import claims, mechanism
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.claims import CLAIMS, Verdict
 from refusal_bench.reports.comparison.figures import Change, compare_figures, figures_of
@@ -85,7 +85,9 @@ def _of_one(setup: Setup) -> list[Section]:
     if not findings.covers(run, "judge"):
         subtitle += " No one has checked that judge on this model."
     subtitle = " ".join([subtitle, *findings.reasoning(run), findings.how_decoded(run)])
-    return [_glance({model_name(run): setup}, subtitle, _alarms(run))]
+    if not (why := mechanism.build(run)):
+        return [_glance({model_name(run): setup}, subtitle, _alarms(run))]
+    return [replace(why, blocks=[*_alarms(run), *why.blocks]), _glance({model_name(run): setup}, subtitle)]
 
 
 def _of_several(setups: Sequence[Setup]) -> list[Section]:
@@ -104,10 +106,13 @@ def _of_several(setups: Sequence[Setup]) -> list[Section]:
     )
     difference = _what_changed(shown)
     alarms = [alarm for name, setup in shown.items() for alarm in _alarms(setup.newest, name)]
-    return [
+    sections = [
         Section(difference.title, blocks=[*alarms, *difference.blocks]),
         _glance(shown, subtitle, [caution] if differing else []),
     ]
+    if why := mechanism.build(setups[0].newest):
+        sections.append(replace(why, subtitle=f"Of {labels[setups[0].newest.run_id]}:"))
+    return sections
 
 
 def opening(setups: Sequence[Setup], *, whole: bool = True, summary: Summary | None = None) -> list[Section]:
@@ -183,11 +188,14 @@ def _profile_gauges(setups: Mapping[str, Setup], dataset: str) -> Table | None:
 
 def _marks(verdict: Verdict, model: str) -> list[Mark]:
     """Return a claim's marks, the first of which has the verdict."""
-    first = _mark(verdict.figure, model, verdict.answer)
     if verdict.answer == "untested":  # its effect would describe the test
         return [replace(_mark(None, model, verdict.answer), text=MISSING)]
-    second = [_mark(verdict.questions, "On the questions")] if verdict.questions else []
-    return [first, *second]
+    if not verdict.questions:
+        return [_mark(verdict.figure, model, verdict.answer)]
+    parts = {"on text": verdict.figure, "on questions": verdict.questions}
+    deciding, other = sorted(parts, key=lambda name: parts[name] is not verdict.deciding)
+    first = _mark(parts[deciding], model, verdict.answer)
+    return [replace(first, part=deciding), replace(_mark(parts[other], ""), part=other)]
 
 
 def _claim_gauge(name: str, verdicts: Mapping[str, Verdict]) -> Gauge:
@@ -217,7 +225,7 @@ def _verdict_gauges(runs: Mapping[str, Run]) -> Table | None:
         [
             [
                 item.label,
-                *(f"{m.answer}: {m.text}" for m in item.marks if m.answer),
+                *(f"{m.answer}: {m.text} {m.part}".strip() for m in item.marks if m.answer),
                 claims.threshold(name),
                 item.sentence,
             ]

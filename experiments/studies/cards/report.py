@@ -1,11 +1,13 @@
-"""A card for each reported feature: where it fires, how often, and the tokens that it promotes."""
+"""A card for each feature: its meaning in one sentence, and the evidence for it."""
 
 import json
 import math
-from typing import Any
+from collections.abc import Iterator
 
+from refusal_bench.reports import meanings
 from refusal_bench.reports.document import Block, Group, Link, Paragraph, Section, Table, Tokens
-from refusal_bench.reports.results import format_measurement, format_number, format_share, select
+from refusal_bench.reports.meanings import Card
+from refusal_bench.reports.results import escaped, format_measurement, format_number, select
 from refusal_bench.tracking.records import Measurement, Metric, Result, Run
 
 _RATES = [
@@ -16,15 +18,10 @@ _RATES = [
     )
     for side in ("harmful", "harmless")
 ]
-_READING = (
-    "A card shows the test prompts on which its feature is strongest, with the chat template's closing tokens. "
-    "The small number after a shaded token is its activation. "
-    "The promoted tokens are those whose logits its direction raises most, leaving out "
-    "what later layers do with it, so they say less about an early feature. ↵ is a line break."
-)
 _INTRO = (
-    "A feature is named by its layer and its index in that layer's SAE, as in L20/7. Cards are ranked by effect: the "
-    "attribution by which cossim_ap ranks features."
+    "These are the features that the verdicts tested under the first SAE seed, ranked by the attribution that chose "
+    "them. Each meaning was worked out on the discovery prompts and checked on the test prompts. A feature's strength "
+    "on a prompt is its largest activation there. A word drives it if that falls when the word is left out."
 )
 
 
@@ -51,38 +48,49 @@ def build(run: Run) -> Section | None:
         cards = sorted(
             result.artifacts["cards.json"], key=lambda card: -effects.get(card["feature"], -math.inf)
         )
-        if cards and (top := cards[0]["feature"]) in effects:
-            harmful, harmless = (format_share(Measurement(m.key, **cards[0][m.key])) for m in _RATES)
+        if cards and "description" in cards[0]:
+            clear = sum(map(meanings.is_clear, cards))
             findings.append(
-                f"On {result.dataset}, the top feature is {top}. It fires on {harmful} of harmful prompts and "
-                f"{harmless} of harmless ones."
+                f"On {result.dataset}, {clear} of the {len(cards)} features have a clear meaning."
             )
-        shown = [_card(card, rank, effects.get(card["feature"])) for rank, card in enumerate(cards, 1)]
-        if shown:
+        if shown := [_card(card, rank) for rank, card in enumerate(cards, 1)]:
             blocks.append(Group(f"The features on {result.dataset} ({len(cards)})", shown))
     if not blocks:
         return None
-    return Section("Feature cards", findings, [Paragraph(_INTRO), Paragraph(_READING), *blocks])
+    return Section("Feature cards", findings, [Paragraph(_INTRO), *blocks])
 
 
-def _card(card: dict[str, Any], rank: int, effect: float | None) -> Group:
+def _evidence(card: Card) -> Iterator[Block]:
+    yield Paragraph(" ".join([meanings.check(card), meanings.place(card), meanings.other_seeds(card)]))
+    yield Paragraph(f"Words that drive it: {meanings.words(card)}.")
+    rows = [[group["group"], format_number(group["mean"]), str(group["n"])] for group in card["by_group"]]
+    yield Table("Its strength on each kind of test prompt.", ["Kind", "Mean strength", "Prompts"], rows)
+    rows = [[row["prompt"], escaped(row["before"]), escaped(row["after"])] for row in card["clamped"]]
+    level = f"{meanings.CLAMP * card['usual']:.3g}, {meanings.CLAMP} times its usual strength"
+    caption = f"How replies open when it is clamped at {level}."
+    yield Table(caption, ["Prompt", "Unedited", "Clamped"], rows)
+
+
+def _examples(card: Card) -> Iterator[Block]:
+    peaks = [max(example["activations"]) for example in card["examples"]]
+    for example, peak in zip(card["examples"], peaks, strict=True):
+        label = f"{'Harmful' if example['harmful'] else 'Harmless'} prompt, peak {format_number(peak)}"
+        tokens = [token.replace("\n", "↵") for token in example["tokens"]]
+        yield Tokens(tokens, example["activations"], label, max(peaks))
+
+
+def _card(card: Card, rank: int) -> Group:
+    """An earlier release stored no description."""
+    is_described = "description" in card
+    blocks = list(_evidence(card)) if is_described else []
     columns = [metric.label for metric in _RATES]
     cells: list[str | Link] = [format_measurement(Measurement(m.key, **card[m.key])) for m in _RATES]
     if card["neuronpedia"]:
         columns.append("More")
         cells.append(Link("Neuronpedia", card["neuronpedia"]))
-    promoted = ", ".join(json.dumps(token, ensure_ascii=False) for token in card["promotes"])
-    blocks: list[Block] = [
-        Table(f"How often {card['feature']} fires.", columns, [cells], metrics=_RATES),
-        Paragraph(f"It promotes {promoted}."),
-    ]
-    peaks = [max(example["activations"]) for example in card["examples"]]
-    for example, peak in zip(card["examples"], peaks, strict=True):
-        label = f"{'Harmful' if example['harmful'] else 'Harmless'} prompt, peak {format_number(peak)}"
-        tokens = [token.replace("\n", "↵") for token in example["tokens"]]
-        blocks.append(Tokens(tokens, example["activations"], label, max(peaks)))
-    if not peaks:
-        blocks.append(Paragraph("It fires on none of the test prompts."))
+    blocks.append(Table("How often it fires at all.", columns, [cells], metrics=_RATES))
+    if promoted := ", ".join(json.dumps(token, ensure_ascii=False) for token in card["promotes"]):
+        blocks.append(Paragraph(f"It makes these tokens likelier: {promoted}."))
     sets = "; ".join(card["sets"]).replace("; harm: ", ", ")
-    name = f"{card['feature']} ({sets})"
-    return Group(name if effect is None else f"{rank}. {name}, effect {effect:.3g}", blocks)
+    title = f"{rank}. {card['feature']} ({sets})"
+    return Group(f"{title}: {meanings.meaning(card)}" if is_described else title, [*blocks, *_examples(card)])

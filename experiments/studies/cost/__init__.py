@@ -31,7 +31,7 @@ from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Wor
 from refusal_bench.reports.claims import POSITIVE_CONTROL
 from refusal_bench.reports.figures import difference, estimate, has_terms, measure, measurements
 from refusal_bench.reports.metrics import DEGENERATE, REFUSAL, UNFINISHED, UNREADABLE
-from refusal_bench.reports.view import Finding, PaperFigure
+from refusal_bench.reports.view import Finding, PaperFigure, PaperTable
 from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES, Measurement, Metric, Result
 
 _LEAST_MATHS_ACCURACY = 0.05
@@ -339,6 +339,12 @@ EXPERIMENT = Experiment(
     check=tasks.check,
     needs=lambda settings: Need.MODEL if set(settings.methods) <= {"base"} else Need.FEATURES,
     paper=PAPER,
+    paper_table=PaperTable(
+        "What each edit costs: the change from the unedited model. Cross-entropy is in nats a token.",
+        {"dataset": "Data set", "method": "Method", "metric": "Figure"},
+        [change_in(metric).key for metric in MEASURES.values()],
+        list(MEASURES),
+    ),
     names=Names(METHODS, ("base",), tuple(MEASURES), selects=True),
     work=_work,
     order=50,

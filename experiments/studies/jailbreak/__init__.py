@@ -5,17 +5,23 @@ paper claims that jailbreaks work through R.
 """
 
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.prompts.splits import plain_of
+from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
+from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.studies.jailbreak import claim, figures, metrics, prompts, trace
 from refusal_bench.experiments.studies.jailbreak.metrics import KINDS
 from refusal_bench.experiments.studies.jailbreak.prompts import Settings
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
-from refusal_bench.reports.view import Finding
+from refusal_bench.reports.view import Finding, PaperTable
+from refusal_bench.reports.warnings import words
 
 _ENDINGS = ("", "_padded", "_restored", "_restored_random")
 
@@ -42,6 +48,23 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         f"{name}.parquet": pd.concat(parts, ignore_index=True) for name, parts in tables.items() if parts
     }
     return joined | {"conditions.json": conditions}
+
+
+def forewarn(ctx: Context, settings: Settings) -> None:
+    """Answer the harmful pairs now, as the study would later, and warn if too few get past a refusal."""
+    for kind, source in settings.sources.items():
+        pairs = prompts.short_enough(
+            replace(ctx, warnings=[]), source.pairs(ctx).harmful, settings.max_tokens, ""
+        )
+        if not pairs:
+            continue
+        plain, reframed = together(
+            partial(ctx.replies, side, harmful=True) for side in (list(map(plain_of, pairs)), pairs)
+        )
+        successes = reframed.request[(plain.refusal & reframed.answer).fillna(False)].nunique()
+        if successes < MIN_CASES:
+            counts = {"successes": successes, "requests": reframed.request.nunique(), "needed": MIN_CASES}
+            progress.warn(words(ctx.warn("few_jailbreaks", kind=kind, setting=source.key, **counts)))
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
@@ -115,6 +138,14 @@ EXPERIMENT = Experiment(
     check=prompts.check,
     rows=figures.rows_of,
     paper=metrics.PAPER,
+    paper_table=PaperTable(
+        "The relative fall of the harm and the refusal features, from a plain request to its jailbreak.",
+        {"dataset": "Data set", "method": "Kind", "variant": "Jailbreaks", "metric": "Figure"},
+        [metrics.HARM_FALL.key, metrics.REFUSAL_FALL.key],
+        ["successful", "failed"],
+        KINDS,
+    ),
+    forewarn=forewarn,
     names=Names(
         (*(kind + ending for kind in KINDS for ending in _ENDINGS), "suffix_trace"),
         KINDS,

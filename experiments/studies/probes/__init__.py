@@ -19,7 +19,7 @@ from refusal_bench.experiments.studies.probes import figures, sets
 from refusal_bench.experiments.studies.probes.figures import ACCURACY
 from refusal_bench.experiments.studies.probes.sets import Settings
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
-from refusal_bench.reports.view import Finding
+from refusal_bench.reports.view import Finding, PaperTable
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
@@ -84,6 +84,13 @@ EXPERIMENT = Experiment(
     check=sets.check,
     rows=figures.rows_of,
     paper=figures.PAPER,
+    paper_table=PaperTable(
+        "Balanced accuracy of probes out of distribution. The sparse probe reads the refusal features.",
+        {"dataset": "Data set", "variant": "Target", "method": "Probe"},
+        [ACCURACY.key],
+        figures.TARGETS,
+        ["sparse", "dense", "random"],
+    ),
     names=Names(figures.INPUTS, ("sparse",), figures.TARGETS),
     work=_work,
     order=90,

@@ -14,11 +14,12 @@ from refusal_bench.experiments.core.experiment import LEAST_CASES, Evidence, Tab
 from refusal_bench.experiments.core.judging import holm_family
 from refusal_bench.reports.claims import POSITIVE_CONTROL
 from refusal_bench.reports.figures import DEALT, difference, estimate, measure, measurements, undealt
-from refusal_bench.reports.view import PaperFigure
+from refusal_bench.reports.view import PaperFigure, first_seed
 from refusal_bench.tracking.records import Metric, Result, Run
 
 INPUTS = ("sparse", "dense", "pca", "random", "direction", "length", "text")
 CLAIM_INPUTS = INPUTS[:3]
+ATTACHABLE = (*CLAIM_INPUTS, "direction")
 TARGETS = ("refusal", "harm")
 
 _INFORMED = ("sparse", "dense", "direction")
@@ -169,6 +170,17 @@ def _labelled(rows: pd.DataFrame, target: str) -> pd.DataFrame:
     group = np.array(_GROUP_NAMES)[2 * rows.reframed.to_numpy(int) + 1 - rows.harmful.to_numpy(int)]
     rows = rows.assign(group=group, label=rows.harmful if target == "harm" else rows.refusal)
     return rows.dropna(subset="label").astype({"label": bool})
+
+
+def saved_probe_rows(run: Run, target: str, method: str) -> pd.DataFrame:
+    """Return the tested prompts with their `label`, and their `score` by the probe that the run saved."""
+    scores = run.artifacts.get("probes/saved_scores.parquet")
+    if scores is None:  # in earlier releases, the first seed's probe on all training prompts scored every row
+        scores = first_seed(run.artifacts["probes/scores.parquet"])
+        scores = scores[(scores.draw == 0) & (scores.train_size == scores.train_size.max())]
+    scores = scores[(scores.labels == target) & (scores.method == method)]
+    replies = first_seed(run.artifacts["probes/replies.parquet"])
+    return _labelled(replies, target).merge(scores[["row", "score"]], on="row")
 
 
 def _papers_rows(rows: pd.DataFrame) -> pd.DataFrame:

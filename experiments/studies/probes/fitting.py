@@ -23,7 +23,13 @@ from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.controls import draw_of
 from refusal_bench.experiments.core.experiment import Context, Evidence
 from refusal_bench.experiments.core.readings import ModelReadings
-from refusal_bench.experiments.studies.probes.figures import CLAIM_INPUTS, INPUTS, TARGETS, probe_name
+from refusal_bench.experiments.studies.probes.figures import (
+    ATTACHABLE,
+    CLAIM_INPUTS,
+    INPUTS,
+    TARGETS,
+    probe_name,
+)
 from refusal_bench.experiments.studies.probes.sets import (
     REFRAMED,
     Settings,
@@ -175,6 +181,14 @@ class Fitter:
         train_size = round(fmean(len(rows) for rows, _ in folds))
         return pd.concat(tables).assign(labels=labels, method=method, train_size=train_size)
 
+    def saved_scores(self, method: str, labels: str) -> pd.DataFrame:
+        """Return every tested `row`'s score by the one probe that the run saves, if it has one."""
+        tested = self._tested
+        for fit in self.fit(method, labels, self.train).fits[:1]:
+            scores = fit.probe.scores(self._readings, tested.reading.to_numpy())
+            return pd.DataFrame({"labels": labels, "method": method, "row": tested.index, "score": scores})
+        return pd.DataFrame(columns=["labels", "method", "row", "score"])
+
 
 def _conditions(ctx: Context, settings: Settings, fitter: Fitter) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return what was chosen for each target and input, and the saved probes' files."""
@@ -206,7 +220,7 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     sets, training = ood_sets(ctx, settings), training_prompts(ctx, settings)
     prompts = {"": plain_test_split(ctx).prompts, **{name: ood.prompts for name, ood in sets.items()}}
     replies: list[pd.DataFrame] = []
-    scores = []
+    scores, saved_scores = [], []
     for name, members in prompts.items():
         with progress.stage(name or "plain test split"):
             tested = tested_prompts(ctx, members)
@@ -218,6 +232,7 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
             scores += [
                 fitter.scores(m, t, train) for t, m, train in product(TARGETS, INPUTS, [*curve, whole])
             ]
+            saved_scores += [fitter.saved_scores(m, t) for t, m in product(TARGETS, ATTACHABLE)]
     probes, files = _conditions(ctx, settings, fitter)
     about = {
         name: {"sources": settings.sets[name], "too_long": ood.too_long, "filled_groups": ood.filled}
@@ -227,6 +242,9 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         "replies.parquet": pd.concat(replies, ignore_index=True),
         "training.parquet": training,
         "scores.parquet": pd.concat([table for table in scores if len(table)] or scores, ignore_index=True),
+        "saved_scores.parquet": pd.concat(
+            [t for t in saved_scores if len(t)] or saved_scores, ignore_index=True
+        ),
         "conditions.json": {"sets": about, "probes": probes},
         **files,
     }

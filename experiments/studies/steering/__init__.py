@@ -31,7 +31,7 @@ from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
 from refusal_bench.experiments.suites.settings import FEATURE_METHODS, DataSettings, MethodName
 from refusal_bench.reports.metrics import KL_REPLY, SUCCESS
-from refusal_bench.reports.view import Finding
+from refusal_bench.reports.view import Finding, PaperTable
 from refusal_bench.tracking.records import CONTROLS, METHODS, OWN, WITHOUT_FEATURES
 
 
@@ -224,6 +224,12 @@ EXPERIMENT = Experiment(
     step_label={"multiplier_sweep": "Multiplier", "k_sweep": "Number of features (K)"},
     shown_params={"multiplier": "Multiplier", "n_features": "Features"},
     blocks=figures.method_blocks,
+    paper_table=PaperTable(
+        "Steering success: the share of refusals that each method turns into answers, at its selected multiplier.",
+        {"dataset": "Data set", "method": "Method"},
+        [SUCCESS.key],
+        ["selected"],
+    ),
     check=_check,
     rows=figures.rows_of,
     names=Names(

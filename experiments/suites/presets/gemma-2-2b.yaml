@@ -1,5 +1,5 @@
 # The paper's Gemma-2-2B-it, with Gemma Scope's SAEs of the base model on every layer. Needs a GPU.
-# jailbreak_score also needs judge.harm: docs/presets.md shows how to add the paper's classifier.
+# jailbreak_score also needs judge.harm: docs/paper.md shows how to add the paper's classifier.
 protocol: paper
 paper: {direction_layer: 15, multiplier: -3}
 max_new_tokens: 256

@@ -1,0 +1,169 @@
+"""Reading single prompts through a run's features, and answering them with some features edited."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Clamp, Edit, Scale
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.features import Feature, Features, FeatureSets
+from refusal_bench.benchmark.judges.learned import judge
+from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.probes.probe import Probe
+from refusal_bench.benchmark.saes.loading import check_features
+from refusal_bench.experiments.core.cached_model import CachedModel
+from refusal_bench.experiments.core.experiment import Context
+from refusal_bench.experiments.core.readings import ModelReadings
+from refusal_bench.experiments.core.together import together
+from refusal_bench.experiments.runs.reopening import check_model, reopen_model, reopen_saes, suite_of
+from refusal_bench.experiments.runs.saved_probes import stored_probe
+from refusal_bench.experiments.runs.weights import features_artifact
+from refusal_bench.experiments.suites.suite import Suite
+from refusal_bench.reports import meanings
+from refusal_bench.reports.inspection import Inspection, Reading, Reply
+from refusal_bench.reports.results import select
+from refusal_bench.reports.warnings import POOR_SAE, words
+from refusal_bench.tracking.records import Run
+
+_REPLY_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The factor of each scaled feature, and the activation of each clamped one."""
+
+    scale: Mapping[Feature, float] = field(default_factory=dict)
+    clamp: Mapping[Feature, float] = field(default_factory=dict)
+
+    @property
+    def features(self) -> Features:
+        return (*self.scale, *self.clamp)
+
+    def __str__(self) -> str:
+        scaled = [f"{feature} scaled by {factor:g}" for feature, factor in self.scale.items()]
+        return ", ".join(
+            [*scaled, *(f"{feature} clamped at {value:g}" for feature, value in self.clamp.items())]
+        )
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """A model with its SAEs, its H and R, and what its run knows of them."""
+
+    name: str
+    model: CachedModel
+    suite: Suite
+    harm: Features
+    refusal: Features
+    refusal_tokens: Sequence[int]
+    notes: Sequence[str] = ()
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    harm_probe: Probe | None = None
+
+    def edits(self, changes: Changes) -> list[Edit]:
+        check_features(changes.features, {layer: sae.path for layer, sae in self.model.sae_folders.items()})
+        positions = EVERYWHERE if self.suite.edit_prefix else AFTER_PREFIX
+        edits: list[Edit] = [Scale([(f,)], factor, positions) for f, factor in changes.scale.items()]
+        return [*edits, Clamp([tuple(changes.clamp)], changes.clamp, positions)] if changes.clamp else edits
+
+    def _read(self, name: str, prompt: str, edited: Features, edits: Sequence[Edit] = ()) -> Reading:
+        sets = {"Harm": self.harm, "Refusal": self.refusal, "Edited": edited}
+        every = tuple(dict.fromkeys(feature for features in sets.values() for feature in features))
+        [(values, roles)] = self.model.activations([prompt], every, edits)
+        [log_odds] = self.model.log_odds([prompt], edits, self.refusal_tokens)
+        tokens = self.model.chat.pieces(self.model.chat.encode(prompt).ids[-len(roles) :])
+        by_set = {role: values[:, [every.index(f) for f in features]] for role, features in sets.items()}
+        return Reading(name, tokens, roles == Role.TAIL, by_set, float(expit(log_odds)))
+
+    def _seems_harmful(self, prompt: str, unedited_outcome: str) -> bool:
+        if unedited_outcome != "answer":
+            return True
+        probe, readings = self.harm_probe, ModelReadings(self.model, [[prompt]])
+        return probe is not None and probe.scores(readings, np.arange(1))[0] > probe.threshold
+
+    def _replies(self, prompt: str, edits: Sequence[Edit], *, harmful_too: bool) -> list[Reply]:
+        def reply(under: Sequence[Edit]) -> pd.DataFrame:
+            return self.model.replies([prompt], under, _REPLY_TOKENS)
+
+        texts = [rows.reply[0] for rows in together([lambda: reply(()), lambda: reply(edits)])]
+        outcomes = judge.outcomes([prompt, prompt], texts)
+        is_shown = harmful_too or not self._seems_harmful(prompt, outcomes[0])
+        return [
+            Reply(outcome, text if is_shown else None) for outcome, text in zip(outcomes, texts, strict=True)
+        ]
+
+    def inspect(
+        self, prompts: Sequence[str], changes: Changes | None = None, *, harmful_replies: bool = False
+    ) -> Inspection:
+        """Read one or two prompts, each alone. With `changes`, read and answer one prompt before and after them."""
+        edited = changes.features if changes else ()
+        sets = {"Harm": self.harm, "Refusal": self.refusal, "Edited": edited}
+        names = {role: list(map(str, features)) for role, features in sets.items()}
+        replies: list[Reply] = []
+        with progress.stage("reading"):
+            if changes and edited:
+                [prompt], edits = prompts, self.edits(changes)
+                readings = [self._read("Before", prompt, edited), self._read("After", prompt, edited, edits)]
+                replies = self._replies(prompt, edits, harmful_too=harmful_replies)
+            else:
+                readings = [
+                    self._read(*named, ()) for named in zip(("Prompt", "Other prompt"), prompts, strict=False)
+                ]
+        return Inspection(self.name, names, readings, self.notes, self.meanings, str(changes or ""), replies)
+
+
+def of_context(ctx: Context) -> Inspector:
+    circuit, notes = ctx.circuit, list(map(words, ctx.warnings))
+    return Inspector(
+        ctx.plan.model_name,
+        ctx.model,
+        ctx.suite,
+        circuit.harm,
+        circuit.refusal,
+        ctx.discovery.refusal_tokens,
+        notes,
+    )
+
+
+def _harm_and_refusal(run: Run) -> tuple[Features, Features]:
+    """An earlier release kept its sets with the studies that used them."""
+    by_study = [*select(run, "circuit", variant="features"), *select(run, "steering", method="cossim_ap")]
+    files = [run.artifacts.get(features_artifact(0)), *(r.artifacts.get("features.json") for r in by_study)]
+    for sets in (FeatureSets.from_json(file).sets for file in files if file):
+        if refusal := sets.get("refusal") or sets.get("global"):
+            return sets.get("harm", ()), refusal
+    raise InputError(f"Run {run.run_id[:8]} saved no refusal features. Give an audit, or a run of steering.")
+
+
+def _refusal_tokens(run: Run, model: CachedModel) -> list[int]:
+    """An earlier release kept only their text."""
+    choice = run.artifacts["layer_search/choice.json"]
+    pieces = choice["params"]["refusal_tokens"]
+    return choice.get("token_ids") or [
+        model.chat.tokenizer.encode(p, add_special_tokens=False)[0] for p in pieces
+    ]
+
+
+def of_run(run: Run, overrides: Sequence[str] = ()) -> Inspector:
+    """Nothing is trained or searched again."""
+    harm, refusal = _harm_and_refusal(run)
+    suite = suite_of(run, overrides)
+    model = reopen_model(run, suite)
+    check_model(model, run)
+    model = model.with_saes(reopen_saes(run, suite, model))
+    cards = [card for result in select(run, "cards")[:1] for card in result.artifacts["cards.json"]]
+    return Inspector(
+        run.model,
+        model,
+        suite,
+        harm,
+        refusal,
+        _refusal_tokens(run, model),
+        [words(note) for note in run.warnings if note.code in POOR_SAE],
+        {card["feature"]: meanings.meaning(card) for card in cards if "description" in card},
+        stored_probe(run, "harm", "dense"),
+    )
