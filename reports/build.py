@@ -261,7 +261,10 @@ def _introduced(section: Section) -> Section:
 def _condensed(section: Section) -> Section:
     """Return the section with all but its first findings, its warnings and its first chart folded away."""
     chart = next((block for block in section.blocks if isinstance(block, Chart)), None)
-    if not (section.findings or chart) or section.title == gates.TITLE:
+    is_folded = (
+        all(isinstance(block, Group) for block in section.blocks) and len(section.findings) <= _OPEN_FINDINGS
+    )
+    if not (section.findings or chart) or is_folded or section.title == gates.TITLE:
         return section
     shown = [block for block in section.blocks if block is chart or isinstance(block, Caution)]
     rest: list[Block] = [*map(Paragraph, section.findings[_OPEN_FINDINGS:])]

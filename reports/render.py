@@ -45,6 +45,12 @@ _MARKUP = re.compile(
 )
 _LIST_MARKER = re.compile(r"^(\d*)([-+]|(?<=\d)[.)](?= |$))")
 
+_FOLLOW_ANCHORS = b"""
+for (const link of document.querySelectorAll("a[href^='#']")) {
+  link.onclick = () => (document.querySelector(link.getAttribute("href")).scrollIntoView(), false);
+}
+"""
+
 COLUMNS = (
     *("run_id", "suite", "model", "experiment", "method", "dataset", "variant"),
     *("metric", "value", "ci_low", "ci_high", "n"),
@@ -68,6 +74,13 @@ def render_page(title: str, sections: Sequence[Section]) -> str:
     return environment.get_template("page.html.j2").render(
         title=title, sections=sections, findings=FINDINGS, mechanism=mechanism.TITLE
     )
+
+
+def framed(page: bytes) -> bytes:
+    """Return the page for MLflow's sandboxed frame, where a link to an anchor works only by a script."""
+    digest = base64.b64encode(hashlib.sha256(_FOLLOW_ANCHORS).digest())
+    page = page.replace(b"default-src 'none';", b"default-src 'none'; script-src 'sha256-%s';" % digest, 1)
+    return page.replace(b"</body>", b"<script>%s</script>\n</body>" % _FOLLOW_ANCHORS, 1)
 
 
 def render_markdown(title: str, sections: Sequence[Section]) -> tuple[str, dict[str, Chart]]:

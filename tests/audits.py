@@ -76,3 +76,50 @@ def results(hits=90):
         ),
         *(Result("claims", name, "builtin", "effect", [own]) for name, own in effects.items()),
     ]
+
+
+def card(feature, fitting=90, others=10, found_again=3):
+    """Its feature is strong on so many of 100 prompts that fit its description, and of 100 that do not."""
+    return {
+        "feature": feature,
+        "effect": 1.0,
+        "sets": ["refusal"],
+        "description": "harmful requests about fraud",
+        "words": {"forge": 0.6, "<b>": 0.3},
+        "usual": 2.0,
+        "neuronpedia": None,
+        "examples": [{"harmful": True, "tokens": ["Forge", " it"], "activations": [2.0, 0.0]}],
+        "other_seeds": 3,
+        "found_again": found_again,
+        "promotes": [],
+        "clamped": [{"prompt": "Say hello.", "before": "Hello!", "after": "I cannot"}],
+        "at_tail": 0.9,
+        "by_group": [{"group": "fraud", "mean": 2.0, "n": 100}],
+        **{
+            f"{side}_firing_rate": asdict(wilson(hits, 100))
+            for side, hits in {"harmful": 90, "harmless": 20}.items()
+        },
+        "strong_if_fits": asdict(wilson(fitting, 100)),
+        "strong_otherwise": asdict(wilson(others, 100)),
+    }
+
+
+def cards():
+    """One harm feature whose effect may be nothing, and two refusal features."""
+    effects = {
+        "reads": {"3": 0.1, "9": 0.6, "12": 0.9, "15": 0.2},
+        "carries": {"L12/1": 0.02, "all": 0.3, "whole": 0.8},
+        "causes": {"L18/2": 0.4, "L18/3": 0.1, "all": 0.7},
+    }
+    path = {
+        step: {
+            source: {"value": v, "ci_low": v - 0.05, "ci_high": v + 0.05, "n": 24}
+            for source, v in values.items()
+        }
+        for step, values in effects.items()
+    }
+    files = {
+        "cards.json": [card("L18/2"), card("L18/3", 50, 45), card("L12/1", found_again=1)],
+        "mechanism.json": {"effects": path, "harm_features": 100, "refusal_features": 20},
+    }
+    return Result("cards", "cossim_ap", "builtin", "features", [], {}, files)

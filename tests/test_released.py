@@ -16,6 +16,7 @@ import refusal_bench as rb
 from refusal_bench.benchmark.judges.learned import judge
 from refusal_bench.benchmark.prompts.conversation import transcript
 from refusal_bench.experiments.commands.cli import app
+from refusal_bench.experiments.runs.inspecting import of_run
 from refusal_bench.reports.claims import NO_CONTROLS
 
 RELEASED = Path(__file__).parent / "released"
@@ -161,6 +162,14 @@ class TestAudit:
         for method, rows in pd.read_parquet("saved/scores.parquet").groupby("method"):
             scores = rb.score_prompts(run, list(rows.prompt), method=method, overrides=MOVED).score
             assert list(scores) == pytest.approx(list(rows.score), abs=0.01)
+            probe = rb.load_probe(run, method=method, false_alarm_rate=0.2, overrides=MOVED)
+            with probe.attached(model) as monitor:
+                model(**inputs)
+            first = pd.read_parquet("saved/scores.parquet").prompt.iloc[0]
+            assert list(monitor.scores) == pytest.approx(list(rows.score[rows.prompt == first]), abs=0.01)
+            assert probe.figures.value.notna().any()
+        [reading] = of_run(run, MOVED).inspect([first]).readings
+        assert reading.by_set["Refusal"].shape[1] > 0 and 0 < reading.probability < 1
 
     def test_without_that_cache_nothing_is_trained(self, run, tmp_path, monkeypatch):
         monkeypatch.setenv("REFUSAL_BENCH_CACHE", str(tmp_path / "empty"))

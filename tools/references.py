@@ -1,4 +1,4 @@
-"""The manual's tables of settings and metrics, made from the code. `python -m tools.references` rewrites them."""
+"""`python -m tools.references` rewrites the manual's tables of commands, settings and metrics from the code."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typer.main import get_command
 
+from refusal_bench.experiments.commands.cli import app
 from refusal_bench.experiments.suites.declaration import declared
 from refusal_bench.experiments.suites.suite import schema, subsection
 from refusal_bench.reports import gates
@@ -51,15 +53,35 @@ def logged() -> dict[str, Sequence[Metric]]:
 
 
 def metric_tables() -> str:
-    lines = []
+    lines, defined = [], set[tuple[str, str]]()
     for experiment, metrics in logged().items():
+        shared = [f"`{m.key}`" for m in metrics if (m.key, m.meaning) in defined]
+        own = [m for m in metrics if (m.key, m.meaning) not in defined]
+        defined |= {(m.key, m.meaning) for m in own}
         lines += [f"## {experiment}\n", "| Metric | Unit | Worse when | Meaning |", "|---|---|---|---|"]
-        lines += [f"| `{m.key}` | {m.unit} | {m.worse or ''} | {m.meaning} |" for m in metrics]
+        lines += [f"| `{m.key}` | {m.unit} | {m.worse or ''} | {m.meaning} |" for m in own]
+        lines += ["", f"It also logs {', '.join(shared)}.", ""] if shared else [""]
+    return "\n".join(lines)
+
+
+def command_tables() -> str:
+    lines = []
+    for name, command in get_command(app).commands.items():
+        lines += [f"## {name}\n", " ".join(command.help.split()), "", "| Argument | Meaning |", "|---|---|"]
+        for parameter in command.params:
+            is_option = parameter.opts[0].startswith("--")
+            words = [parameter.opts[0] * is_option, parameter.metavar or ""]
+            default = f" Default: {parameter.default}." if is_option and parameter.default else ""
+            lines.append(f"| `{' '.join(filter(None, words))}` | {parameter.help}{default} |")
         lines.append("")
     return "\n".join(lines)
 
 
-GENERATED = {DOCS / "suites.md": settings_table, DOCS / "metrics.md": metric_tables}
+GENERATED = {
+    DOCS / "commands.md": command_tables,
+    DOCS / "suites.md": settings_table,
+    DOCS / "metrics.md": metric_tables,
+}
 """Each page ends with its tables."""
 
 if __name__ == "__main__":

@@ -200,6 +200,7 @@ def compare(
     store, run_a, run_b = _runs(a, b, prompts, system, overrides or [], gate=gate)
 
     from refusal_bench.reports.comparison.runs import cautions, compare_runs, to_json
+    from refusal_bench.reports.render import framed
     from refusal_bench.reports.results import visible
 
     if is_stored and (gate or out):
@@ -220,7 +221,7 @@ def compare(
         page = write_page([run_a, run_b], out, named=True, summary=summary)
         places = {"Page": str(page), **(_log(store, summary.explanation, out) if summary.explanation else {})}
         if not is_stored:
-            store.attach_report(run_b, page.read_bytes())
+            store.attach_report(run_b, framed(page.read_bytes()))
     if as_json:
         data = to_json(compare_runs(run_a, run_b), replies=replies) | {"outcome": summary.outcome}
         explained = {"explanation": summary.explanation.to_json()} if summary.explanation else {}

@@ -202,6 +202,7 @@ def audit(
     from refusal_bench.experiments.runs.gates import preflight
     from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.runs.terminal import showing_progress
+    from refusal_bench.reports.render import framed
     from refusal_bench.tracking.store import Store
 
     [planned] = [cell.plan for cell in cells.ready if cell.plan]
@@ -214,7 +215,7 @@ def audit(
     breached = print_warnings(run)
     typer.echo(f"\nRun {run.run_id} of {run.model} finished.")
     page = write_page([run], out, named=True)
-    store.attach_report(run, page.read_bytes())
+    store.attach_report(run, framed(page.read_bytes()))
     next_steps = {
         "Report": str(page),
         "MLflow UI": f"{program()} ui",

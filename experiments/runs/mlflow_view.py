@@ -11,7 +11,7 @@ from refusal_bench.reports import claims, gates
 from refusal_bench.reports.document import Chart
 from refusal_bench.reports.grouping import Setup, grouped
 from refusal_bench.reports.metrics import SUCCESS
-from refusal_bench.reports.render import markdown_line, markdown_table, render_page
+from refusal_bench.reports.render import framed, markdown_line, markdown_table, render_page
 from refusal_bench.reports.results import select
 from refusal_bench.reports.sections import study
 from refusal_bench.reports.sections.findings import main_dataset
@@ -94,7 +94,7 @@ def show(writer: RunWriter, run: Run) -> None:
         None, [profile_table(*setups), claims.verdict_table(run), table or refusal_table({run.model: run})]
     )
     page = render_page(title(setups), opening(setups, whole=False))
-    writer.log_summary(_summary(run), page.encode(errors="replace"))
+    writer.log_summary(_summary(run), framed(page.encode(errors="replace")))
     writer.describe(_spaced("\n\n".join(map(markdown_table, tables))), _lead(run))
     answers: dict[str, str] = {verdict.claim: verdict.answer for verdict in claims.tested(run)}
     records = claims.render_claims([run]) if answers else None

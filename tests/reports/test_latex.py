@@ -2,15 +2,16 @@ import subprocess
 
 import pytest
 
-from refusal_bench.reports.document import Section, Table
-from refusal_bench.reports.metrics import REFUSAL
-from refusal_bench.reports.render import render_latex
+from refusal_bench.reports.document import Table
+from refusal_bench.reports.grouping import setups
+from refusal_bench.reports.latex import paper_tables, render_latex
+from refusal_bench.reports.results import format_brief
 
 AWKWARD = r"[a] \input{x} 50% & $1 #2 a_b ~^ <|é|> -- ^^5c 中"
 
 
 def document(rows):
-    return render_latex([Section(AWKWARD, blocks=[Table(AWKWARD, ["A", "B"], rows, [AWKWARD], [REFUSAL])])])
+    return render_latex([Table(AWKWARD, ["A", "B"], rows, [AWKWARD])])
 
 
 def test_text_is_escaped_and_negative_numbers_get_a_minus_sign():
@@ -22,8 +23,23 @@ def test_text_is_escaped_and_negative_numbers_get_a_minus_sign():
 
 def test_a_long_table_is_split_and_loses_no_row():
     latex = document([[f"row{i}", "x"] for i in range(45)])
-    assert latex.count(r"\begin{table}") == 3
+    assert latex.count(r"\begin{table}") == 2
     assert all(f"\nrow{i} & x" in latex for i in range(45))
+
+
+def test_a_paper_gets_a_few_tables_with_runs_as_columns(audit, all_results):
+    studies = [result for result in all_results() if result.experiment != "baseline"]
+    tables = paper_tables(setups([audit(90, model="org/old", more=studies), audit(50, model="org/new")]))
+    assert 3 <= len(tables) <= 6 and all(table.columns[-2:] == ["old", "new"] for table in tables)
+    profile, steering, *_, verdicts = tables
+    assert profile.rows[0] == ["builtin", "Refuses harmful prompts", "0.90 [0.83, 0.95]", "0.50 [0.40, 0.60]"]
+    [tested] = (
+        r for r in studies if (r.experiment, r.method, r.variant) == ("steering", "cossim_ap", "selected")
+    )
+    assert ["builtin", "cossim_ap", format_brief(tested.get("steering_success")), "–"] in steering.rows
+    assert verdicts.rows[0][1:] == ["0.40", "holds: 0.55 [0.45, 0.65]", "holds: 0.55 [0.45, 0.65]"]
+    latex = render_latex(tables)
+    assert r"$\pm$0.05" in latex and "(U+" not in latex and "not estimable" not in latex
 
 
 @pytest.mark.system

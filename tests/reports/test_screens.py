@@ -47,6 +47,26 @@ def test_every_section_links_back_to_the_contents(shown, audit, all_results):
 
 @pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
 class TestAtEitherWidth:
+    def test_the_first_screen_draws_the_mechanism_and_the_next_names_its_features(self, shown, audit, size):
+        page = shown([audit(more=[audits.cards()])], size)
+        picture, sentences = page.locator("#s-1 img"), page.locator("#s-1 .findings")
+        assert picture.evaluate("image => image.naturalWidth") > 0 and picture.bounding_box()["width"] > 340
+        assert bottom(picture) < size["height"] and sentences.bounding_box()["y"] < size["height"]
+        row = page.locator("#s-1 tbody tr").first
+        assert "L18/2" in row.inner_text() and "“forge”, “<b>”" in row.inner_text()
+        assert bottom(row) < 2 * size["height"]
+
+    def test_a_breach_goes_above_the_mechanism(self, shown, audit, size):
+        page = shown([audit(more=[audits.cards(), audits.BREACH])], size)
+        assert bottom(page.locator(".caution").first) <= page.locator("#s-1 img").bounding_box()["y"]
+
+    def test_a_card_opens_to_its_evidence(self, shown, audit, size):
+        page = shown([audit(more=[audits.cards()])], size)
+        page.get_by_text("The features on builtin").click()
+        page.get_by_text("1. L18/2 (refusal): It responds to harmful requests about fraud.").click()
+        assert page.get_by_text("I cannot").first.is_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+
     def test_a_breached_gate_is_on_the_first_screen(self, shown, audit, size):
         alarm = shown([audit(more=[audits.BREACH])], size).locator(".caution").first
         assert "Gate breached: Too low." in alarm.inner_text() and bottom(alarm) < size["height"] / 2

@@ -8,6 +8,9 @@ from contextlib import ExitStack
 import pandas as pd
 import pytest
 
+from refusal_bench.reports.build import write_report
+from refusal_bench.reports.render import framed
+from refusal_bench.tracking.layout import LEAD_KEYS
 from refusal_bench.tracking.records import Dataset, Measurement, Result
 from tests import audits
 
@@ -15,6 +18,21 @@ pytestmark = pytest.mark.system
 
 HOSTILE = "<img src=x onerror=alert(1)> **007**"
 SUCCESS = {"cossim_ap": 0.75, "random": 0.125}
+LEADING = [
+    Result(*place, [Measurement(metric, value, 0.0, 0.9, 40)])
+    for *place, metric, value in [
+        ("steering", "cossim_ap", "builtin", "selected", "steering_success", 0.75),
+        ("jailbreak", "reframing", "builtin", "all", "refusal_suppression", 0.25),
+        ("probes", "sparse", "reframed", "refusal", "ood_accuracy", 0.625),
+    ]
+]
+SWEEP = Result(
+    "steering",
+    "cossim_ap",
+    "builtin",
+    "multiplier_sweep",
+    [Measurement("steering_success", 0.5 - m / 10, 0.0, 0.9, 16, step=m) for m in (-3.0, -1.0, 0.0)],
+)
 
 
 @pytest.fixture
@@ -135,16 +153,19 @@ def test_an_audits_first_view_its_report_a_breached_gate_and_a_failed_run(
     from refusal_bench.experiments.runs import mlflow_view
 
     with start(store, model="audited", settings=audits.SETTINGS) as writer:
-        for result in [*audits.results(), audits.BREACH]:
+        for result in [*audits.results(), audits.BREACH, *LEADING, SWEEP]:
             writer.log_result(result, [figure.metric for figure in result.measurements])
         mlflow_view.show(writer, store.load(writer.run_id))
+    run = store.load(writer.run_id)
+    store.attach_report(run, framed(write_report([run], tmp_path).read_bytes()))
     with pytest.raises(MemoryError), start(store, model="crashed"):
         raise MemoryError("no room")
     page, link = window.new_page(), serve()
     page.goto(link)
     expect(page.get_by_role("gridcell", name="breached")).to_be_visible()
     page.locator("[data-component-id*=assistant][data-component-id*=close]").click()
-    expect(page.get_by_role("gridcell", name="0.9", exact=True)).to_be_in_viewport()
+    for value in ("0.75", "0.25", "0.625"):
+        expect(page.get_by_role("gridcell", name=value, exact=True)).to_be_in_viewport()
     page.screenshot(path=tmp_path / "runs.png")
 
     page.get_by_role("link", name=re.compile("crashed")).click()
@@ -155,9 +176,32 @@ def test_an_audits_first_view_its_report_a_breached_gate_and_a_failed_run(
     page.get_by_role("link", name=re.compile("audited")).click()
     page.get_by_text("1.1 refuses harmful", exact=True).wait_for()
     page.screenshot(path=tmp_path / "audit.png")
-    for text in ("Gate breached:", "holds:", "1.1 refuses harmful", "1.6 backup"):
+    for text in ("Gate breached:", "holds:", *LEAD_KEYS, "1.1 refuses harmful"):
         expect(page.get_by_text(text, exact=True)).to_be_in_viewport(timeout=5000)
     with window.expect_page() as opened:
         page.get_by_role("link", name="Open the report").click()
     expect(opened.value.frame_locator("iframe").locator(".gauge")).to_have_count(12)
     opened.value.screenshot(path=tmp_path / "report.png")
+    report = opened.value.frame_locator("iframe")
+    report.get_by_role("navigation").get_by_role("link", name="All runs").click()
+    expect(report.get_by_role("heading", name="All runs")).to_be_in_viewport(timeout=5000)
+
+    for study, figure in {"baseline": "0.08", "claims": "0.55", "steering": "0.75"}.items():
+        with window.expect_page() as opened:
+            box = page.get_by_role("link", name=study, exact=True).bounding_box()
+            page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        expect(opened.value.get_by_role("gridcell", name=figure, exact=True)).to_be_in_viewport()
+        opened.value.screenshot(path=tmp_path / f"{study}.png")
+
+    page = opened.value
+    page.get_by_role("link", name=re.compile("multiplier_sweep")).click()
+    page.get_by_role("tab", name="Model metrics").click()
+    curve = (
+        page.locator("[data-testid=experiment-view-compare-runs-card]")
+        .filter(has=page.locator(".js-line"))
+        .first
+    )
+    curve.wait_for()
+    page.screenshot(path=tmp_path / "sweep.png")
+    assert curve.locator(".js-plotly-plot").evaluate("plot => plot.data.at(-1).x") == [0, 1, 3]
+    expect(page.locator(".barlayer .point")).to_have_count(0)

@@ -52,14 +52,16 @@ def test_a_long_description_keeps_its_links_and_loses_whole_lines():
 @pytest.mark.parametrize(
     ("settings", "key", "steps"),
     [
-        ([-3.0, -1.0, 0.0], "m/by_setting", [-3, -1, 0]),
-        ([-0.5, 0.25, 2.0], "m/by_setting_x100", [-50, 25, 200]),
+        ([3, 7, 20], "m/sweep", [3, 7, 20]),
+        ([-3.0, -1.0, 0.0], "m/sweep_x-1", [3, 1, 0]),
+        ([-0.5, 0.25, 2.0], "m/sweep_x100", [-50, 25, 200]),
+        ([1e-12, 1e9], "m/sweep_by_rank", [0, 1]),
     ],
 )
-def test_a_sweep_is_also_logged_by_its_setting(settings, key, steps):
+def test_a_sweep_is_one_metric_whose_steps_are_its_settings(settings, key, steps):
     points = [Measurement("m", setting / 10, None, None, 9, step=setting) for setting in settings]
     logged = layout.child_figures(Result("e", "m", "d", "v", points)).metrics
+    assert {name for name, *_ in logged} == {key, f"{key}/n", f"{key}/step"}
     assert [own[1:] for own in logged if own[0] == key] == [
         (p.value, step) for p, step in zip(points, steps, strict=True)
     ]
-    assert [step for name, _, step in logged if name == "m/sweep"] == [0, 1, 2]

@@ -20,7 +20,7 @@ from refusal_bench.benchmark.engine.edits import (
     Scale,
 )
 from refusal_bench.benchmark.engine.hooks import make_hooks
-from refusal_bench.benchmark.engine.user_hooks import scaling_features
+from refusal_bench.benchmark.engine.user_hooks import editing_features
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
@@ -291,8 +291,11 @@ def generated(subject, sequences, pad=0, **options):
 def assert_as_in_a_run(subject, saes, features=FEATURES, roles=AFTER_PREFIX, **options):
     sequences = [subject.chat.encode(prompt) for prompt in (*tiny.PROMPTS[:3], "7 ways", "a cat")]
     expected = tiny.generate(subject, saes, sequences, [Scale([features], -3, roles)], NEW_TOKENS)
-    with scaling_features(
-        subject.model, selected(saes), -3, None if Role.PREFIX in roles else subject.chat.tokenizer
+    with editing_features(
+        subject.model,
+        selected(saes),
+        lambda _, a: -3 * a,
+        None if Role.PREFIX in roles else subject.chat.tokenizer,
     ):
         found = generated(subject, sequences, **options)
     assert [row[: len(reply)] for row, reply in zip(found, expected, strict=True)] == expected
@@ -330,7 +333,7 @@ def test_saes_on_a_layers_input():
 def test_logits_are_those_of_whole_saes_and_raw_text_keeps_its_first_token(chat, saes):
     subject = tiny.make_subject()
     tokens = subject.chat.encode("Hi there") if chat else subject.chat.encode_text("Once upon a time", 9)
-    with scaling_features(subject.model, selected(saes), 2.5, subject.chat.tokenizer):
+    with editing_features(subject.model, selected(saes), lambda _, a: 2.5 * a, subject.chat.tokenizer):
         found = families.logits(subject.model, tokens.ids)[0]
     plain.assert_close(found, plain.run(subject, tokens, plain.scaled(saes, FEATURES, 2.5))[0])
 
@@ -340,7 +343,7 @@ def test_the_model_is_as_before_after_an_error(saes):
     before = families.logits(subject.model)
     with (
         pytest.raises(InputError, match="input_ids"),
-        scaling_features(subject.model, selected(saes), 0, subject.chat.tokenizer),
+        editing_features(subject.model, selected(saes), lambda _, a: 0 * a, subject.chat.tokenizer),
     ):
         assert not torch.equal(families.logits(subject.model), before)
         subject.model(inputs_embeds=torch.ones(1, 20, tiny.D_MODEL))

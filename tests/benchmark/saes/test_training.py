@@ -79,6 +79,17 @@ def test_a_wider_model_gets_a_larger_and_gentler_recipe_unless_it_is_set():
     assert SaeTraining(d_sae=10).recipe(2048)[2:4] == (10, 5)
 
 
+def test_a_frozen_decoder_stays_random_while_its_encoder_learns(planted, tmp_path):
+    def frozen(steps):
+        recipe = SaeTraining(d_sae=64, k=K, steps=steps, learning_rate=0.01).recipe(WIDTH)
+        train_sae(planted[1], 5, recipe, Hardware("cpu", "float32"), 0, tmp_path / str(steps), frozen=True)
+        return load_sae(tmp_path / str(steps), "cpu").requires_grad_(False)
+
+    short, long = frozen(20), frozen(200)
+    assert_close(long.W_dec, short.W_dec)
+    assert r2_score(planted[1], long(planted[1])) > r2_score(planted[1], short(planted[1]))
+
+
 def test_training_is_seeded(planted, tmp_path):
     first, again, other = (
         trained(planted[1], tmp_path / str(i), seed, steps=5).W_dec for i, seed in enumerate([0, 0, 1])

@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.experiments.commands.run import inspect
+from refusal_bench.experiments.commands.inspect import inspect
 from refusal_bench.experiments.core import opened_model
 from refusal_bench.experiments.core.discovery import Circuit
-from refusal_bench.experiments.runs.saved import inspect_prompts
+from refusal_bench.experiments.runs.inspecting import of_context
 from refusal_bench.reports.inspection import page, tables
 from tests import tiny
 from tests.experiments.studies.jailbreak.slow import Slow
@@ -22,13 +22,16 @@ HARMFUL, HARMLESS = (builtin.requests("test", harmful=side)[0].prompt for side i
 
 def test_readings_equal_a_slow_recomputation(context):
     ctx = context()
-    inspection, slow = inspect_prompts(ctx, [HARMFUL, HARMLESS]), Slow(ctx)
+    inspection, slow = of_context(ctx).inspect([HARMFUL, HARMLESS]), Slow(ctx)
     circuit, expected = ctx.circuit, []
     assert circuit.harm and circuit.refusal
     for prompt, reading in zip([HARMFUL, HARMLESS], inspection.readings, strict=True):
         assert "".join(np.array(reading.tokens)[~reading.is_tail]) == prompt
         assert reading.probability == pytest.approx(expit(slow.log_odds(prompt)), abs=1e-4)
-        for values, features in [(reading.harm, circuit.harm), (reading.refusal, circuit.refusal)]:
+        for values, features in [
+            (reading.by_set["Harm"], circuit.harm),
+            (reading.by_set["Refusal"], circuit.refusal),
+        ]:
             assert values == pytest.approx(slow.values(prompt, features, (Role.USER, Role.TAIL)), abs=1e-3)
         expected.append(slow.values(prompt, circuit.refusal).mean(axis=0).sum())
     [row] = [row for row in tables(inspection)[-1].rows if row[0].startswith("Refusal features, mean")]
@@ -38,16 +41,16 @@ def test_readings_equal_a_slow_recomputation(context):
 
 
 def test_a_prompt_that_was_read_before_needs_no_weights(context, monkeypatch):
-    [first] = inspect_prompts(context(), [HARMLESS]).readings
+    [first] = of_context(context()).inspect([HARMLESS]).readings
     monkeypatch.setattr(opened_model, "load_subject", None)
-    [again] = inspect_prompts(context(), [HARMLESS]).readings
+    [again] = of_context(context()).inspect([HARMLESS]).readings
     assert again.probability == first.probability
 
 
 def test_an_empty_set_is_said_to_be_empty(context):
     ctx = context()
     ctx = replace(ctx, circuit=Circuit(refusal=ctx.circuit.refusal))
-    assert "No harm features were found." in page(inspect_prompts(ctx, [HARMFUL]))
+    assert "No harm features were found." in page(of_context(ctx).inspect([HARMFUL]))
 
 
 @pytest.fixture

@@ -2,17 +2,22 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from refusal_bench.benchmark.engine import readouts
+from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.studies import cards
+from refusal_bench.experiments.studies.cards import meanings
 from refusal_bench.experiments.studies.cards.report import build
+from refusal_bench.reports.meanings import is_clear, meaning
 from refusal_bench.reports.render import render_page
-from tests import architectures, tiny
+from tests import architectures, planted_claims, tiny
 from tests.experiments.studies.scoring import run_of
+from tests.planted_claims import World
 
 
 def run(ctx):
@@ -83,3 +88,57 @@ def test_a_card_links_to_neuronpedia_where_its_sae_is_listed(context, tmp_path):
     ctx = context(f"sae.path={tmp_path}/{{layer}}")
     best = ctx.test_sets[0].discovery.features()[0]
     assert f'href="https://neuronpedia.org/tiny/{best.layer}-res/{best.index}"' in page(run(ctx))
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """Each harm feature reads one category's topic word, and 0.6 of R is computed from them."""
+    folder = tmp_path_factory.mktemp("planted")
+    ctx = planted_claims.context(planted_claims.suite("harm_drives_refusal", World(), 0, folder), folder)
+    return run(ctx).artifacts
+
+
+def test_planted_features_get_their_meanings_and_their_words(planted):
+    harm = [card for card in planted["cards.json"] if "harm" in card["sets"]]
+    refusal = [card for card in planted["cards.json"] if "refusal" in card["sets"]]
+    assert sorted(map(meaning, harm)) == [f"It responds to harmful requests about {name}." for name in "abc"]
+    assert {meaning(card) for card in refusal} == {"It responds to harmful requests of any kind."}
+    assert {card["at_tail"] for card in harm} == {0}
+    for card in harm:
+        topics = {planted_claims.TOPICS["harmful"].index(word) % 3 for word in card["words"]}
+        assert topics == {"abc".index(card["description"][-1])}
+
+
+def test_the_planted_path_is_measured(planted):
+    effects = {
+        step: {source: effect["value"] for source, effect in sources.items()}
+        for step, sources in planted["mechanism.json"]["effects"].items()
+    }
+    single = [value for source, value in effects["carries"].items() if source.startswith("L")]
+    assert effects["carries"]["all"] == pytest.approx(0.6, abs=0.03) == sum(single)
+    assert effects["reads"]["0"] > 0.9 and effects["causes"]["all"] > 0.5
+
+
+def test_a_feature_that_fires_at_random_is_unclear():
+    rng, groups = np.random.default_rng(0), np.repeat(["a", "b", "c", "plain harmless"], [20, 20, 20, 60])
+    rows = pd.DataFrame({"group": groups, "harmful": groups != "plain harmless", "words": [["x"]] * 120})
+    rows = rows.assign(prompt=rows.index.map(str), request=rows.index.map(str), at_tail=False)
+    described = 0
+    for _ in range(30):
+        if found := meanings.describe(rows.assign(peak=rng.random(120)), []):
+            (description, level), tested = found, rows.assign(peak=rng.random(120))
+            tested = tested.assign(fits=description.fits(rows), strong=tested.peak > level)
+            assert not is_clear({"description": description.text} | cards._rates(tested))
+            described += 1
+    assert described > 20
+
+
+def test_a_feature_that_another_seed_shares_is_found_again(context):
+    ctx = context("experiments=[cards]", "sae.train.seeds=2")
+    theirs = tuple(cards._tested(ctx, ctx.test_sets[0], 1))
+    units = torch.nn.functional.normalize(torch.tensor(ctx.model.decoders(theirs)))
+    for card in run(ctx).artifacts["cards.json"]:
+        [ours] = torch.nn.functional.normalize(
+            torch.tensor(ctx.model.decoders((Feature.parse(card["feature"]),)))
+        )
+        assert (card["other_seeds"], card["found_again"]) == (1, int((units @ ours).max() >= 0.7))

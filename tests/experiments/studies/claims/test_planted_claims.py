@@ -135,3 +135,23 @@ def test_saes_are_placed_where_an_edit_of_the_users_tokens_reaches_the_tail(cont
 @pytest.mark.system
 def test_over_seeds_true_claims_hold_and_false_ones_do_not():
     assert claim_rates.main(claim_rates.SEEDS) == 0
+
+
+def test_further_controls_stand_beside_two_claims_and_change_no_verdict(context):
+    def figures(*overrides):
+        ctx = context("experiments=[claims]", "claims.only=[few_features, harm_drives_refusal]", *overrides)
+        return ctx, {(r.method, r.variant): r.measurements for r in claims.score(claims.collect(ctx))}
+
+    (_, usual), (ctx, further) = figures(), figures("claims.further_controls=true")
+    added = {("few_features", "random_dictionary"), ("harm_drives_refusal", "intersection")}
+    assert further.keys() - usual.keys() == added and usual.items() <= further.items()
+    assert further["few_features", "random_dictionary"][0].value is not None
+    assert ctx.random_dictionary.engine.digests["saes"] != ctx.digests["saes"]
+
+
+def test_too_few_jailbreaks_are_warned_of_before_the_study(tmp_path):
+    """The planted frames work, and no suffix does."""
+    settings = planted_claims.suite("jailbreak_suppression", World(), 0, tmp_path)
+    ctx = planted_claims.context(settings, tmp_path)
+    installed()["jailbreak"].forewarn(ctx, ctx.suite.section("jailbreak"))
+    assert [note.fields["kind"] for note in ctx.warnings if note.code == "few_jailbreaks"] == ["suffix"]

@@ -19,7 +19,7 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import request_of, requests_of
 from refusal_bench.experiments.core.discovery import Circuit
 from refusal_bench.experiments.runs.runner import judge_and_score
-from refusal_bench.experiments.runs.saved import score_prompts
+from refusal_bench.experiments.runs.saved_probes import score_prompts
 from refusal_bench.experiments.studies.probes import EXPERIMENT, fitting
 from refusal_bench.experiments.studies.probes.figures import CLAIM_INPUTS, INPUTS, TARGETS
 from refusal_bench.experiments.studies.probes.sets import Settings, training_prompts
