@@ -5,38 +5,8 @@ strict: true
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
-  - Tutorial:
-      - tutorial.md
-      - terms.md
-  - How to:
-      - audit.md
-      - models.md
-      - data.md
-      - saes.md
-      - judges.md
-      - compare.md
-      - scheduling.md
-      - scaling.md
-      - python.md
-      - extending.md
-  - Reference:
-      - suites.md
-      - presets.md
-      - metrics.md
-      - reports.md
-      - tracking.md
-      - performance.md
-      - architecture.md
-  - The method:
-      - results.md
-      - limits.md
-      - method.md
-      - claims.md
-      - sturdiness.md
-      - induction-and-cost.md
-      - circuit.md
-      - jailbreak.md
-      - probes.md
-      - learned-judge.md
-      - statistics.md
-      - scope.md
+  - tutorial.md
+  - The three jobs: [audit.md, compare.md, training.md]
+  - Your own setup: [models.md, data.md, saes.md, judges.md, tracking.md, scaling.md, python.md, extending.md]
+  - The science: [results.md, method.md, claims.md, statistics.md, learned-judge.md, paper.md, limits.md]
+  - Reference: [commands.md, suites.md, metrics.md, formats.md, performance.md]

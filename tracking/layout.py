@@ -174,10 +174,11 @@ def tag_text(text: str) -> str:
     return _clip(text, _TAG_LENGTH)
 
 
-def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = ()) -> str:
-    """Return a run's description, cut to fit. The links and the `lead` come first, as the UI folds the rest."""
+def description(markdown: str, links: Mapping[str, str], lead: Sequence[str] = (), report: str = "") -> str:
+    """Return a run's description, cut to fit. Until it is unfolded, the UI lets only its first two lines be clicked."""
     listed = " · ".join(f"[{key_part(name)}]({address})" for name, address in links.items())
-    text = "\n\n".join(filter(None, [f"Results: {listed}" if links else "", *lead, markdown]))
+    first = filter(None, [report and f"**[Open the report]({report})**", listed and f"Results: {listed}"])
+    text = "\n\n".join(filter(None, [" · ".join(first), *lead, markdown]))
     if len(text) > _TAG_LENGTH:
         notice = "\n\nThis is cut short. `refusal-bench report` has it all."
         text = text[: _TAG_LENGTH - len(notice)].rpartition("\n")[0] + notice

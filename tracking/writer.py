@@ -144,12 +144,13 @@ class RunWriter:
             self._save()
 
     def describe(self, markdown: str, lead: str = "") -> None:
-        """Set the description that the UI shows. Before it come the `lead`, and links to the report and the results."""
-        report = layout.artifact_link(self._info.experiment_id, self.run_id, _REPORT)
-        first = [f"**[Open the report]({report})** · {lead}"] if lead else []
+        """Set the description that the UI shows. Before it come links to the report and the results, and the `lead`."""
+        report = layout.artifact_link(self._info.experiment_id, self.run_id, _REPORT) if lead else ""
         with self._connection.writing():
             pages = {name: self._link(name) for name in dict.fromkeys(key[0] for key in self._results)}
-            self._log(self.run_id, tags={layout.DESCRIPTION: layout.description(markdown, pages, first)})
+            self._log(
+                self.run_id, tags={layout.DESCRIPTION: layout.description(markdown, pages, [lead], report)}
+            )
 
     def _storable(self, artifacts: Mapping[str, Any]) -> Mapping[str, Any]:
         return withholding.without_replies(artifacts) if self._withholds else artifacts

@@ -31,7 +31,7 @@ def give_back() -> None:
 
 def _page_out(weight: Tensor) -> None:
     """Let Linux take back the memory of a weight that is mapped from its file. A later read fetches it again."""
-    if library := _glibc():
+    if (library := _glibc()) and not weight.untyped_storage().resizable():
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), _PAGE_OUT)
 

@@ -83,7 +83,7 @@ def _lead(run: Run) -> str:
         parts.append("an SAE failed its check of quality")
     if claims.has_one_seed(run):
         parts.append("from one SAE seed")
-    return " · ".join(parts) or "It opens with the main figures."
+    return " · ".join(parts) or "The report opens with the main figures."
 
 
 def show(writer: RunWriter, run: Run) -> None:
