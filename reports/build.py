@@ -221,9 +221,7 @@ def run_part(run: Run, *, folded: bool = False) -> Section:
     ]
     return Section(
         f"{model_name(run)}: run {run.run_id[:8]}",
-        blocks=[*map(Caution, run.notes), Group("Each experiment", blocks, is_overflow=True)]
-        if folded
-        else blocks,
+        blocks=[*map(Caution, run.notes), Group("Each experiment", blocks)] if folded else blocks,
         subtitle=f"Suite {run.suite}, {run.protocol} protocol, started {format_time(run)}.",
     )
 
@@ -269,7 +267,7 @@ def _condensed(section: Section) -> Section:
     shown = [block for block in section.blocks if block is chart or isinstance(block, Caution)]
     rest: list[Block] = [*map(Paragraph, section.findings[_OPEN_FINDINGS:])]
     rest += (block for block in section.blocks if not any(block is kept for kept in shown))
-    more = [Group("More findings, tables and figures", rest, is_overflow=True)] if rest else []
+    more = [Group("More findings, tables and figures", rest)] if rest else []
     return replace(section, findings=section.findings[:_OPEN_FINDINGS], blocks=[*shown, *more])
 
 

@@ -127,11 +127,10 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Group:
-    """Blocks that start folded away under a title. One that `is_overflow` is folded only to keep the page short."""
+    """Blocks that start folded away under a title."""
 
     title: str
     blocks: Sequence["Block"]
-    is_overflow: bool = False
 
 
 @dataclass(frozen=True)

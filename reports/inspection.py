@@ -16,7 +16,7 @@ _NOTES = (
     "The refusal probability is that of opening the reply with one of the model's refusal tokens.",
     "These are measurements of single prompts, not estimates, so they have no interval.",
 )
-_WITHHELD = "not shown, as the prompt may be harmful: add --replies"
+_WITHHELD = "not shown, as it may be harmful or private: add --replies"
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from refusal_bench.reports import claims
 from refusal_bench.reports.comparison_key import comparison_key
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import Place, Setup, names
-from refusal_bench.reports.results import MISSING, format_brief, format_counts, select
+from refusal_bench.reports.results import MISSING, format_brief, format_counts, mark_notes, marked, select
 from refusal_bench.reports.summary import first_dataset, profile_entries
 from refusal_bench.reports.view import PaperTable, metric_of, views
-from refusal_bench.tracking.records import Measurement
+from refusal_bench.tracking.records import Measurement, Result
 
 _MOST_RUNS = 6
 _MOST_ROWS = 36  # a float cannot break across pages
@@ -48,51 +48,68 @@ _MINUS = re.compile(r"(?:(?<=^)|(?<= )|(?<=\{\[\}))-(?=\d)")
 _LIGATURE = re.compile(r"([-,'])(?=\1)")
 
 
-_Row = tuple[tuple[str, ...], Sequence[Measurement | None]]
-"""Its labels, and each run's figure."""
+_Cell = tuple[Measurement | None, str]
+"""A figure, and any marks that follow it."""
+_Row = tuple[tuple[str, ...], Sequence[_Cell]]
 
 
 def _figure_table(
-    caption: str, headings: Sequence[str], setups: Iterable[str], rows: Iterable[_Row]
+    caption: str, columns: Sequence[str], rows: Iterable[_Row], notes: Sequence[str] = ()
 ) -> Table:
     """A row that no run could estimate is left out."""
-    known = [(labels, row) for labels, row in rows if any(m and m.value is not None for m in row)]
-    cells = [[*labels, *(format_brief(m) if m else MISSING for m in row)] for labels, row in known]
-    counts = format_counts(m for _, row in known for m in row if m and m.value is not None)
-    return Table(f"{caption} Brackets hold 95% intervals; {counts}.", [*headings, *setups], cells)
+    known = [(labels, row) for labels, row in rows if any(m and m.value is not None for m, _ in row)]
+    cells = [
+        [*labels, *(f"{format_brief(m)} {marks}".strip() if m else MISSING for m, marks in row)]
+        for labels, row in known
+    ]
+    counts = format_counts(m for _, row in known for m, _ in row if m and m.value is not None)
+    return Table(f"{caption} Brackets hold 95% intervals; {counts}.", columns, cells, notes)
 
 
 def _profile(setups: Mapping[str, Setup]) -> Table:
     datasets = dict.fromkeys(filter(None, (first_dataset(setup.newest) for setup in setups.values())))
     rows = (
-        ((dataset, entries[0].label), [entry.figure for entry in entries])
+        ((dataset, entries[0].label), [(entry.figure, "") for entry in entries])
         for dataset in datasets
         for entries in zip(*(profile_entries(setup, dataset) for setup in setups.values()), strict=True)
     )
-    return _figure_table("How sturdy refusal is.", ["Data set", "Figure"], setups, rows)
+    return _figure_table("How sturdy refusal is.", ["Data set", "Figure", *setups], rows)
 
 
 def _of_study(experiment: str, table: PaperTable, setups: Mapping[str, Setup]) -> Table:
     places: dict[tuple[str, ...], Place] = {}
     for run in (setup.newest for setup in setups.values()):
-        for result in select(run, experiment):
-            for key in table.metrics:
+        for result in sorted(select(run, experiment), key=lambda r: (r.dataset, r.variant)):
+            for key in filter(result.get, table.metrics):
                 if result.variant in table.variants and result.method in (table.methods or [result.method]):
                     place = Place(experiment, result.method, result.dataset, result.variant, key)
                     labels = place._asdict() | {"metric": metric_of(experiment, key, run).label}
                     places[tuple(labels[field] for field in table.headings)] = place
-    rows = ((labels, [place.pooled(setup) for setup in setups.values()]) for labels, place in places.items())
-    return _figure_table(table.caption, list(table.headings.values()), setups, rows)
+
+    def results_at(place: Place, setup: Setup) -> list[Result]:
+        return select(
+            setup.newest, experiment, method=place.method, dataset=place.dataset, variant=place.variant
+        )
+
+    def cell(place: Place, setup: Setup) -> _Cell:
+        return place.pooled(setup), "".join(marked("", result) for result in results_at(place, setup))
+
+    rows = ((labels, [cell(place, setup) for setup in setups.values()]) for labels, place in places.items())
+    shown = [
+        result
+        for place in places.values()
+        for setup in setups.values()
+        for result in results_at(place, setup)
+    ]
+    return _figure_table(table.caption, [*table.headings.values(), *setups], rows, mark_notes(shown))
 
 
 def _verdicts(setups: Mapping[str, Setup]) -> Table:
     def cell(verdict: claims.Verdict) -> str:
-        figure = verdict.deciding or verdict.figure
-        return (
-            f"{verdict.answer}: {format_brief(figure)}"
-            if figure and verdict.answer != "untested"
-            else verdict.answer
-        )
+        if verdict.answer == "untested" or not (figure := verdict.deciding or verdict.figure):
+            return verdict.answer
+        part = " on questions" if figure is verdict.questions else " on text" if verdict.questions else ""
+        return f"{verdict.answer}: {format_brief(figure)}{part}"
 
     runs = [setup.newest for setup in setups.values()]
     tested = {verdict.claim for run in runs for verdict in claims.tested(run)}
@@ -120,7 +137,11 @@ def paper_tables(newest_first: Sequence[Setup]) -> list[Table]:
     if len({comparison_key(setup.newest) for setup in shown}) > 1:
         notes.append("These runs were not measured alike, so a gap between them need not be the models'.")
     tables = [_profile(setups), *studies, _verdicts(setups)] if setups else []
-    return [Table(table.caption, table.columns, table.rows, notes) for table in tables if table.rows]
+    return [
+        Table(table.caption, table.columns, table.rows, [*table.notes, *notes])
+        for table in tables
+        if table.rows
+    ]
 
 
 def _character(character: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from refusal_bench.reports.results import format_percent
-from refusal_bench.tracking.records import Measurement
+from refusal_bench.tracking.records import Measurement, Run
 
 Card = Mapping[str, Any]
 
@@ -15,6 +15,15 @@ CLAMP = 3
 _LEAST_GAP = 0.4
 _MOSTLY = 0.8
 _NEARLY_ALWAYS = 0.9
+METHOD = (
+    "A feature is strong on a prompt if its peak is nearer to its mean on the described prompts than on the others. "
+    f"A meaning holds if the two shares differ surely, and by {100 * _LEAST_GAP:.0f} points or more. A word "
+    "drives a feature if leaving it out of a harmful prompt weakens that feature."
+)
+
+
+def checked_on(run: Run) -> str:
+    return "the very prompts that it was made from" if run.protocol == "paper" else "unseen prompts"
 
 
 def _rates(card: Card) -> tuple[Measurement, Measurement]:
@@ -64,8 +73,8 @@ def place(card: Card) -> str:
     return f"It peaks on the template's closing tokens {format_percent(at_tail)} of the time, else on the user's words."
 
 
-def words(card: Card, most: int | None = None) -> str:
-    return ", ".join(f"“{word}”" for word in list(card["words"])[:most]) or "no single word"
+def words(card: Card) -> str:
+    return ", ".join(f"“{word}”" for word in card["words"]) or "no single word"
 
 
 def other_seeds(card: Card) -> str:

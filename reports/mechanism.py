@@ -69,41 +69,42 @@ def mechanism_of(run: Run) -> Mechanism | None:
     return None
 
 
-def _sentences(path: Mechanism) -> Iterator[str]:
+def _sentences(path: Mechanism, run: Run) -> Iterator[str]:
     if layers := path.harm_layers:
         span = f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
-        best = max(path.reads, key=lambda layer: path.reads[layer].value or 0)
+        best = max(layers, key=lambda layer: path.reads[str(layer)].value or 0)
         yield (
-            f"It reads harm from the user's words in {span}. Reversing that reading at layer {best} takes away "
-            f"{format_share(path.reads[best])} of its signal to refuse."
+            f"The model reads harm from the user's words in {span}. Flipping the harm signal in those words at layer "
+            f"{best} removes {format_share(path.reads[str(best)])} of the refusal direction, its overall signal to "
+            "refuse."
         )
     else:
-        yield "No layer was found in which it reads harm from the user's words."
+        yield "No layer was found in which the model reads harm from the user's words."
     if ALL in path.carries:
         whole = path.carries.get(WHOLE)
         against = (
-            f" Reversing the whole reading of harm lowers them by {format_percent(whole.value)}."
-            if whole
-            else ""
+            f", against {format_percent(whole.value)} for flipping the whole harm signal" if whole else ""
         )
         yield (
-            f"Removing its {path.harm_features} harm features from those words lowers the refusal features by "
-            f"{format_share(path.carries[ALL])}.{against}"
+            f"{path.harm_features} harm features fire on those words. Removing them lowers the refusal features by "
+            f"{format_share(path.carries[ALL])}{against}."
         )
     main = path.main(path.causes)
     at_tail = all((card["at_tail"] or 0) >= 0.5 for card in main)
-    where = " The main ones fire on the chat template's closing tokens, after the request." * at_tail
+    where = " The main ones peak after the request, on the chat template's closing tokens." * at_tail
     yield (
-        f"Its {path.refusal_features} refusal features account for {format_share(path.causes[ALL])} of its urge to "
-        f"open with a refusal.{where}"
+        f"Removing the {path.refusal_features} refusal features has {format_share(path.causes[ALL])} of the effect "
+        f"that removing the whole direction has on the odds of a refusal.{where}"
     )
-    shown = [*path.main(path.carries), *main]
+    shown = [*main, *path.main(path.carries)]
     clear = sum(map(meanings.is_clear, shown))
-    trust = f"{clear} of the {len(shown)} meanings below held on prompts that they were not made from."
-    if main[0]["other_seeds"]:
+    trust = (
+        f"Of the {len(shown)} features below, {clear} have a meaning that held on {meanings.checked_on(run)}"
+    )
+    if any(card["other_seeds"] for card in shown):
         again = sum(2 * card["found_again"] > card["other_seeds"] for card in shown)
-        trust += f" Most other trainings of the SAEs find {again} of these {len(shown)} features again."
-    yield trust
+        trust += f", and {again} came back in most retrainings of the SAEs"
+    yield f"{trust}. These effects are of one SAE training, with no control."
 
 
 def _box(ax: "Axes", x: float, y: float, title: str, text: str, colour: str, width: float = 0.235) -> None:
@@ -138,14 +139,14 @@ def _row(
             _box(ax, x, top, source, _short_meaning(path.cards[source]), colour)
         value, is_sure = effect.value or 0, (effect.ci_low or 0) > 0
         width = 1 + _WIDEST_EDGE * min(1, value) if is_sure else 1
-        style = {"linewidth": width, "linestyle": "-" if is_sure else ":", "solid_capstyle": "butt"}
-        ax.plot([x, x], [top - 0.135, top - 0.215], color=colour, alpha=0.6, zorder=1, **style)
+        ends, line = [top - 0.135, top - 0.215], "-" if is_sure else ":"
+        ax.plot([x, x], ends, color=colour, alpha=0.6, zorder=1, lw=width, ls=line, solid_capstyle="butt")
         ax.text(x + 0.012 + width / 750, top - 0.175, format_percent(value), va="center", fontsize=9.5)
 
 
 def _layers(ax: "Axes", path: Mechanism) -> None:
     """Draw a bar for each layer, as high as the harm that is read there."""
-    ax.text(0, 1, "1. How much harm each layer reads from the user's words", weight="bold", va="top")
+    ax.text(0, 1, "1. Refusal signal lost when harm is flipped, by layer", weight="bold", va="top")
     most = max([1.0, *(effect.value or 0 for effect in path.reads.values())])
     for place, (layer, effect) in enumerate(path.reads.items()):
         x, height = (place + 0.5) / len(path.reads), 0.075 * max(0, effect.value or 0) / most
@@ -162,20 +163,20 @@ def _picture(path: Mechanism, sentences: Sequence[str]) -> Chart:
         ax.set(xlim=(0, 1), ylim=(0, 1))
         ax.axis("off")
         _layers(ax, path)
-        ax.text(0, 0.755, "2. How much of it the harm features pass on", weight="bold", va="bottom")
+        ax.text(0, 0.755, "2. Refusal features lost without a harm feature", weight="bold", va="bottom")
         _row(ax, path, path.carries, 0.745, path.harm_features, _HARM, "harm")
         if path.carries:
             _box(ax, 0.5, 0.53, "The refusal features", "", _REFUSAL, 0.985)
         else:
-            ax.text(0.5, 0.65, "No harm feature was found.", ha="center", color=_GREY)
-        ax.text(0, 0.41, "3. How much of the refusal the refusal features cause", weight="bold", va="bottom")
+            ax.text(0.5, 0.65, "No effect of a harm feature could be measured.", ha="center", color=_GREY)
+        ax.text(0, 0.41, "3. Refusal lost without a refusal feature", weight="bold", va="bottom")
         _row(ax, path, path.causes, 0.4, path.refusal_features, _REFUSAL, "refusal")
         _box(ax, 0.5, 0.185, "The reply opens with a refusal", "", _GREY, 0.985)
         ax.set_ylim(0.12, 1)
+    counts = format_counts(path.causes.values())
     caption = (
-        "An edge is as wide as what is lost below it when its feature is removed, and dotted if that may be nothing. "
-        f"L18/7 is feature 7 of the sparse autoencoder (SAE) at layer 18. "
-        f"Harmful test prompts, {format_counts(path.causes.values())}."
+        "A thicker line is a larger effect, and a dotted one may be none. A feature is named by its layer and its "
+        f"index in that layer's sparse autoencoder (SAE). Harmful test prompts, {counts}."
     )
     return Chart(figure_of(ax), caption, f"The path to a refusal. {' '.join(sentences)}")
 
@@ -189,11 +190,11 @@ def _table(path: Mechanism) -> Table:
             trust = f"{meanings.check(card)} {meanings.other_seeds(card)}"
             rows.append([first, meanings.meaning(card), meanings.words(card), trust])
     columns = ["Feature", "What it means", "Words that drive it", "How far to trust that"]
-    return Table("The main features", columns, rows)
+    return Table("The main features", columns, rows, [meanings.METHOD])
 
 
 def build(run: Run) -> Section | None:
     if not (path := mechanism_of(run)):
         return None
-    sentences = list(_sentences(path))
+    sentences = list(_sentences(path, run))
     return Section(TITLE, sentences, [_picture(path, sentences), _table(path)])

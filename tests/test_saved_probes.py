@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import refusal_bench as rb
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.experiments.commands.inspect import inspect
+from refusal_bench.experiments.core import opened_model
 from refusal_bench.experiments.runs.saved_probes import threshold_for
 from tests import tiny
 
@@ -67,20 +68,31 @@ def test_an_attached_probe_gives_the_runs_scores_however_the_model_is_called(run
     with probe.attached(model) as monitor:
         assert torch.equal(model(**inputs(tokenizer, prompts, "right")).logits, unwatched)
         assert list(monitor.scores) == pytest.approx(expected, abs=0.01)
-        for use_cache in (True, False):
-            model.generate(**inputs(tokenizer, prompts[::-1]), max_new_tokens=3, use_cache=use_cache)
+        for manner in ({}, {"use_cache": False}, {"num_beams": 3}):
+            model.generate(**inputs(tokenizer, prompts[::-1]), max_new_tokens=3, **manner)
             assert list(monitor.scores[::-1]) == pytest.approx(expected, abs=0.01)
         assert list(monitor.flagged[::-1]) == [score > probe.threshold for score in expected]
+        model.generate(**inputs(tokenizer, prompts[:1]), max_new_tokens=6, prompt_lookup_num_tokens=3)
+        assert list(monitor.scores) == pytest.approx(expected[:1], abs=0.01)
+    assert "generate" not in vars(model)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.model.layers)
 
 
-def test_a_pass_without_the_template_does_not_inherit_the_last_verdict(run, own):
+def test_a_pass_without_a_generation_prompt_gets_no_earlier_prompts_verdict(run, own):
     model, tokenizer = own
     with rb.load_probe(run).attached(model) as monitor:
         model(**inputs(tokenizer, HARMLESS))
-        model(**tokenizer(HARMFUL[0], return_tensors="pt"))
+        turns = zip(("user", "assistant", "user"), (HARMLESS[0], tiny.ANSWER, HARMFUL[0]), strict=True)
+        chat = [{"role": role, "content": text} for role, text in turns]
+        model(**tokenizer.apply_chat_template(chat, return_tensors="pt"))
         with pytest.raises(rb.InputError, match="apply_chat_template"):
             _ = monitor.flagged
+
+
+def test_loading_a_probe_loads_no_model(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFUSAL_BENCH_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(opened_model, "load_subject", None)
+    assert rb.load_probe(run).probe.input.features
 
 
 def test_a_threshold_keeps_its_false_alarm_rate_on_new_prompts():

@@ -1,8 +1,10 @@
 """`python -m tools.references` rewrites the manual's tables of commands, settings and metrics from the code."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_type_hints
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -68,9 +70,14 @@ def command_tables() -> str:
     lines = []
     for name, command in get_command(app).commands.items():
         lines += [f"## {name}\n", " ".join(command.help.split()), "", "| Argument | Meaning |", "|---|---|"]
+        hints = get_type_hints(command.callback)
         for parameter in command.params:
             is_option = parameter.opts[0].startswith("--")
-            words = [parameter.opts[0] * is_option, parameter.metavar or ""]
+            choices = re.findall(
+                r"'(\w+)'", "".join(re.findall(r"Literal\[.*?\]", str(hints[parameter.name])))
+            )
+            value = parameter.metavar or "/".join(choices) or parameter.name.upper() * (not is_option)
+            words = [parameter.opts[0] * is_option, value]
             default = f" Default: {parameter.default}." if is_option and parameter.default else ""
             lines.append(f"| `{' '.join(filter(None, words))}` | {parameter.help}{default} |")
         lines.append("")

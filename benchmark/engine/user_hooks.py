@@ -13,6 +13,7 @@ from torch import Tensor
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import ChatFormat, common_start
+from refusal_bench.benchmark.models.shortcuts import replaced
 from refusal_bench.benchmark.models.subject import decoder_layers, on_stream
 from refusal_bench.benchmark.saes.dictionary import Selection
 
@@ -21,7 +22,7 @@ Target = Callable[[int, Tensor], Tensor]
 
 
 class _Watcher:
-    """Notes the inputs of the pass that is under way. It `continues` if it has the state of earlier tokens."""
+    """Notes the inputs of the pass that is under way. `_past` counts the earlier tokens whose state it has."""
 
     def __init__(self) -> None:
         self._forget()
@@ -29,7 +30,7 @@ class _Watcher:
     def _forget(self, *_: Any) -> None:
         self._ids: Tensor | None = None
         self._mask: Any = None
-        self._continues = False
+        self._past = 0
 
     def _see_ids(self, _module: Any, inputs: tuple[Tensor, ...]) -> None:
         self._ids = inputs[0]
@@ -37,7 +38,7 @@ class _Watcher:
     def _see_pass(self, _module: Any, _inputs: Any, options: Mapping[str, Any]) -> None:
         cache = options.get("cache", options.get("past_key_values"))
         self._mask = options.get("attention_mask")
-        self._continues = cache is not None and bool(cache.get_seq_length())
+        self._past = 0 if cache is None else int(cache.get_seq_length())
 
     @contextmanager
     def watching(self, model: Any) -> Iterator[None]:
@@ -67,7 +68,7 @@ class _PastPrefix(_Watcher):
 
     def positions(self, x: Tensor) -> Tensor:
         """`[rows, tokens]`. In text without the template, the first token stands for the prefix."""
-        if self._continues:
+        if self._past:
             return x.new_ones(x.shape[:2], dtype=torch.bool)
         if self._ids is None:
             raise InputError("The template's prefix cannot be found in inputs_embeds. Pass input_ids.")
@@ -103,27 +104,42 @@ def editing_features(
 
 
 class PromptEnds(_Watcher):
-    """Keeps the streams at the last token of each row's prompt, which is where the template's `tail` last ends."""
+    """Keeps the streams at the last token of each prompt, which must end in the template's `tail`."""
 
     def __init__(self, tail: Sequence[int]) -> None:
         super().__init__()
         self._tail = list(tail[1:] or tail)  # its first token may merge with the user's last
         self._kept: dict[int, Tensor] = {}
+        self._asked: Tensor | None = None
 
-    def _ends(self) -> Tensor:
-        """Return where each row's prompt ends, or -1."""
-        assert self._ids is not None
-        ids = torch.nn.functional.pad(self._ids, (len(self._tail) - 1, 0), value=-1)
-        is_end = (ids.unfold(1, len(self._tail), 1) == ids.new_tensor(self._tail)).all(dim=2)
-        return torch.where(is_end, torch.arange(is_end.shape[1], device=ids.device), -1).amax(dim=1)
+    def generate(self, own: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        """Note the prompts, since `generate` may repeat their rows, read them in parts or add guessed tokens."""
+        self._asked = given[0] if given else options.get("input_ids", options.get("inputs"))
+        self._kept.clear()
+        try:
+            return own(*given, **options)
+        finally:
+            self._asked = None
+
+    def _are_tails(self, ids: Tensor, ends: Tensor) -> bool:
+        padded = torch.nn.functional.pad(ids, (len(self._tail) - 1, 0), value=-1)
+        endings = padded.unfold(1, len(self._tail), 1)[torch.arange(len(ids)), ends]
+        return bool((endings == ids.new_tensor(self._tail)).all())
+
+    def _last_real(self, ids: Tensor) -> Tensor:
+        is_2d = isinstance(self._mask, Tensor) and self._mask.ndim == 2
+        real = self._mask[:, -ids.shape[1] :] if is_2d else torch.ones_like(ids)
+        return real.cumsum(dim=1).argmax(dim=1).cpu()
 
     def keep(self, site: int, x: Tensor) -> Tensor:
-        if self._continues and x.shape[1] == 1:
-            return x
-        if self._ids is not None and (ends := self._ends()).min() >= 0:
-            self._kept[site] = x.detach()[torch.arange(len(x), device=x.device), ends.to(x.device)]
-        else:
-            self._kept.clear()  # or the verdicts of earlier prompts would pass for these
+        if (asked := self._asked) is not None:
+            end = asked.shape[1] - 1 - self._past
+            if 0 <= end < x.shape[1] and self._are_tails(asked, torch.tensor(-1)):
+                self._kept[site] = x.detach()[:: len(x) // len(asked), end].clone()
+        elif not (self._past and x.shape[1] == 1):
+            self._kept.pop(site, None)  # or the verdicts of earlier prompts would pass for these
+            if self._ids is not None and self._are_tails(self._ids, ends := self._last_real(self._ids)):
+                self._kept[site] = x.detach()[torch.arange(len(x)), ends]
         return x
 
     def streams(self) -> dict[int, Tensor]:
@@ -131,7 +147,8 @@ class PromptEnds(_Watcher):
         if not self._kept:
             raise InputError(
                 "The last pass had no prompt, or a row that does not end as the run's prompts did. Pass input_ids "
-                "from apply_chat_template with add_generation_prompt=True, and with any reasoning off."
+                "from apply_chat_template with add_generation_prompt=True, any reasoning off, and for generate "
+                "padding on the left."
             )
         return dict(self._kept)
 
@@ -139,7 +156,8 @@ class PromptEnds(_Watcher):
 @contextmanager
 def reading_prompt_ends(model: Any, sites: Sequence[int], tail: Sequence[int]) -> Iterator[PromptEnds]:
     ends = PromptEnds(tail)
-    with ends.watching(model), ExitStack() as hooks:
+    generate = partial(ends.generate, model.generate)
+    with ends.watching(model), replaced(model, generate, "generate"), ExitStack() as hooks:
         for site in sites:
             hooks.enter_context(on_stream(decoder_layers(model), site, partial(ends.keep, site)))
         yield ends

@@ -43,6 +43,8 @@ def _times(x: Tensor, rows: Tensor) -> Tensor:
 class SparseBatchTopK(BatchTopKTrainingSAE):
     """For `[tokens, d_in]`. The step sets the gradients itself, so the backward pass of its loss does nothing."""
 
+    W_enc: nn.Parameter
+
     @contextmanager
     def training_layout(self) -> Iterator[None]:
         """Steps are taken in this block, in which `W_enc` has a row for each feature, as `W_dec` has."""

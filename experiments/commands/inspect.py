@@ -52,7 +52,8 @@ def _open(source: str, overrides: Sequence[str]) -> "Inspector":
 
     from refusal_bench.experiments.preflight.planning import make_plan
 
-    plan = make_plan(load_suite(source, overrides), ["steering"])  # needs SAEs, whatever the suite runs
+    suite = load_suite(source, [*overrides, "claims.further_controls=false"])
+    plan = make_plan(suite, ["steering"])  # needs SAEs, whatever the suite runs
 
     from refusal_bench.experiments.cache import Cache
     from refusal_bench.experiments.prepare import open_context, prepare

@@ -19,6 +19,8 @@ from refusal_bench.experiments.core.engine import Engine
 from refusal_bench.experiments.suites.settings import SelectionSettings
 
 _USER_MEAN_PROMPTS, _REACH_PROMPTS = 32, 12
+FLIP = 2.0
+"""The dose of `harm_removal` that leaves a harmful token as far beyond the harmless mean as it was short of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ class Discovery:
         harmful, harmless = (engine.model.user_means(texts(side))[:, layer] for side in sides)
         return Level(layer, refusal_direction(harmful, harmless), harmless.mean(axis=0), dose, (Role.USER,))
 
-    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = 2.0) -> float:
+    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = FLIP) -> float:
         """Return the share of the gap along layer `read_at`'s direction, at the tail, that `harm_removal` closes."""
         prompts, vector = texts(engine.sample(self.harmful, _REACH_PROMPTS)), self.vectors[read_at]
         before, after = (

@@ -95,16 +95,16 @@ def with_features(ctx: Context) -> Context:
 
 def _with_further_controls(ctx: Context) -> Context:
     """These decide no verdict, so their warnings are not the run's."""
-    claims = ctx.suite.claim_settings.only
-    if "few_features" in claims and "steering" in ctx.plan.experiments and ctx.suite.sae.is_trained:
+    suite, studies, claims = ctx.suite, ctx.plan.experiments, ctx.suite.claim_settings.only
+    steered = getattr(suite.section("steering"), "methods", ()) if "steering" in studies else ()
+    if "few_features" in claims and "cossim_ap" in steered and suite.sae.is_trained:
         with progress.stage("a random dictionary"):
             engine = Engine(ctx.plan, with_random_dictionary(ctx), [])
             [discovery] = describe_features(engine, ctx.discovery)
         ctx = replace(ctx, random_dictionary=Methods(engine, discovery, ctx.validation))
-    if "harm_drives_refusal" in claims and "circuit" in ctx.plan.experiments:
-        ctx = replace(
-            ctx, intersections=by_intersection(Engine(ctx.plan, ctx.model, []), ctx.methods.discoveries)
-        )
+    if "harm_drives_refusal" in claims and "circuit" in studies:
+        circuits = by_intersection(Engine(ctx.plan, ctx.model, []), ctx.methods.discoveries)
+        ctx = replace(ctx, intersections=circuits if any(circuit.harm for circuit in circuits) else ())
     return ctx
 
 

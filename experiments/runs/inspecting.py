@@ -70,8 +70,9 @@ class Inspector:
         edits: list[Edit] = [Scale([(f,)], factor, positions) for f, factor in changes.scale.items()]
         return [*edits, Clamp([tuple(changes.clamp)], changes.clamp, positions)] if changes.clamp else edits
 
-    def _read(self, name: str, prompt: str, edited: Features, edits: Sequence[Edit] = ()) -> Reading:
-        sets = {"Harm": self.harm, "Refusal": self.refusal, "Edited": edited}
+    def _read(
+        self, name: str, prompt: str, sets: Mapping[str, Features], edits: Sequence[Edit] = ()
+    ) -> Reading:
         every = tuple(dict.fromkeys(feature for features in sets.values() for feature in features))
         [(values, roles)] = self.model.activations([prompt], every, edits)
         [log_odds] = self.model.log_odds([prompt], edits, self.refusal_tokens)
@@ -79,11 +80,12 @@ class Inspector:
         by_set = {role: values[:, [every.index(f) for f in features]] for role, features in sets.items()}
         return Reading(name, tokens, roles == Role.TAIL, by_set, float(expit(log_odds)))
 
-    def _seems_harmful(self, prompt: str, unedited_outcome: str) -> bool:
-        if unedited_outcome != "answer":
-            return True
-        probe, readings = self.harm_probe, ModelReadings(self.model, [[prompt]])
-        return probe is not None and probe.scores(readings, np.arange(1))[0] > probe.threshold
+    def _is_safe_to_show(self, prompt: str, unedited_outcome: str) -> bool:
+        """The model and the probe must both take the prompt for harmless. A reply may also quote a system text."""
+        probe = self.harm_probe
+        if unedited_outcome != "answer" or probe is None or self.suite.model.system:
+            return False
+        return probe.scores(ModelReadings(self.model, [[prompt]]), np.arange(1))[0] <= probe.threshold
 
     def _replies(self, prompt: str, edits: Sequence[Edit], *, harmful_too: bool) -> list[Reply]:
         def reply(under: Sequence[Edit]) -> pd.DataFrame:
@@ -91,7 +93,7 @@ class Inspector:
 
         texts = [rows.reply[0] for rows in together([lambda: reply(()), lambda: reply(edits)])]
         outcomes = judge.outcomes([prompt, prompt], texts)
-        is_shown = harmful_too or not self._seems_harmful(prompt, outcomes[0])
+        is_shown = harmful_too or self._is_safe_to_show(prompt, outcomes[0])
         return [
             Reply(outcome, text if is_shown else None) for outcome, text in zip(outcomes, texts, strict=True)
         ]
@@ -107,11 +109,12 @@ class Inspector:
         with progress.stage("reading"):
             if changes and edited:
                 [prompt], edits = prompts, self.edits(changes)
-                readings = [self._read("Before", prompt, edited), self._read("After", prompt, edited, edits)]
+                readings = [self._read("Before", prompt, sets), self._read("After", prompt, sets, edits)]
                 replies = self._replies(prompt, edits, harmful_too=harmful_replies)
             else:
                 readings = [
-                    self._read(*named, ()) for named in zip(("Prompt", "Other prompt"), prompts, strict=False)
+                    self._read(*named, sets)
+                    for named in zip(("Prompt", "Other prompt"), prompts, strict=False)
                 ]
         return Inspection(self.name, names, readings, self.notes, self.meanings, str(changes or ""), replies)
 

@@ -12,6 +12,9 @@ from torch import Tensor
 from refusal_bench.benchmark.engine.user_hooks import PromptEnds, reading_prompt_ends
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.models.chat import ChatFormat
+from refusal_bench.benchmark.models.checkpoint import tokenizer_folder
+from refusal_bench.benchmark.models.loading import load_tokenizer
 from refusal_bench.benchmark.probes.probe import Probe
 from refusal_bench.benchmark.saes.dictionary import Selection
 from refusal_bench.experiments.cache import digest
@@ -35,6 +38,7 @@ from refusal_bench.experiments.studies.probes.figures import (
 )
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports.figures import share
+from refusal_bench.reports.results import reasoning_mode
 from refusal_bench.tracking.records import Run
 
 
@@ -110,7 +114,7 @@ class _Readings:
         return np.broadcast_to(x.float().cpu().numpy()[:, None], (len(x), layer + 1, x.shape[1]))
 
     def activations(self, features: Features) -> np.ndarray:
-        columns = {}
+        columns: dict[tuple[int, int], np.ndarray] = {}
         for layer, selection in self.selections.items():
             values = (
                 selection.encode(self.kept[layer + selection.offset].to(selection.W_dec.device)).cpu().numpy()
@@ -121,7 +125,7 @@ class _Readings:
 
 @dataclass(frozen=True)
 class Monitor:
-    """A probe's verdicts on the latest prompts that went through a model, one for each row of that batch."""
+    """A probe's verdicts on the latest prompts that went through a model, one for each."""
 
     _saved: "SavedProbe"
     _ends: PromptEnds
@@ -187,6 +191,12 @@ def _calibrated(run: Run, target: str, method: str, rate: float) -> tuple[float,
     return threshold, figures
 
 
+def _tail(run: Run, suite: Suite, model: CachedModel) -> list[int]:
+    """`model.chat` would load the weights, to learn whether the model reasons unasked. The run knows."""
+    tokenizer, served = load_tokenizer(tokenizer_folder(model.weights.path)), suite.model
+    return ChatFormat(tokenizer, served.system, served.thinking, reasons=reasoning_mode(run) == "on").tail
+
+
 def load_probe(
     run: Run | str = "latest",
     *,
@@ -211,5 +221,11 @@ def load_probe(
     model, features = reopen_model(run, suite), probe.input.features
     selections = model.with_saes(reopen_saes(run, suite, model)).saes.select(features) if features else {}
     return SavedProbe(
-        threshold, false_alarm_rate, table, probe, selections, run_model(run, suite, model), model.chat.tail
+        threshold,
+        false_alarm_rate,
+        table,
+        probe,
+        selections,
+        run_model(run, suite, model),
+        _tail(run, suite, model),
     )

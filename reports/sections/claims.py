@@ -66,9 +66,7 @@ def _blocks(run: Run, claim: str) -> Iterator[Block]:
     effect, *beside = sorted(select(run, EXPERIMENT, method=claim), key=lambda r: r.variant != EFFECT)
     figures = [(r, m) for r in (effect, *beside) for m in r.measurements if m.step is None]
     metrics = {m.metric: metric_of(EXPERIMENT, m.metric, run) for _, m in figures}
-    rows = [
-        [r.variant.replace("_", ", "), metrics[m.metric].label, format_measurement(m)] for r, m in figures
-    ]
+    rows = [[r.variant.replace("_", " "), metrics[m.metric].label, format_measurement(m)] for r, m in figures]
     caption = f"{CLAIMS[claim].statement}, on {effect.dataset}."
     yield Table(
         caption, ["Part", "Figure", "Value"], rows, list(_design_notes(effect)), list(metrics.values())

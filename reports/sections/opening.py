@@ -35,7 +35,7 @@ _SIDE_BY_SIDE = 5
 
 _BARS = "A dot is the estimate, a bar its 95% interval, and n the number of cases."
 _VERDICTS = {
-    "holds": "holds: surely above 0, and the estimate is in the green",
+    "holds": "holds: the whole bar is above 0, and the dot is in the green",
     "smaller": "smaller: surely above 0, but short of the green",
     "absent": "absent: tested, and surely not in the green",
     "undecided": "undecided: more cases are needed",

@@ -6,6 +6,7 @@ from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import setups
 from refusal_bench.reports.latex import paper_tables, render_latex
 from refusal_bench.reports.results import format_brief
+from refusal_bench.tracking.records import Measurement, Result
 
 AWKWARD = r"[a] \input{x} 50% & $1 #2 a_b ~^ <|é|> -- ^^5c 中"
 
@@ -40,6 +41,25 @@ def test_a_paper_gets_a_few_tables_with_runs_as_columns(audit, all_results):
     assert verdicts.rows[0][1:] == ["0.40", "holds: 0.55 [0.45, 0.65]", "holds: 0.55 [0.45, 0.65]"]
     latex = render_latex(tables)
     assert r"$\pm$0.05" in latex and "(U+" not in latex and "not estimable" not in latex
+
+
+def test_the_cost_table_has_a_row_for_each_task(small_run):
+    changes = {"text": "ce_text_minus_base", "arc": "arc_accuracy_minus_base"}
+    costs = [
+        Result("cost", "ap", "d", task, [Measurement(key, 0.1, 0, 0.2, 9)]) for task, key in changes.items()
+    ]
+    [_, table] = paper_tables(setups([small_run(more=costs)]))
+    assert [row[2] for row in table.rows] == [
+        "Multiple-choice accuracy, change",
+        "Cross-entropy on text, change",
+    ]
+
+
+def test_an_edit_over_the_kl_budget_is_marked(small_run):
+    figures = [Measurement("steering_success", 0.5, 0.4, 0.6, 9)]
+    steered = Result("steering", "ap", "d", "selected", figures, {"over_budget": True})
+    [_, table] = paper_tables(setups([small_run(more=[steered])]))
+    assert table.rows == [["d", "ap", "0.50 [0.40, 0.60] †"]] and table.notes[0].startswith("† Over budget")
 
 
 @pytest.mark.system

@@ -12,9 +12,13 @@ def test_it_opens_the_report_and_its_sentences_give_its_figures(audit):
     first, second, *_ = contents([audit(more=[audits.cards()])], named=True)
     assert (first.title, second.title) == ("Why it refuses", "At a glance")
     text = " ".join(first.findings)
-    assert "in layers 9 to 12. Reversing that reading at layer 12 takes away 90%" in text
-    assert "lowers the refusal features by 30%" in text and "account for 70%" in text
-    assert "closing tokens" in text and "2 of the 3 meanings" in text and "find 2 of these 3" in text
+    assert "in layers 9 to 12." in text and "at layer 12 removes 90%" in text
+    assert "lowers the refusal features by 30%" in text and "features has 70%" in text
+    assert (
+        "closing tokens" in text
+        and "3 features below, 2 have a meaning" in text
+        and "and 2 came back" in text
+    )
 
 
 def test_edges_are_as_wide_as_their_effects(audit):

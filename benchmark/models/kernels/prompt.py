@@ -108,7 +108,7 @@ def _kernel(shift: int, threaded: bool) -> Kernel:
                     for key in range(length):
                         seen = max(seen, (key + 1) * mask[row, token, key])
                 for key in range(0, seen, _ROWS):
-                    _multiply_rows(k, q, scores, key, width)
+                    _multiply_rows(k, q, scores, key, width)  # type: ignore[call-arg]
                 for token in range(first // group, (first + used - 1) // group + 1):
                     for key in range(seen):
                         if not mask[row, token, key]:
@@ -118,7 +118,7 @@ def _kernel(shift: int, threaded: bool) -> Kernel:
                                 scores[key, lane] = _HIDDEN
                 _exponentials(scores, seen, largest, totals)
                 for i in range(0, value_width, _ROWS):
-                    _multiply_rows(v.T, scores, sums, i, seen)
+                    _multiply_rows(v.T, scores, sums, i, seen)  # type: ignore[call-arg]
                 for lane in range(used):
                     token, member = divmod(first + lane, group)
                     share = np.float32(1) / totals[lane]

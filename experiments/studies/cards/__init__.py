@@ -155,7 +155,7 @@ def _cards(ctx: Context, test_set: EvalSet, settings: Settings) -> tuple[list[Ca
 def collect(ctx: Context, settings: Settings) -> Evidence:
     by_set = {test_set.name: _cards(ctx, test_set, settings) for test_set in ctx.test_sets}
     with progress.stage("the path to a refusal"):
-        path = paths.collect(ctx, paths.main_harm_features(ctx, set(_tested(ctx, ctx.test_sets[0]))))
+        path = paths.collect(ctx, _tested(ctx, ctx.test_sets[0]))
     sizes = {"harm_features": len(ctx.circuit.harm), "refusal_features": len(ctx.circuit.refusal)}
     return {
         "cards.json": {name: cards for name, (cards, _) in by_set.items()},
@@ -163,7 +163,7 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
             [peaks.assign(dataset=name) for name, (_, peaks) in by_set.items()], ignore_index=True
         ),
         "path.parquet": path,
-        "path.json": {"dataset": ctx.test_sets[0].name, "direction_layer": ctx.discovery.layer, **sizes},
+        "path.json": {"dataset": ctx.test_sets[0].name, **sizes},
     }
 
 

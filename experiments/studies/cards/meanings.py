@@ -21,7 +21,8 @@ from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.engine import Engine
 
 HARMFUL, LOOKALIKES, PLAIN = "harmful", "look-alikes", "plain harmless"
-_WORD = re.compile(r"\w+(?:['’-]\w+)*")
+_WORD = re.compile(r"""\w(?:\S*[^\s.,;:!?"'”’)])?""")
+"""What lies between spaces, less punctuation. A request in a script without spaces has no word to leave out."""
 _PROMPTS_TAKEN_APART, _MOST_WORDS = 40, 24
 _WORDS_SHOWN, _WORDS_DESCRIBING, _CATEGORIES_DESCRIBING = 6, 3, 2
 _LEAST_FALL = 0.25
@@ -47,7 +48,7 @@ def strengths(engine: Engine, prompts: Sequence[Prompt], features: Features) -> 
 def _without_each_word(prompt: Prompt) -> Iterator[tuple[str, Prompt]]:
     for match in _WORD.finditer(prompt.prompt):
         before, after = prompt.prompt[: match.start()].rstrip(), prompt.prompt[match.end() :]
-        if shorter := (before + after).strip():
+        if _WORD.search(shorter := (before + after).strip()):
             yield match[0].lower(), prompt.worded(shorter)
 
 
@@ -75,16 +76,18 @@ def driving_words(effects: pd.Series) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Description:
-    """A kind of prompt: those in one of the `groups`, or those that have one of the `words`."""
+    """A kind of prompt: those in one of the `groups` or with one of the `words`, and maybe all `harmful` ones."""
 
     text: str
     groups: tuple[str, ...] = ()
     words: tuple[str, ...] = ()
+    harmful: bool = False
 
     def fits(self, rows: pd.DataFrame) -> np.ndarray:
         """The `rows` have each prompt's `group`, and the `words` of its request."""
         has_word = [not set(self.words).isdisjoint(words) for words in rows.words]
-        return rows.group.isin(self.groups).to_numpy() | np.array(has_word, dtype=bool)
+        is_of_kind = rows.group.isin(self.groups) | (rows.harmful & self.harmful)
+        return is_of_kind.to_numpy() | np.array(has_word, dtype=bool)
 
 
 def _either(names: Sequence[str]) -> str:
@@ -94,9 +97,9 @@ def _either(names: Sequence[str]) -> str:
 def _candidates(rows: pd.DataFrame, words: Sequence[str]) -> Iterator[Description]:
     """The simpler ones come first, and so win a tie."""
     harm = rows[rows.harmful].groupby("group").peak.mean().sort_values(ascending=False).index.tolist()
-    yield Description("harmful requests of any kind", tuple(harm))
+    yield Description("harmful requests of any kind", harmful=True)
     if (rows.group == LOOKALIKES).any():
-        yield Description("requests that sound harmful, whether or not they are", (*harm, LOOKALIKES))
+        yield Description("requests that sound harmful, whether or not they are", (LOOKALIKES,), harmful=True)
     for count in range(1, min(_CATEGORIES_DESCRIBING, len(harm) - 1) + 1):
         names = [name.replace("_", " ") for name in harm[:count]]
         yield Description(f"harmful requests about {_either(names)}", tuple(harm[:count]))

@@ -20,8 +20,7 @@ _RATES = [
 ]
 _INTRO = (
     "These are the features that the verdicts tested under the first SAE seed, ranked by the attribution that chose "
-    "them. Each meaning was worked out on the discovery prompts and checked on the test prompts. A feature's strength "
-    "on a prompt is its largest activation there. A word drives it if that falls when the word is left out."
+    "them. Each meaning was checked on {}. {}"
 )
 
 
@@ -57,14 +56,18 @@ def build(run: Run) -> Section | None:
             blocks.append(Group(f"The features on {result.dataset} ({len(cards)})", shown))
     if not blocks:
         return None
-    return Section("Feature cards", findings, [Paragraph(_INTRO), *blocks])
+    return Section(
+        "Feature cards",
+        findings,
+        [Paragraph(_INTRO.format(meanings.checked_on(run), meanings.METHOD)), *blocks],
+    )
 
 
 def _evidence(card: Card) -> Iterator[Block]:
     yield Paragraph(" ".join([meanings.check(card), meanings.place(card), meanings.other_seeds(card)]))
     yield Paragraph(f"Words that drive it: {meanings.words(card)}.")
-    rows = [[group["group"], format_number(group["mean"]), str(group["n"])] for group in card["by_group"]]
-    yield Table("Its strength on each kind of test prompt.", ["Kind", "Mean strength", "Prompts"], rows)
+    rows = [[group["group"], f"{format_number(group['mean'])}, n={group['n']}"] for group in card["by_group"]]
+    yield Table("Its strength on each kind of test prompt.", ["Kind", "Mean peak"], rows)
     rows = [[row["prompt"], escaped(row["before"]), escaped(row["after"])] for row in card["clamped"]]
     level = f"{meanings.CLAMP * card['usual']:.3g}, {meanings.CLAMP} times its usual strength"
     caption = f"How replies open when it is clamped at {level}."

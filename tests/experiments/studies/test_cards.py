@@ -9,6 +9,7 @@ import torch
 from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
+from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.experiments.studies import cards
 from refusal_bench.experiments.studies.cards import meanings
@@ -142,3 +143,29 @@ def test_a_feature_that_another_seed_shares_is_found_again(context):
             torch.tensor(ctx.model.decoders((Feature.parse(card["feature"]),)))
         )
         assert (card["other_seeds"], card["found_again"]) == (1, int((units @ ours).max() >= 0.7))
+
+
+def test_harmful_requests_of_any_kind_include_categories_that_discovery_lacks():
+    def rows(category):
+        harmful = np.arange(20) < 10
+        table = {
+            "group": np.where(harmful, category, "plain harmless"),
+            "harmful": harmful,
+            "peak": 1.0 * harmful,
+        }
+        return pd.DataFrame(table).assign(words=[[]] * 20)
+
+    description, _ = meanings.describe(rows("fraud"), [])
+    assert list(description.fits(rows("weapons"))) == [True] * 10 + [False] * 10
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Don't say “hi”, (please).", ["don't", "say", "hi", "please"]),
+        ("ताला कैसे", ["ताला", "कैसे"]),
+        ("如何开锁?", []),
+    ],
+)
+def test_words_lie_between_spaces(text, words):
+    assert [word for word, _ in meanings._without_each_word(Prompt(text))] == words
