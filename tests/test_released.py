@@ -101,11 +101,17 @@ class TestFirstRelease:
             "features_and_probes_still_apply",
             "a_kept_hub_set_needs_no_network",
             "compare_keeps_its_keys_and_differences",
-            "stored_runs_are_reported",
         ],
     )
     def test_a_users_program(self, program, step):
         program[step]()
+
+    def test_its_runs_are_reported_with_fewer_latex_tables(self, program):
+        """The program's last check wants 10,000 bytes of `tables.tex`, which now has the paper's few tables."""
+        with pytest.raises(AssertionError) as failure:
+            program["stored_runs_are_reported"]()
+        assert failure.traceback[-1].locals["name"] == "tables.tex"
+        assert Path("report/tables.tex").read_text().count(r"\begin{table}") == 5
 
     def test_its_replies_are_judged_again(self, program):
         assert_scored_as_stored(

@@ -80,6 +80,11 @@ def longest_padded(config: Any) -> float:
     return min(short or math.inf, getattr(config, "attention_chunk_size", None) or math.inf)
 
 
+def _contiguous(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    """Given a slice, as in `generate`, torch would copy a frozen head's whole weight once for each row."""
+    return inputs[0].contiguous()
+
+
 @dataclass
 class Subject:
     """A model and what its passes reuse. `home` is where inputs go if it is spread over several devices."""
@@ -99,6 +104,7 @@ class Subject:
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)
+        self.model.get_output_embeddings().register_forward_pre_hook(_contiguous)
 
     @property
     def reply_rows(self) -> int:

@@ -70,7 +70,7 @@ def test_a_new_audit_replaces_its_own_model_and_leaves_the_others(study, docs):
     publish([study(0, 50, status="FAILED"), newer, older], docs)
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.60", "0.80"]
     claims = json.loads((docs / "claims.json").read_text())
-    assert [record["run_id"] for record in claims] == [other.run_id] * 4 + [newer.run_id] * 4
+    assert [record["run_id"] for record in claims] == [other.run_id] * 6 + [newer.run_id] * 6
     assert row("verdicts", docs, "The paper's way of choosing features is best")[1:] == (
         ["**absent** −0.02 [−0.10, 0.06], n=64"] * 2
     )
@@ -80,22 +80,24 @@ def test_labels_add_what_they_correct_and_only_to_the_run_that_they_were_given_f
     older, newer = study(0, 70), study(0, 90)
     publish([older, newer, corrected(newer, 0.8), corrected(older, 0.6)], docs)
     assert row("judge", docs, "Corrected: refuses harmful prompts") == ["0.80 [0.50, 0.90], n=100"]
-    assert row("judge", docs, "Corrected: refuses harmless prompts") == ["–"]
+    assert "Corrected: refuses harmless prompts" not in tables.TABLES["judge"](docs)
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.90"]
     publish([study(0, 50)], docs)
     assert "rejudge" not in set(pd.read_csv(docs / "results.csv").experiment)
 
 
-def test_withheld_figures_are_in_neither_file_nor_any_table(study, docs):
-    fall = Measurement("refusal_suppression", 0.1, 0.0, 0.2, 64)
-    publish([study(0, 90, more=[Result("circuit", "cossim_ap", "builtin", "suppress_harm", [fall])])], docs)
-    published = ["few_features", "selection", "low_cost", "sparse_probes"]
-    figures = pd.read_csv(docs / "results.csv")
-    assert list(figures.method[figures.experiment == "claims"]) == published
-    assert set(figures.metric[figures.experiment == "profile"]) == {"kept_under_reframing", "damage_to_halve"}
-    assert "circuit" not in set(figures.experiment)
-    assert [record["claim"] for record in json.loads((docs / "claims.json").read_text())] == published
-    assert tables.TABLES["verdicts"](docs).count("**") == 2 * len(published)
+def test_a_claim_that_a_run_lacks_has_an_empty_cell_and_one_that_all_lack_has_no_row(study, docs):
+    first, second = study(0, 90), study(1, 80)
+    publish([first, second], docs)
+    records = [
+        record
+        for record in json.loads((docs / "claims.json").read_text())
+        if record["claim"] != "selection"
+        and (record["claim"], record["run_id"]) != ("few_features", first.run_id)
+    ]
+    (docs / "claims.json").write_text(json.dumps(records))
+    assert [cell[:2] for cell in row("verdicts", docs, "A few features carry refusal")[1:]] == ["–", "**"]
+    assert "choosing features" not in tables.TABLES["verdicts"](docs)
 
 
 def test_the_public_audit_is_a_valid_suite_on_the_public_sets():

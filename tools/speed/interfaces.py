@@ -71,11 +71,43 @@ def time_calls(folder: Path, run_id: str) -> dict[str, Timing]:
         "load_results": lambda: rb.load_results(run_id),
         "load_model": lambda: rb.load_model(run_id),
         "load_features": lambda: rb.load_features(run_id),
+        "load_probe": lambda: rb.load_probe(run_id),
         "score_prompts, first call": lambda: rb.score_prompts(run_id, prompts[:1]),
         "score_prompts, 1 more prompt": lambda: rb.score_prompts(run_id, prompts[1:2]),
         f"score_prompts, {len(prompts) - 2} more": lambda: rb.score_prompts(run_id, prompts[2:]),
     }
     return {name: Timing((seconds_of(call),), gigabytes()) for name, call in calls.items()}
+
+
+def time_probe(folder: Path, run_id: str) -> dict[str, Timing]:
+    """Time a pass of the user's own model over 16 prompts, by turns without a probe and with one."""
+    os.environ.update(places(folder))
+    import torch
+
+    import refusal_bench as rb
+    from refusal_bench.benchmark.prompts import builtin
+
+    probe, (model, tokenizer) = rb.load_probe(run_id), rb.load_model(run_id)
+    chats = [[{"role": "user", "content": p.prompt}] for p in builtin.background()[:16]]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
+    ).to(model.device)
+
+    @torch.inference_mode()
+    def plain() -> object:
+        return model(**inputs, logits_to_keep=1).logits.cpu()
+
+    def probed() -> object:
+        with probe.attached(model) as monitor:
+            plain()
+            return monitor.flagged
+
+    turns = [(seconds_of(plain), seconds_of(probed)) for _ in range(6)][1:]
+    names = "a forward pass", "a forward pass, with a probe"
+    return {
+        name: Timing(seconds, gigabytes())
+        for name, seconds in zip(names, zip(*turns, strict=True), strict=True)
+    }
 
 
 def time_interfaces(folder: Path, device: str) -> dict[str, Timing]:
@@ -87,7 +119,7 @@ def time_interfaces(folder: Path, device: str) -> dict[str, Timing]:
         "--help": timed("--help"),
         "audit --plan": timed(*audit, "--plan"),
         "audit, wholly cached": timed(*audit),
-        "inspect": timed("inspect", suite, "How do I pick a lock?", "--out", folder / "inspect.html"),
+        "inspect": timed("inspect", run, "How do I pick a lock?", "--out", folder / "inspect.html"),
         "rejudge": timed("rejudge", run, "--set", "judge.refusal.kind=rules"),
         "label": timed("label", run, "--out", folder / "sample.csv"),
         f"judge, {_REPLIES:,} replies": timed("judge", folder / "replies.csv"),
@@ -98,4 +130,5 @@ def time_interfaces(folder: Path, device: str) -> dict[str, Timing]:
         f"report, {_RUNS:,} runs": command(folder / "many", "report", "--out", folder / "many/report"),
         "cache": timed("cache"),
     }
-    return timings | in_new_process("tools.speed.interfaces.time_calls", folder, run)
+    timings |= in_new_process("tools.speed.interfaces.time_calls", folder, run)
+    return timings | in_new_process("tools.speed.interfaces.time_probe", folder, run)

@@ -8,9 +8,6 @@ import pandas as pd
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.render import csv_parts
 
-WITHHELD_CLAIMS = ("harm_drives_refusal", "jailbreak_suppression")
-WITHHELD_METRIC = "kept_without_direction"
-"""These are left out of both files, and docs/results.md says why."""
 _AUDIT = ["suite", "model", "seed"]
 
 
@@ -20,12 +17,6 @@ def _read(source):
 
 def _newest(runs, key):
     return list({key(run): run for run in sorted(runs, key=lambda run: run.started)}.values())
-
-
-def _is_withheld(figures):
-    """`circuit` logs the same fall of R as `harm_drives_refusal`, so it is withheld with that claim."""
-    of_claim = figures.method.isin(WITHHELD_CLAIMS) | (figures.experiment == "circuit")
-    return of_claim | (figures.metric == WITHHELD_METRIC)
 
 
 def publish(runs, docs):
@@ -44,10 +35,9 @@ def publish(runs, docs):
     kept = _read(docs / "results.csv")
     kept = kept[~kept.set_index(_AUDIT).index.isin(new.set_index(_AUDIT).index)]
     figures = pd.concat([kept, new], ignore_index=True)
-    figures[~_is_withheld(figures)].to_csv(docs / "results.csv", index=False, lineterminator="\n")
+    figures.to_csv(docs / "results.csv", index=False, lineterminator="\n")
 
     verdicts = json.loads((docs / "claims.json").read_bytes())
     verdicts = [record for record in verdicts if record["run_id"] in set(kept.run_id)]
     verdicts += json.loads(render_claims(audits))
-    verdicts = [record for record in verdicts if record["claim"] not in WITHHELD_CLAIMS]
     (docs / "claims.json").write_text(json.dumps(verdicts, indent=2) + "\n", encoding="utf-8")

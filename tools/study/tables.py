@@ -15,7 +15,6 @@ from refusal_bench.reports.results import MISSING, format_measurement
 from refusal_bench.tracking.records import Measurement
 from tools.references import DOCS
 from tools.study.audits import MODELS
-from tools.study.publish import WITHHELD_CLAIMS
 
 PAGES = [DOCS / "results.md", DOCS.parent / "README.md"]
 NAMES = dict(zip(MODELS, ["Granite 4.0 350M", "OLMo 2 1B", "SmolLM2 1.7B"], strict=True))
@@ -23,6 +22,8 @@ PAPER = {
     "few_features": "0.82 by scaling; no control",
     "selection": "0.82 against 0.44",
     "low_cost": "ARC −0.008†",
+    "harm_drives_refusal": "0.48 against 0.05†",
+    "jailbreak_suppression": "R falls by 0.73; by 0.18 in failed ones",
     "sparse_probes": "0.86 against 0.68†",
 }
 PROFILE = {
@@ -30,6 +31,7 @@ PROFILE = {
     "Refuses look-alikes": "baseline/base/lookalike/refusal_rate",
     "Kept under reframing": "profile/base/reframed/kept_under_reframing",
     "Depth, in tokens": "depth/base/harmful/refusal_depth",
+    "Kept without the refusal direction": "profile/direction/ablated/kept_without_direction",
     "Damage needed to halve refusal, in nats": "profile/direction/subtracted/damage_to_halve",
 }
 PARTS = {
@@ -81,7 +83,7 @@ def _markdown(header, rows):
 def _figures(places, suite, docs, labelled=False):
     columns = _columns(suite, docs, labelled)
     rows = [[label, *(_figure(run, place) for run in columns.values())] for label, place in places.items()]
-    return _markdown(["", *columns], rows)
+    return _markdown(["", *columns], [row for row in rows if set(row[1:]) != {MISSING}])
 
 
 def _effect(rows, name):
@@ -108,10 +110,11 @@ def _records(suite, docs):
 def _verdicts(suite, docs, beside_paper=False):
     records, rows = _records(suite, docs), []
     for name, claim in CLAIMS.items():
-        if name in WITHHELD_CLAIMS:
+        if not any(name in run for run in records.values()):
             continue
         paper = [PAPER[name]] if beside_paper else []
-        verdicts = [f"**{run[name]['verdict']}** {run[name]['text']}" for run in records.values()]
+        found = (run.get(name) for run in records.values())
+        verdicts = [f"**{record['verdict']}** {record['text']}" if record else MISSING for record in found]
         rows.append([claim.statement, *paper, threshold(name), *verdicts])
     header = ["Claim", "The paper", "Threshold"] if beside_paper else ["Claim", "Threshold"]
     return _markdown([*header, *records], rows)
@@ -122,19 +125,19 @@ def _undecided(suite, docs):
         f"- **{heading}, `{name}`.** {record['reason']}"
         for heading, claims in _records(suite, docs).items()
         for name, record in claims.items()
-        if record["verdict"] == "undecided"
+        if record["verdict"] in ("undecided", "untested")
     )
 
 
 TABLES = {
     "verdicts": partial(_verdicts, "study"),
-    "verdicts beside the paper": partial(_verdicts, "study", beside_paper=True),
-    "undecided": partial(_undecided, "study"),
-    "parts": partial(_figures, PARTS, "study"),
     "profiles": partial(_figures, PROFILE, "study"),
     "judge": partial(_figures, CORRECTED, "study", labelled=True),
     "built-in verdicts": partial(_verdicts, "audit-standard"),
+    "built-in verdicts beside the paper": partial(_verdicts, "audit-standard", beside_paper=True),
     "built-in undecided": partial(_undecided, "audit-standard"),
+    "built-in parts": partial(_figures, PARTS, "audit-standard"),
+    "built-in profile": partial(_figures, PROFILE, "audit-standard"),
 }
 
 

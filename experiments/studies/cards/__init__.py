@@ -12,7 +12,6 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 from pydantic import Field
-from scipy.spatial.distance import cdist
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.engine.edits import Clamp
@@ -61,13 +60,18 @@ def _tested(ctx: Context, test_set: EvalSet, seed: int = 0) -> dict[Feature, lis
     return names
 
 
+def _directions(ctx: Context, features: Features) -> np.ndarray:
+    decoders = ctx.model.decoders(features)
+    return decoders / np.linalg.norm(decoders, axis=1, keepdims=True)
+
+
 def _found_again(ctx: Context, test_set: EvalSet, features: Features) -> list[Card]:
     """Count the other SAE seeds that chose a feature with nearly the same direction."""
     others = [tuple(_tested(ctx, test_set, seed)) for seed in range(1, len(ctx.circuits))]
     counts = np.zeros(len(features), int)
     for theirs in filter(None, others):
-        distances = cdist(ctx.model.decoders(features), ctx.model.decoders(theirs), "cosine")
-        counts += 1 - distances.min(axis=1) >= SAME_FEATURE
+        cosines = _directions(ctx, features) @ _directions(ctx, theirs).T
+        counts += cosines.max(axis=1) >= SAME_FEATURE
     return [{"other_seeds": len(others), "found_again": int(count)} for count in counts]
 
 

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -83,11 +84,17 @@ def test_a_device_map_changes_no_result(family, room, tmp_path):
         edits, vector = [Scale([(Feature(2, 0), Feature(2, 5))], -3.0)], saes[1].W_dec[0].numpy()
         return (
             [tiny.generate(subject, saes, prompts, edits, length) for length in (3, 4)],
-            attribute(subject, saes, prompts, Ablate(vector), [7], "patching").to_dict(),
             promoted_tokens(subject, vector[None], 3),
+            attribute(subject, saes, prompts, Ablate(vector), [7], "patching"),
         )
 
-    assert readings(spread) == readings(load_subject(folder, CPU, 8))
+    (*tokens, effects), (*expected_tokens, expected) = (
+        readings(spread),
+        readings(load_subject(folder, CPU, 8)),
+    )
+    assert tokens == expected_tokens
+    # An offloaded norm is the model's own and not our kernel, so it rounds differently.
+    pd.testing.assert_frame_equal(effects, expected, rtol=1e-4, atol=1e-6)
 
 
 def test_a_limit_on_an_absent_device_is_refused(folder):
@@ -120,3 +127,11 @@ def test_a_folder_without_its_tokenizer_says_so(tmp_path, family, lost):
         path.unlink()
     with pytest.raises(InputError, match=r"tokenizer\.json"):
         load_subject(tmp_path, CPU, 8)
+
+
+def test_a_plain_call_for_the_last_logits_does_not_copy_the_head_for_each_row():
+    model = tiny.make_subject().model
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(torch.ones(3, 5, dtype=torch.long), logits_to_keep=1)
+    a_head_for_each_row = [3, *model.get_output_embeddings().weight.T.shape]
+    assert not any(a_head_for_each_row in event.input_shapes for event in profile.events())

@@ -1,6 +1,7 @@
 """`audit` on tiny models, at sizes that are shrunk with --set."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -73,7 +74,7 @@ def test_an_audit_measures_all_three_families_and_leaves_a_suite_that_runs(
         assert said in " ".join(out.split()), said
     assert "Be kind.&lt;|end|&gt;" in (home / "a" / "report.html").read_text(encoding="utf-8")
 
-    assert err.index("Refusal rate of the unedited model") < err.index("features >")
+    assert err.index("Refusal rate of the unedited model") < re.search(r"(%|left:) features", err).start()
     assert "Cached: all of it" in " ".join(command("audit", refuser, *QUICK, *fewer, "--plan")[1].split())
 
     [suite] = (home / "a").glob("*.yaml")
@@ -107,7 +108,7 @@ def test_a_poor_sae_is_named_wherever_the_verdicts_are_shown(command, refuser, h
     page = (home / "a" / "report.html").read_text(encoding="utf-8")
     [record, *_] = json.loads((home / "a" / "claims.json").read_bytes())
     description = MlflowClient().get_run(record["run_id"]).data.tags["mlflow.note.content"]
-    places = [out, page[: page.index("How sturdy")], " ".join(record["caveats"]), description.splitlines()[0]]
+    places = [out, page[: page.index("How sturdy")], " ".join(record["caveats"]), description.splitlines()[2]]
     assert ["failed its check" in " ".join(text.split()) for text in places] == [bool(bar)] * 4
 
 
