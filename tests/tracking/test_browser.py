@@ -57,7 +57,7 @@ def link(store, start, serve):
 
     rows = pd.DataFrame({"prompt": [HOSTILE, "plain"], "refusal": [True, False], "kl": [1e-12, 0.5]})
     for seed in (1, 2):
-        with start(store, model=f"model-{seed}", settings={"seed": seed}) as writer:
+        with start(store, model=f"model-{seed}", settings=audits.SETTINGS | {"seed": seed}) as writer:
             writer.log_datasets([Dataset("mine harmful", "test", "mine.csv", "abc123", 2)])
             for method, value in SUCCESS.items():
                 figures = [Measurement("steering_success", value / seed, 0.0, 0.9, 40)]
@@ -120,7 +120,7 @@ def test_from_the_printed_link_to_comparisons_figures_and_tables(link, window, t
     page.bring_to_front()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("figures", exact=True).click()
-    page.get_by_text("01-steering-success-on-mine.svg").click()
+    page.get_by_text("01-steering-success-on-mine-selected.svg").click()
     page.wait_for_function("() => document.querySelector('img[src^=\"blob:\"]')?.naturalWidth > 0")
     page.screenshot(path=tmp_path / "figure.png")
     page.close()

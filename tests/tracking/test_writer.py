@@ -136,8 +136,8 @@ def test_layout_in_mlflow(store, start, client, children):
     assert child.data.metrics["steering_success"] == 0.1 + 0.2
     assert not {"kl", "ratio"} & child.data.metrics.keys()
     assert child.data.tags["not_estimable/kl"] == "one prompt only"
-    history = client.get_metric_history(child.info.run_id, "steering_success/sweep/step")
-    assert {point.step: point.value for point in history} == {0: -3, 1: 0.25, 2: 0.5}
+    history = client.get_metric_history(child.info.run_id, "steering_success/sweep_x100")
+    assert {point.step: point.value for point in history} == {-300: -0.3, 25: 0.025, 50: 0.05}
 
 
 def test_tables_get_a_copy_for_the_ui_that_rounds_nothing(store, start, client, children):
