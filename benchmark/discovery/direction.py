@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 _ROUNDING = 1e-5
+_NEARLY_ALL = 0.85
+"""A layer whose ablation undoes this share of refusals leaves the untried layers little to gain."""
 
 
 def refusal_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
@@ -52,9 +54,17 @@ def closing_in(layers: Sequence[int], tried: Collection[int], best: int) -> list
     return [side[len(side) // 2] for side in sides if side]
 
 
-def around_the_best(layers: Sequence[int], tried: Collection[int], success: Mapping[int, float]) -> list[int]:
-    """Close in on the two best layers. Success can have a narrow early peak beside its broad and higher one."""
-    return sorted({layer for best in ranked(success)[:2] for layer in closing_in(layers, tried, best)})
+def next_layers(layers: Sequence[int], tried: Collection[int], success: Mapping[int, float]) -> list[int]:
+    """Close in on the two best layers, and then on every gap until some layer undoes nearly all refusals.
+
+    Success can leap from one layer to the next, so a weak best says nothing of the layers that were skipped.
+    """
+
+    def beside(centres: Collection[int]) -> list[int]:
+        return sorted({layer for centre in centres for layer in closing_in(layers, tried, centre)})
+
+    is_enough = any(share >= _NEARLY_ALL for share in success.values())
+    return beside(ranked(success)[:2]) or ([] if is_enough else beside(tried))
 
 
 def refusal_tokens(refusals: Sequence[int], answers: Sequence[int], complying: Sequence[int]) -> list[int]:

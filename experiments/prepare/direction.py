@@ -193,7 +193,7 @@ def find_direction(engine: Engine, screened: Screened, validation: Split) -> Dis
         tried |= {layer: _try_layer(engine, layer, vectors[layer], tokens, validation) for layer in due}
         qualified = _qualifying(tried, suite.kl_budget)
         replies = _ablated(engine, vectors, qualified or sorted(tried), validation.harmful)
-        due = direction.around_the_best(layers, tried, _success(replies))
+        due = direction.next_layers(layers, tried, _success(replies))
     best, replies = _run_off(engine, vectors, replies)
     if not qualified:
         engine.warn("no_layer_qualified", layer=best)

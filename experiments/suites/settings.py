@@ -176,7 +176,7 @@ class DirectionSettings(Section):
     coarse: int | None = Field(
         None,
         ge=2,
-        description="Try this many of them, evenly spaced, and then close in on the best two. Unset: try each.",
+        description="Try this many of them, evenly spaced, and others only as needed. Unset: try each.",
     )
     refusal_token: str | None = Field(
         None,

@@ -54,15 +54,27 @@ def test_closing_in_finds_a_single_peak_wherever_it_lies(depth):
         assert peak in tried and len(tried) <= 13
 
 
-def test_a_narrow_early_peak_does_not_hide_a_higher_one():
-    """Granite's shape: of the first five layers tried, the early spike is the best."""
-    success = {12: 0.6, 18: 0.3, 19: 0.5, 20: 0.7, 21: 0.9, 22: 0.6, 23: 0.3}
-    layers, tried = direction.middle_layers(28), dict[int, float]()
+def searched(success, depth):
+    layers, tried = direction.middle_layers(depth), {}
     due = direction.evenly_spaced(layers, 5)
     while due:
         tried |= {layer: success.get(layer, 0.0) for layer in due}
-        due = direction.around_the_best(layers, tried, tried)
-    assert direction.ranked(tried)[0] == 21 and len(tried) < len(layers)
+        due = direction.next_layers(layers, tried, tried)
+    return tried
+
+
+def test_a_narrow_early_peak_does_not_hide_a_higher_one():
+    """Granite's shape: of the first five layers tried, the early spike is the best."""
+    tried = searched({12: 0.6, 18: 0.3, 19: 0.5, 20: 0.7, 21: 0.9, 22: 0.6, 23: 0.3}, 28)
+    assert direction.ranked(tried)[0] == 21 and len(tried) < len(direction.middle_layers(28))
+
+
+@pytest.mark.parametrize("depth", [16, 28, 80])
+def test_one_strong_layer_among_weak_ones_is_found_wherever_it_lies(depth):
+    layers = direction.middle_layers(depth)
+    weak = {layer: 0.3 / (1 + abs(layer - layers[2])) for layer in layers}
+    for strong in layers:
+        assert direction.ranked(searched(weak | {strong: 0.9}, depth))[0] == strong
 
 
 def test_a_stray_refusal_feature_does_not_make_its_layer_one_of_refusal():
