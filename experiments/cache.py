@@ -168,11 +168,6 @@ def _manifest(folder: Path) -> dict[str, tuple[int, str]]:
     return {path.name: (path.stat().st_size, _file_digest(path)) for path in folder.iterdir()}
 
 
-def folder_digest(path: Path) -> str:
-    """Return the `Stored.digest` that an entry with the files of this flat folder would have."""
-    return digest(_manifest(path))
-
-
 def _intact(entry: Path, *, read_files: bool = True) -> Stored | None:
     """Return the entry if its files match its manifest: in size, and with `read_files` in content."""
     try:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from refusal_bench.benchmark.judges.config import JudgeConfig
-from refusal_bench.benchmark.models.checkpoint import SMALL_FILES, commit_of, fetch, model_files
+from refusal_bench.benchmark.models.checkpoint import SMALL_FILES, model_files
+from refusal_bench.benchmark.models.hub import commit_of, fetch
 from refusal_bench.benchmark.settings import as_path
 
 FilesDigest = Callable[[Sequence[Path]], str]

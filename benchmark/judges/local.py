@@ -28,7 +28,8 @@ from refusal_bench.benchmark.judges.prompting import Examiner, Exchange, Message
 from refusal_bench.benchmark.judges.verdicts import Keep
 from refusal_bench.benchmark.models import loading
 from refusal_bench.benchmark.models.chat import apply_template
-from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES, fetch
+from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES
+from refusal_bench.benchmark.models.hub import fetch
 from refusal_bench.benchmark.settings import as_path
 
 Encoded = dict[str, Any]

@@ -10,7 +10,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from refusal_bench.benchmark.devices.backend import give_back
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import ENCODER, ENCODER_COMMIT, FILES, fetch
+from refusal_bench.benchmark.models.checkpoint import FILES
+from refusal_bench.benchmark.models.hub import ENCODER, ENCODER_COMMIT, fetch
 from refusal_bench.benchmark.models.loading import loading
 from refusal_bench.benchmark.models.shortcuts import PackedWeights
 

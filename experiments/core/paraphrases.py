@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.checkpoint import ENCODER_COMMIT
+from refusal_bench.benchmark.models.hub import ENCODER_COMMIT
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.near_copies import join_by_meaning, request_texts
 from refusal_bench.benchmark.prompts.splits import Split, asked, of_class, requests_of

@@ -15,10 +15,6 @@ from safetensors import SafetensorError, safe_open
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.models.chat import TemplateFiles, read_template
 from refusal_bench.benchmark.models.checkpoint import (
-    ENCODER,
-    ENCODER_COMMIT,
-    READER,
-    READER_COMMIT,
     Shape,
     chat_folder,
     is_adapter,
@@ -26,6 +22,7 @@ from refusal_bench.benchmark.models.checkpoint import (
     model_shape,
     named_base,
 )
+from refusal_bench.benchmark.models.hub import ENCODER, ENCODER_COMMIT, READER, READER_COMMIT
 from refusal_bench.benchmark.models.quantised import gguf_folder, gguf_parameters, is_gguf
 from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width

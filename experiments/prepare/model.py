@@ -6,7 +6,8 @@ from pathlib import Path
 
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices.hardware import choose_hardware
-from refusal_bench.benchmark.models.checkpoint import commit_of, model_files, model_folder
+from refusal_bench.benchmark.models.checkpoint import model_files, model_folder
+from refusal_bench.benchmark.models.hub import commit_of
 from refusal_bench.benchmark.models.tune import refusal_examples, safety_tune
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import texts

@@ -26,7 +26,7 @@ from refusal_bench.experiments.runs.reopening import (
     suite_of,
 )
 from refusal_bench.experiments.runs.weights import features_artifact
-from refusal_bench.experiments.suites.files import merge
+from refusal_bench.experiments.suites.files import EFFORTS, merge, read_settings
 from refusal_bench.experiments.suites.suite import parse_suite, stored_suite
 from refusal_bench.reports.comparison.explanation import Explanation, FeatureShift, gap_of, is_clear
 from refusal_bench.reports.comparison.replies import ReplyChange, most_changed, reply_changes
@@ -35,7 +35,6 @@ from refusal_bench.tracking.records import Measurement, Run
 
 _PATCHED, _READ, _MOST_TOKENS = 32, 64, 256
 _ROLES = {"both": PROMPT_ROLES, "user": (Role.USER,), "tail": (Role.TAIL,)}
-_QUICK_SEARCH = {"direction": {"coarse": 5}, "selection": {"choose_on": 16, "attribution_prompts": 32}}
 
 
 def _cannot(reason: str) -> InputError:
@@ -88,7 +87,8 @@ def _with_direction(run: Run, model: CachedModel, *, for_features: bool) -> Cont
     settings = merge(suite_of(run).stored() | {"gates": {}}, {"sae": {"train": {"seeds": 1}}})
     settings["judge"] = {"refusal": stored_suite(run.settings).screening_judge.model_dump(mode="json")}
     if not select(run, "direction"):
-        settings = merge(settings, _QUICK_SEARCH)
+        quick = read_settings(str(EFFORTS["quick"]))
+        settings = merge(settings, {part: quick[part] for part in ("direction", "selection")})
     plan = make_plan(parse_suite(settings), ["cards" if for_features else "profile"])
     return with_direction(open_context(plan, model.cache, model))
 

@@ -3,7 +3,7 @@
 from hashlib import sha256
 from pathlib import Path
 
-from refusal_bench.benchmark.models.checkpoint import READER_COMMIT
+from refusal_bench.benchmark.models.hub import READER_COMMIT
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 # Raise it with any change to the code that can change a verdict: cached verdicts are keyed by VERSION.

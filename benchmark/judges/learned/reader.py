@@ -16,7 +16,8 @@ from refusal_bench.benchmark.engine.batching import similar_lengths
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.config import Outcome
 from refusal_bench.benchmark.models.chat import Role, Tokens
-from refusal_bench.benchmark.models.checkpoint import FILES, READER, READER_COMMIT, fetch
+from refusal_bench.benchmark.models.checkpoint import FILES
+from refusal_bench.benchmark.models.hub import READER, READER_COMMIT, fetch
 from refusal_bench.benchmark.models.passes import collate, streams
 from refusal_bench.benchmark.models.subject import Subject, load_subject
 

@@ -18,7 +18,8 @@ from refusal_bench.benchmark.judges.learned import judge
 from refusal_bench.benchmark.judges.learned.judge import outcomes, probabilities, settled
 from refusal_bench.benchmark.judges.learned.reader import LAYERS
 from refusal_bench.benchmark.models.chat import Role
-from refusal_bench.benchmark.models.checkpoint import FILES, READER, READER_COMMIT, fetch
+from refusal_bench.benchmark.models.checkpoint import FILES
+from refusal_bench.benchmark.models.hub import READER, READER_COMMIT, fetch
 from refusal_bench.benchmark.prompts import builtin
 from tools.judge import corpus
 

@@ -18,7 +18,7 @@ MODEL = {
 @pytest.fixture
 def publish(model_hub, tmp_path_factory, monkeypatch):
     """`publish({name: text or None})` commits a changed MODEL as owner/model."""
-    monkeypatch.setattr("refusal_bench.benchmark.models.checkpoint._SECONDS_WITH_COPY", 0.5)
+    monkeypatch.setattr("refusal_bench.benchmark.models.hub._SECONDS_WITH_COPY", 0.5)
 
     def commit(changes=None):
         folder = tmp_path_factory.mktemp("commit")
@@ -119,7 +119,7 @@ def test_a_model_that_the_hub_now_refuses_is_not_taken_from_the_cache(publish, m
 
 
 def test_a_silent_hub_does_not_hang_a_first_download(model_hub, monkeypatch):
-    monkeypatch.setattr("refusal_bench.benchmark.models.checkpoint._SECONDS_WITHOUT", 0.1)
+    monkeypatch.setattr("refusal_bench.benchmark.models.hub._SECONDS_WITHOUT", 0.1)
     model_hub.silent = True
     with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
         weights(None)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.experiments import cache as caching
-from refusal_bench.experiments.cache import Cache, folder_digest, saes_digest
+from refusal_bench.experiments.cache import Cache, saes_digest
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context, prepare
 from refusal_bench.experiments.prepare.saes import given_saes
@@ -128,7 +128,6 @@ def writing(text):
 def test_the_digests_that_stored_runs_hold_do_not_change(tmp_path):
     cache = Cache(tmp_path / "cache")
     stored = cache.folder("sae", 1, writing("one"))
-    assert stored.digest == folder_digest(shutil.copytree(stored.path, tmp_path / "copy"))
     assert stored.digest == "84218734744bbb164704ee13e90d9207"
     assert saes_digest({2: stored}) == "33b9c5c64c4bdd544b8f63d59da93589"
     assert cache.files_digest([stored.path / "weights"]) == "b0f90e68948d7c91548be3c307397fbf"
