@@ -127,7 +127,8 @@ class FastPass:
             read[:, : wanted.start] = False
         yield mlps_only_at(layers[:-1], real)
         yield mlps_only_at(layers[-1:], read)
-        if not subject.model.training:
+        # Layers that borrow the keys and values of lower ones need those to run.
+        if not subject.model.training and not getattr(subject.config, "num_kv_shared_layers", 0):
             content = torch.stack([batch.ids, batch.roles]).cpu().numpy()
             key = (batch.shared, content.shape, content.tobytes())
             state = self.state.kept if self.state.keeps else None

@@ -31,6 +31,9 @@ def leaks(folder):
         elif path.name.endswith(".json") and path.name.count(".") > 1:
             copy = json.loads(path.read_bytes())
             table = pd.DataFrame(copy["data"], columns=copy["columns"])
+        elif path.name == "cards.json":  # a feature is clamped on harmless prompts alone
+            cards = json.loads(path.read_bytes(), object_hook=lambda card: card | {"clamped": None})
+            table = pd.DataFrame({"text": [json.dumps(cards)]})
         else:
             table = pd.DataFrame(
                 {"text": [path.read_bytes().decode(errors="replace") if path.is_file() else ""]}
