@@ -3,10 +3,13 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _PAGE_OUT = 21
@@ -29,7 +32,7 @@ def give_back() -> None:
         library.malloc_trim(0)
 
 
-def _page_out(weight: Tensor) -> None:
+def page_out(weight: Tensor) -> None:
     """Let Linux take back the memory of a weight that is mapped from its file. A later read fetches it again."""
     if (library := _glibc()) and not weight.untyped_storage().resizable():
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
@@ -55,10 +58,23 @@ def suits_onednn(weight: Tensor) -> bool:
 def pack(weight: Tensor) -> Tensor:
     """Return a copy of the weight in oneDNN's layout. The original is seldom read again, so its pages may go."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-    _page_out(weight)
+    page_out(weight)
     return packed
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight that is packed or not."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class ProductsByOneDnn(TorchFunctionMode):
+    """In this block, another library's `x @ weight` goes through oneDNN if it suits and needs no gradient."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.matmul and args[1].ndim == 2 and suits_onednn(args[1]):
+            x, weight = args
+            if x.ndim > 1 and x.numel() and not (x.requires_grad or weight.requires_grad):
+                return product(x.contiguous(), weight.T)
+        return func(*args, **kwargs or {})

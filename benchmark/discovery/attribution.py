@@ -89,8 +89,8 @@ def _summed_scores(
     """For each prompt, the features that moved and their scores, summed over tokens."""
     for before, after, g in zip(sae.encode_each(clean), sae.encode_each(corrupt), gradients, strict=True):
         change = after - before
-        moved = change.any(dim=0).nonzero()[:, 0]
-        scores = (change[:, moved] * (g @ sae.W_dec[moved].T)).sum(dim=0)
+        moved = change.abs().amax(dim=0).nonzero()[:, 0]
+        scores = (change[:, moved] * (sae.W_dec.index_select(0, moved) @ g.T).T).sum(dim=0)
         yield moved[scores != 0], scores[scores != 0]
 
 
@@ -178,6 +178,7 @@ def attribute(
     )
     corrupting, score = [ablation] if ablation else [], partial(_scores, estimator)
     results = with_each_sae(subject, saes, prompts, corrupting, capture, score, cost=COST, folder=folder)
+    subject.packed.page_out_originals()
     table = by_row([joined(layers) for layers, _ in results])
     return table.assign(unmoved=np.array([unmoved for _, unmoved in results])[table.row])
 

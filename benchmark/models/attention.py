@@ -25,6 +25,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], Tensor |
 It returns the output `[rows, heads, tokens, head_dim]`, or the keys and values on which torch's own kernel should run.
 """
 
+_SHORT = 128
 _UNUSUAL = ("dropout", "position_bias", "softcap", "s_aux")
 
 
@@ -34,6 +35,16 @@ def _is_plain(query: Tensor, mask: Tensor | None, options: Mapping[str, Any]) ->
         return False
     only_hides = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, query.shape[2]))
     return query.is_cpu and only_hides
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Attention written out. On `_SHORT` rows its backward pass is much faster than that of torch's fused kernel."""
+    rows, heads, tokens, width = query.shape
+    grouped = query.float().reshape(rows, key.shape[1], -1, width)
+    scores = (grouped @ key.float().mT).view(rows, heads, tokens, -1) * scale
+    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(dim=-1)
+    output = weights.view(*grouped.shape[:3], -1) @ value.float()
+    return output.view(rows, heads, tokens, -1).to(query.dtype)
 
 
 @contextmanager
@@ -108,4 +119,6 @@ class PromptState:
             self.plain_layers.add(self._latest[0])
         if is_plain and mask is not None and all(map(suits_kernels, (query, key, value))):
             return attend_prompts(query, key, value, mask, scale)
+        if is_plain and mask is not None and query.requires_grad and key.shape[2] <= _SHORT:
+            return _by_products(query, key, value, mask, scale)
         return key, value

@@ -16,7 +16,7 @@ from transformers.cache_utils import Cache
 
 from refusal_bench.benchmark.models.attention import HookedLayer, KeysValues
 from refusal_bench.benchmark.models.kernels import step
-from refusal_bench.benchmark.models.kernels.bits import suits_kernels
+from refusal_bench.benchmark.models.kernels.bits import bits, suits_kernels
 
 PAGE = 16
 """Slots in a page. The first page is never lent, so slot 0 can stand for padding."""
@@ -34,7 +34,7 @@ class Pages:
         self._size = PAGE + whole_pages(capacity)
         self._free = list(reversed(range(PAGE, self._size, PAGE)))
         self.layers: dict[int, tuple[Tensor, ...]] = {}
-        """Keys and values, each `[heads, slots, head_dim]`."""
+        """Keys and values, each `[slots, heads, head_dim]`."""
 
     def extend(self, slots: list[int], count: int = 1) -> list[int]:
         """Give a row's `slots` so many more, and return them all."""
@@ -48,11 +48,14 @@ class Pages:
     def write(self, layer: int, slots: Tensor, *state: Tensor) -> None:
         """Store keys and values, each `[tokens, heads, head_dim]`, in the tokens' `slots`."""
         if layer not in self.layers:
-            self.layers[layer] = tuple(new.new_empty(new.shape[1], self._size, new.shape[2]) for new in state)
+            self.layers[layer] = tuple(new.new_empty(self._size, *new.shape[1:]) for new in state)
             for pool in self.layers[layer]:
-                pool[:, 0] = 0
+                pool[0] = 0
         for pool, new in zip(self.layers[layer], state, strict=True):
-            pool.index_copy_(1, slots.to(pool.device), new.transpose(0, 1))
+            if suits_kernels(new):  # numpy copies whole rows, and torch one number at a time
+                bits(pool)[slots.numpy()] = bits(new)
+            else:
+                pool.index_copy_(0, slots.to(pool.device), new)
 
 
 class StepState:
@@ -79,7 +82,7 @@ class StepState:
     def _gathered(self, layer: int) -> KeysValues:
         keys, values = self._pages.layers[layer]
         slots = self.slots.to(keys.device)
-        return keys[:, slots].transpose(0, 1), values[:, slots].transpose(0, 1)
+        return keys[slots].transpose(1, 2), values[slots].transpose(1, 2)
 
     def _update(self, layer: int, keys: Tensor, values: Tensor) -> KeysValues:
         self._pages.write(layer, self.slots[:, -1], keys[:, :, 0], values[:, :, 0])

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from refusal_bench.benchmark.devices import ranks
-from refusal_bench.benchmark.devices.backend import pack, product, suits_onednn
+from refusal_bench.benchmark.devices.backend import pack, page_out, product, suits_onednn
 from refusal_bench.benchmark.devices.hardware import is_packed, main_memory
 from refusal_bench.benchmark.models.attention import KeysValues
 from refusal_bench.benchmark.models.fusing import StandIn, fused_parts
@@ -161,29 +161,38 @@ def _is_packable(module: nn.Module) -> TypeGuard[nn.Linear]:
     return module.weight.numel() >= _SMALLEST and suits_onednn(module.weight)
 
 
-def _packed_linears(model: nn.Module) -> Iterator[StandIn]:
-    weights = sum(weight.nbytes for weight in model.parameters())
-    has_room = is_packed("cpu", weights, main_memory() // ranks.size())
-    for linear in filter(_is_packable, model.modules()):
-        weight = pack(linear.weight) if has_room else linear.weight
-        yield StandIn(linear, partial(_packed_forward, linear, weight))
-
-
 class PackedWeights:
     """A model's packed weights and fused parts, made at its first pass. Whoever changes weights must `clear` them."""
 
     def __init__(self) -> None:
         self._stand_ins: list[StandIn] | None = None
+        self._originals: list[Tensor] = []
         self._in_use = False
 
     def clear(self) -> None:
-        self._stand_ins = None
+        self._stand_ins, self._originals = None, []
+
+    def page_out_originals(self) -> None:
+        """Call it after a plain or a backward pass, which brings the unpacked weights back into memory."""
+        for weight in self._originals:
+            page_out(weight)
+
+    def _packed_linears(self, model: nn.Module) -> list[StandIn]:
+        linears = list(filter(_is_packable, model.modules()))
+        weights = [linear.weight.data for linear in linears]
+        size = sum(weight.nbytes for weight in model.parameters())
+        if is_packed("cpu", size, main_memory() // ranks.size()):
+            self._originals, weights = weights, list(map(pack, weights))
+        return [
+            StandIn(linear, partial(_packed_forward, linear, weight))
+            for linear, weight in zip(linears, weights, strict=True)
+        ]
 
     @contextmanager
     def used(self, model: nn.Module) -> Iterator[None]:
         """A model in training keeps its own products. It can be entered again, at no cost."""
         if self._stand_ins is None and not model.training:
-            self._stand_ins = [*_packed_linears(model), *fused_parts(model)]
+            self._stand_ins = [*self._packed_linears(model), *fused_parts(model)]
         with ExitStack() as stack:
             if not self._in_use:
                 for stand_in in self._stand_ins or ():

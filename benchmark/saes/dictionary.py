@@ -6,6 +6,7 @@ An SAE of layer `l` reads the output of decoder layer `l + offset`: `offset` is 
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refusal_bench.benchmark.devices.backend import give_back
+from refusal_bench.benchmark.devices.backend import ProductsByOneDnn, give_back
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.saes.loading import (
@@ -29,6 +30,8 @@ Encoder = Callable[[Tensor], Tensor]
 
 _VALUES_AT_ONCE = 2**22
 _SELECTIONS_KEPT = 512
+_WIDE = 1024
+"""From this many features, oneDNN's product is the faster one."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,15 @@ class Dictionary:
                 return x.std(dim=-1, keepdim=True)
         return None
 
+    def _products(self) -> Any:
+        return ProductsByOneDnn() if len(self.W_dec) >= _WIDE else nullcontext()
+
     def encode(self, x: Tensor) -> Tensor:
         """Every feature's activation, `[..., d_sae]`."""
-        a, scale = self.sae.encode(x.float()), self._scale(x.float())
-        return a if scale is None else a * scale
+        with self._products():
+            acts = self.sae.encode(x.float())
+        scale = self._scale(x.float())
+        return acts if scale is None else acts * scale
 
     def encode_each(self, xs: Sequence[Tensor]) -> Iterator[Tensor]:
         """`encode` of each `[tokens, d_model]`. Short ones go together, so that the weights are read less often."""
@@ -90,7 +98,8 @@ class Dictionary:
             yield from self.encode(torch.cat(list(part))).split([len(x) for x in part])
 
     def reconstruct(self, x: Tensor) -> Tensor:
-        return self.sae.decode(self.sae.encode(x.float()))
+        with self._products():
+            return self.sae.decode(self.sae.encode(x.float()))
 
     def select(self, indices: Sequence[int], device: str | None = None) -> Selection:
         """Return these features on `device`. Independent ones are copied out, so that the SAE can be freed."""

@@ -73,8 +73,14 @@ class OpenedModel:
 
     def _tried(self, trial: Callable[[], dict[str, Any]], *inputs: Any) -> dict[str, Any]:
         """Return what a trial of the loaded model finds, through the cache."""
+
+        def compute() -> pd.DataFrame:
+            finding = trial()
+            (self._owner or self)._loaded.packed.page_out_originals()
+            return pd.DataFrame([finding])
+
         key = [self.weights.digest, self.hardware, inputs]
-        return self.cache.table("route", key, lambda: pd.DataFrame([trial()])).iloc[0].to_dict()
+        return self.cache.table("route", key, compute).iloc[0].to_dict()
 
     @cached_property
     def route(self) -> tuple[Route, str]:

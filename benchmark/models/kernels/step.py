@@ -39,12 +39,7 @@ def _attention_kernel(shift: int, threaded: bool, group: int, key_width: int, va
         rows, kv_heads = queries.shape[:2]
         for job in jobs(kv_heads * rows):  # each thread takes whole heads, and so rows of every length
             head, row = job // rows, job % rows
-            query, own_keys, own_values, sums = (
-                queries[row, head],
-                keys[head],
-                values[head],
-                output[row, head],
-            )
+            query, sums = queries[row, head], output[row, head]
             visible, tokens = np.zeros(slots.shape[1] + _AT_ONCE, np.uint32), 0
             for slot in slots[row]:
                 visible[tokens] = slot
@@ -55,7 +50,7 @@ def _attention_kernel(shift: int, threaded: bool, group: int, key_width: int, va
                 for member in range(group):
                     score = np.float32(0)
                     for i in range(key_width):
-                        score += query[member, i] * value(own_keys[slot, i], shift)
+                        score += query[member, i] * value(keys[slot, head, i], shift)
                     weights[member, token] = score
             for member in range(group):
                 _softmax(weights[member, :tokens])
@@ -71,10 +66,10 @@ def _attention_kernel(shift: int, threaded: bool, group: int, key_width: int, va
                     )
                     for i in range(value_width):
                         sums[member, i] += (
-                            of_a * value(own_values[a, i], shift)
-                            + of_b * value(own_values[b, i], shift)
-                            + of_c * value(own_values[c, i], shift)
-                            + of_d * value(own_values[d, i], shift)
+                            of_a * value(values[a, head, i], shift)
+                            + of_b * value(values[b, head, i], shift)
+                            + of_c * value(values[c, head, i], shift)
+                            + of_d * value(values[d, head, i], shift)
                         )
 
     return attend
@@ -83,10 +78,10 @@ def _attention_kernel(shift: int, threaded: bool, group: int, key_width: int, va
 def attend_in_place(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, scale: float) -> Tensor:
     """Return attention's output, `[rows, heads, 1, width]`, for a `query` of that shape.
 
-    `keys` and `values` are `[kv_heads, slots, width]`. Each row attends to its `slots`, of which 0 is none.
+    `keys` and `values` are `[slots, kv_heads, width]`. Each row attends to its `slots`, of which 0 is none.
     """
     rows, heads, _, _ = query.shape
-    queries = (query.float() * scale).reshape(rows, len(keys), -1, keys.shape[2]).contiguous()
+    queries = (query.float() * scale).reshape(rows, keys.shape[1], -1, keys.shape[2]).contiguous()
     output = queries.new_zeros(*queries.shape[:3], values.shape[2])
     kernel = _attention_kernel(*form_of(keys), queries.shape[2], keys.shape[2], values.shape[2])
     kernel(queries.numpy(), bits(keys), bits(values), slots.numpy(), output.numpy())

@@ -62,10 +62,10 @@ def test_each_step_equals_the_plain_model_as_rows_take_the_pages_of_finished_one
 def test_the_kernel_equals_torchs_attention_on_several_threads():
     generator = torch.Generator().manual_seed(0)
     query, keys, values = (
-        torch.randn(size, generator=generator) for size in [(3, 4, 1, 8), *[(2, 50, 8)] * 2]
+        torch.randn(size, generator=generator) for size in [(3, 4, 1, 8), *[(50, 2, 8)] * 2]
     )
     slots = torch.tensor([[0, 0, 7], [3, 49, 1], [5, 0, 6]])
-    gathered = [pool[:, slots].transpose(0, 1) for pool in (keys, values)]
+    gathered = [pool[slots].transpose(1, 2) for pool in (keys, values)]
     expected = torch.nn.functional.scaled_dot_product_attention(
         query, *gathered, slots[:, None, None] > 0, scale=0.3, enable_gqa=True
     )
