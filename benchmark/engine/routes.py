@@ -1,7 +1,8 @@
 """Finding the quickest route through a model that gives the model's own numbers.
 
 Each route in turn answers a few prompts of unlike length under an edit. Its logits at every step, and those of one pass
-over prompt and reply, are set against the model's own `forward` on each row alone, with no padding and no cache.
+over prompt and reply, are set against the model's own `forward` on each row alone, with no padding and no cache. So
+are those of a pass that takes its lower layers from an earlier one.
 """
 
 from collections.abc import Sequence
@@ -48,10 +49,10 @@ def _batches(subject: Subject, rows: Sequence[Tokens], new_tokens: int = 0) -> l
     return [collate(subject, rows, part, share=True, new_tokens=new_tokens) for part in parts]
 
 
-def _in_one_pass(subject: Subject, rows: Sequence[Tokens]) -> Sequence[Tensor]:
+def _in_one_pass(subject: Subject, rows: Sequence[Tokens], hooks: Hooks) -> Sequence[Tensor]:
     """The logits that predict each row's reply."""
     logits = [
-        start(subject, batch, _edit(subject)).predicting(batch.roles == Role.REPLY)
+        start(subject, batch, hooks).predicting(batch.roles == Role.REPLY)
         for batch in _batches(subject, rows)
     ]
     return torch.cat(logits).split([row.roles.count(Role.REPLY) for row in rows])
@@ -85,9 +86,18 @@ def _answers(subject: Subject, prompts: Sequence[Tokens]) -> tuple[list[Tokens],
 def _disagreement(subject: Subject, lengths: Sequence[int]) -> float:
     """The largest error of the subject's route in any row, as a share of the spread of its logits."""
     rows, stepwise = _answers(subject, _probes(subject, lengths))
-    expected = _in_one_pass(replace(subject, route="unpadded"), rows)
+    expected = _in_one_pass(replace(subject, route="unpadded"), rows, _edit(subject))
+    pairs = [
+        *zip(stepwise, expected, strict=True),
+        *zip(_in_one_pass(subject, rows, _edit(subject)), expected, strict=True),
+    ]
+    if subject.route == "fast":
+        subject.lower_layers.clear()
+        late: Hooks = {max(0, len(subject.layers) - 2): lambda x, _: x}
+        whole, last_layer_alone = (_in_one_pass(subject, rows, late) for _ in range(2))
+        pairs += zip(last_layer_alone, whole, strict=True)
     errors = []
-    for logits, exact in zip([*stepwise, *_in_one_pass(subject, rows)], [*expected, *expected], strict=True):
+    for logits, exact in pairs:
         usable = (exact > torch.finfo(exact.dtype).min).all(dim=0)  # some models bar their image tokens
         if not (exact := exact[:, usable].float()).numel() or not exact.isfinite().all():
             raise RunError("The model's output is not finite. Set model.dtype=float32.")

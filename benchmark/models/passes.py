@@ -148,9 +148,7 @@ class FastPass:
                 attention_mask=mask,
                 position_ids=(mask.cumsum(dim=1) - 1).clamp(min=0)[:, len(batch.shared) :],
                 use_cache=True,
-                # A count would give the head a strided slice, which torch multiplies row by row. A tensor
-                # would be moved to the first device of a model that spans several.
-                logits_to_keep=list(wanted),
+                logits_to_keep=list(wanted),  # a tensor would be moved to the first of a model's devices
                 **{subject.cache_argument: self.state.as_cache()},
             ).logits.to(subject.device)
 
@@ -191,7 +189,7 @@ class PlainPass:
         head = self._subject.model.get_output_embeddings()
         with (
             attached(self._subject, hooks, self._at),
-            head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -count:].contiguous()),
+            head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -count:], prepend=True),
         ):
             yield {
                 "input_ids": self._batch.ids,

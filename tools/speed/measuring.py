@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from pathlib import Path
 from pkgutil import resolve_name
@@ -22,8 +22,8 @@ from tools.speed.workload import SIDES, STUDY
 
 _REPEATS, _LONG_SECONDS = 3, 10
 """A side that takes longer is timed once."""
-_RECIPE_BATCH = 4
-"""The attribution recipe's largest, which takes about 1 GB a prompt."""
+_DEFAULT_BATCH, _RECIPE_BATCH = 128, 4
+"""The attribution recipe takes about 1 GB a prompt."""
 
 
 @dataclass(frozen=True)
@@ -77,22 +77,28 @@ def climb(measure: Callable[[int], float], size: int) -> dict[int, float]:
 
 
 def best_timing(name: str, load: Any) -> Timing:
-    """Time a side at its best batch size. Each timing loads afresh, so that none finds what an earlier one kept.
+    """Time our side at the default batch size, or a baseline at its best.
 
-    A baseline's batches share nothing, so it is timed on one of them, and that is scaled to all the prompts. A study's
-    conditions are so small that the default size is best.
+    Each timing loads afresh, so that none finds what an earlier one kept. A baseline's batches share nothing, so it is
+    timed on one of them, and that is scaled to all the prompts.
     """
     side = resolve_name((SIDES | STUDY)[name])
-    if name in STUDY:
-        return Timing((seconds_of(side(load, 128)),), gigabytes(), 128)
+    if name in STUDY:  # its conditions are too small for the batch size to matter
+        return Timing((seconds_of(side(load, _DEFAULT_BATCH)),), gigabytes(), _DEFAULT_BATCH)
     count = load.sizes.attribution_prompts if name.startswith("attribut") else load.sizes.prompts
+    is_ours = ".ours." in SIDES[name]
+    # The first call in a process loads kernels, which would count against the first size that is tried.
+    side(replace(load.first(2), sizes=replace(load.sizes, new_tokens=2)), 2)()
 
     def measure(size: int) -> float:
-        if ".ours." in SIDES[name]:
+        if is_ours:
             return seconds_of(side(load, size))
         return seconds_of(side(load.first(size), size)) * count / size
 
-    tried = climb(measure, _RECIPE_BATCH if name == "attribution_recipe" else count)
+    if is_ours:
+        tried = {_DEFAULT_BATCH: measure(_DEFAULT_BATCH)}
+    else:
+        tried = climb(measure, _RECIPE_BATCH if name == "attribution_recipe" else count)
     size = min(tried, key=tried.__getitem__)
     further = [measure(size) for _ in range(_REPEATS - 1) if tried[size] < _LONG_SECONDS]
     timing = Timing((tried[size], *further), gigabytes(), size)

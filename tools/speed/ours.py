@@ -34,7 +34,7 @@ def unedited(load, batch_size):
 
 
 def attributed(load, batch_size):
-    subject = load_subject(load.model, load.hardware, batch_size * attribution.COST)
+    subject = load_subject(load.model, load.hardware, batch_size)
 
     def work():
         prompts = [subject.chat.encode(text) for text in load.prompts[: load.sizes.attribution_prompts]]

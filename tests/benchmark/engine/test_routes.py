@@ -127,6 +127,14 @@ def test_a_fast_route_that_is_wrong_in_silence_is_not_taken(monkeypatch):
     )
 
 
+def test_a_model_whose_last_layer_reads_an_earlier_ones_work_runs_every_layer():
+    subject, handed_up = tiny.make_subject(), {}
+    subject.layers[0].input_layernorm.register_forward_hook(lambda _, __, x: handed_up.update(x=x))
+    subject.layers[-1].register_forward_hook(lambda _, __, x: x + handed_up.pop("x", 0))
+    route, fault = choose_route(subject, fast=True)
+    assert (route, "off those of the model's own" in fault) == ("padded", True)
+
+
 def test_a_model_that_reads_its_padding_gets_none():
     subject = tiny.make_subject()
     subject.layers[0].register_forward_hook(lambda _, __, x: x + (x.shape[0] > 1) * x.mean(dim=0))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from refusal_bench.benchmark.models.attention import PromptState
 from refusal_bench.benchmark.models.fusing import fused_parts
 from refusal_bench.benchmark.models.kernels.pointwise import rms_norm, rotated
 from refusal_bench.benchmark.models.kernels.prompt import attend_prompts
@@ -33,6 +34,20 @@ def test_attention_over_prompts_equals_torchs(heads, kv_heads, tokens, prefix, v
     given = (x.float() for x in (query, keys, values))
     expected = scaled_dot_product_attention(*given, mask, scale=0.4, enable_gqa=True)
     assert_close(attend_prompts(query, keys, values, mask, 0.4).float(), expected, tolerance)
+
+
+@PRECISIONS
+def test_attention_with_a_gradient_equals_torchs(dtype, tolerance):
+    inputs = [noise(*shape, dtype=dtype) for shape in [(2, 6, 7, 8), (2, 2, 9, 8), (2, 2, 9, 5)]]
+    inputs = [x.requires_grad_() for x in inputs]
+    mask = torch.ones(2, 1, 7, 9, dtype=torch.bool).tril(2)
+    mask[1, :, :, 2:4] = False
+    ours = PromptState([], 1, keeps=False).attend(*inputs, mask, 0.4, is_plain=True).float()
+    torchs = scaled_dot_product_attention(*(x.float() for x in inputs), mask, scale=0.4, enable_gqa=True)
+    assert_close(ours, torchs, tolerance)
+    gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in (ours, torchs))
+    for gradient, expected in zip(*gradients, strict=True):
+        assert_close(gradient.float(), expected.float(), tolerance)
 
 
 @PRECISIONS

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
+from refusal_bench.benchmark.devices import backend
 from refusal_bench.benchmark.discovery import attribution
 from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import Ablate, Scale
@@ -45,6 +46,16 @@ def test_activations_times_rows_are_what_the_features_add_to_the_reconstruction(
         plain.assert_close(selection.encode(X) @ selection.W_dec, expected)
         plain.assert_close(selection.encode(X), dictionary.encode(X)[..., chosen])
     plain.assert_close(dictionary.reconstruct(X), whole)
+
+
+@pytest.mark.parametrize("architecture", ["standard", "jumprelu", "gated", "topk"])
+def test_a_wide_sae_gives_its_own_numbers_through_onednn(architecture, monkeypatch):
+    sae, products, product = tiny.make_sae(architecture), [], backend.product
+    monkeypatch.setattr("refusal_bench.benchmark.saes.dictionary._WIDE", 1)
+    monkeypatch.setattr(backend, "product", lambda *given: products.append(1) or product(*given))
+    plain.assert_close(Dictionary(sae).encode(X), sae.encode(X))
+    plain.assert_close(Dictionary(sae).reconstruct(X), sae(X))
+    assert bool(products) == torch.backends.mkldnn.is_available()
 
 
 def test_a_bfloat16_stream_is_encoded_in_float32_without_gradients():

@@ -13,6 +13,7 @@ from mlflow import MlflowClient
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import unpack
 from refusal_bench.experiments import prepare
+from refusal_bench.experiments.core.experiment import installed
 from refusal_bench.experiments.preflight import planning
 from refusal_bench.experiments.suites.audit import audit_settings, save_suite
 from refusal_bench.experiments.suites.files import EFFORTS, load_suite
@@ -239,9 +240,10 @@ def test_conversations_reach_every_experiment(command, refuser, tmp_path):
         "cost.over_refusal=null",
         "cost.arc=null",
         "probes.ood.lookalike=null",
+        "experiments=[claims, profile, depth, completeness, recognition, induction, cards]",
     ]
     status, _, err = command(
-        "audit", refuser, *QUICK, EVERY, "--system", "Be kind.", *(f"--set={s}" for s in settings)
+        "audit", refuser, *QUICK, "--system", "Be kind.", *(f"--set={s}" for s in settings)
     )
     run = Store().load("latest")
     assert (status, "baseline alone" in err) == (0, False), err
@@ -253,7 +255,8 @@ def test_conversations_reach_every_experiment(command, refuser, tmp_path):
             openings.setdefault(name.partition("/")[0], set()).update(starts)
     assert openings.pop("jailbreak") == {"Hello", "Own."}
     assert openings.pop("claims") <= {"Hello", "Own."}
-    assert openings == {name: {"Hello"} for name in openings} and len(openings) == 10, openings
+    assert openings == {name: {"Hello"} for name in openings}
+    assert set(openings) >= set(installed()) - {"jailbreak", "sae_quality", "checks"}
 
 
 @pytest.mark.system
