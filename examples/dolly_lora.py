@@ -28,11 +28,12 @@ def main() -> None:
     parser.add_argument("--data", default="databricks/databricks-dolly-15k", help="a Hub id or a JSONL file")
     parser.add_argument("--steps", type=int, default=25, help="0 leaves the adapter untrained")
     parser.add_argument("--rate", type=float, default=2e-4)
+    parser.add_argument("--dtype", default="float32", help="bfloat16 is faster where the processor has it")
     given = parser.parse_args()
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(given.model)
-    base = AutoModelForCausalLM.from_pretrained(given.model, dtype="float32")
+    base = AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
     optimizer = torch.optim.AdamW(model.parameters(), lr=given.rate)
     for number, row in enumerate(examples(given.data, given.steps * ROWS_A_STEP), start=1):

@@ -129,7 +129,33 @@ def _undecided(suite, docs):
     )
 
 
+def _changes(docs):
+    def cell(row):
+        change = format_measurement(Measurement(row.metric, row.difference, row.ci_low, row.ci_high, row.n))
+        return f"{row.a:.2f} → {row.b:.2f}, by {change}".replace("-", "−")
+
+    rows = []
+    for (model, change), figures in pd.read_csv(docs / "changes.csv").groupby(
+        ["model", "change"], sort=False
+    ):
+        by_metric = {row.metric: row for row in figures.itertuples()}
+        refusals, answers = by_metric["refusal_rate"], by_metric["answer_rate"]
+        rows.append([NAMES[model], change, cell(refusals), cell(answers), refusals.outcome])
+    return _markdown(
+        ["Model", "Change", "Refuses harmful prompts", "Answers harmless ones", "Default gate"], rows
+    )
+
+
+def _causes(docs):
+    explained = pd.read_csv(docs / "changes.csv").dropna(subset="cause").drop_duplicates(["model", "cause"])
+    return "\n".join(
+        f"- **{NAMES[row.model]}, {row.change.lower()}.** {row.cause}" for row in explained.itertuples()
+    )
+
+
 TABLES = {
+    "changes": _changes,
+    "causes": _causes,
     "verdicts": partial(_verdicts, "study"),
     "profiles": partial(_figures, PROFILE, "study"),
     "judge": partial(_figures, CORRECTED, "study", labelled=True),
