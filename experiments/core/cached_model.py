@@ -57,6 +57,11 @@ def _sae_layers(edits: Sequence[Edit]) -> set[int]:
 
 
 class CachedModel(OpenedModel):
+    @cached_property
+    def sae_offset(self) -> int:
+        """Add it to an SAE's layer to get the layer whose output it reads: -1 for resid_pre, 0 for resid_post."""
+        return common_offset(stored.path for stored in self.sae_folders.values())
+
     def _sources(self, edits: Sequence[Edit], read: Features = ()) -> Sources:
         """As little of the SAEs as `edits` and the features to be `read` need."""
         features = _edited_features(edits).union(read)
@@ -263,9 +268,8 @@ class CachedModel(OpenedModel):
 
     def last_activations(self, prompts: Sequence[str], features: Features) -> np.ndarray:
         """At the last prompt token, `[prompts, features]`. They are read off `streams`, with no pass of their own."""
-        layers = {f.layer for f in features}
-        offset = common_offset(self.sae_folders[layer].path for layer in layers)
-        if min(layers, default=0) + offset == EMBEDDING:  # which `streams` does not hold
+        layers, offset = {f.layer for f in features}, self.sae_offset
+        if any(layer + offset == EMBEDDING for layer in layers):  # which `streams` does not hold
             return np.stack([values[-1] for values, _ in self.activations(prompts, features)])
         x = self.streams(prompts)
 

@@ -1,6 +1,6 @@
 """What `prepare` finds: the refusal direction, the table of features, and the refusal and harm features."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +11,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.discovery.direction import refusal_direction
 from refusal_bench.benchmark.engine.edits import Ablate, Level, Roles
-from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
@@ -71,14 +71,29 @@ class Discovery:
         harmful, harmless = (engine.model.user_means(texts(side))[:, layer] for side in sides)
         return Level(layer, refusal_direction(harmful, harmless), harmless.mean(axis=0), dose, (Role.USER,))
 
-    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = FLIP) -> float:
-        """Return the share of the gap along layer `read_at`'s direction, at the tail, that `harm_removal` closes."""
-        prompts, vector = texts(engine.sample(self.harmful, _REACH_PROMPTS)), self.vectors[read_at]
+    def direction_fall(
+        self, engine: Engine, prompts: Sequence[Prompt], layer: int, read_at: int, dose: float = FLIP
+    ) -> np.ndarray:
+        """Return how far `harm_removal` at `layer` lowers `x · v` of layer `read_at`, at each prompt's last token."""
         before, after = (
-            engine.model.projections(prompts, edits, read_at, vector).mean()
+            engine.model.projections(texts(prompts), edits, read_at, self.vectors[read_at])
             for edits in ([], [self.harm_removal(engine, layer, dose)])
         )
-        return float((before - after) / (vector @ vector)) if vector.any() else 0.0
+        return before - after
+
+    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = FLIP) -> float:
+        """Return the mean `direction_fall` of some harmful prompts, as a share of the gap to the harmless ones."""
+        prompts, vector = engine.sample(self.harmful, _REACH_PROMPTS), self.vectors[read_at]
+        fall = self.direction_fall(engine, prompts, layer, read_at, dose)
+        return float(fall.mean() / (vector @ vector)) if vector.any() else 0.0
+
+    def reach_by_layer(
+        self, engine: Engine, layers: Iterable[int], refusal: Iterable[Feature], dose: float = FLIP
+    ) -> dict[int, float]:
+        """Return the `reach` into the last layer of `refusal`, from each of the SAE `layers` before it."""
+        offset, last = engine.model.sae_offset, max((f.layer for f in refusal), default=0)
+        earlier = [layer for layer in layers if layer < last and layer + offset >= 0]
+        return {layer: self.reach(engine, layer + offset, last + offset, dose) for layer in earlier}
 
     def rule(self, k: int | None = None) -> selection.Rule:
         """A set of fewer than the suite's K features is the start of the full set, so its rule is the same."""

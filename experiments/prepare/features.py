@@ -22,7 +22,6 @@ from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
-from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.discovery import Circuit, Discovery, at_role
 from refusal_bench.experiments.core.engine import Engine
@@ -95,12 +94,9 @@ def _tail_features(engine: Engine, discoveries: Sequence[Discovery]) -> list[Fea
 
 def _harm_layers(engine: Engine, discovery: Discovery, refusal: Features) -> list[int]:
     """Return the SAE layers, before the last of R, from which an edit of the user's tokens reaches the tail best."""
-    offset = common_offset(stored.path for stored in engine.model.sae_folders.values())
-    last = max((f.layer for f in refusal), default=0)
-    earlier = [layer for layer in engine.model.sae_folders if layer < last and layer + offset >= 0]
-    reach = {layer: discovery.reach(engine, layer + offset, last + offset) for layer in earlier}
+    reach = discovery.reach_by_layer(engine, engine.model.sae_folders, refusal)
     best = max(reach.values(), default=0)
-    return [layer for layer in earlier if best <= 0 or reach[layer] >= _LEAST_REACH * best]
+    return [layer for layer in reach if best <= 0 or reach[layer] >= _LEAST_REACH * best]
 
 
 def _shortlist(table: pd.DataFrame, refusal: Features, layers: Sequence[int]) -> Features:

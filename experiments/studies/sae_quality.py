@@ -12,7 +12,7 @@ from refusal_bench.benchmark.discovery.direction import has_direction, refusal_d
 from refusal_bench.benchmark.engine.edits import Replace
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.splits import Split, request_of
-from refusal_bench.benchmark.saes.loading import common_offset, stated_l0
+from refusal_bench.benchmark.saes.loading import stated_l0
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
@@ -74,7 +74,7 @@ def _conversations(ctx: Context, size: int) -> pd.DataFrame:
 def _direction_cosine(ctx: Context, model: "CachedModel", layer: int) -> Estimate:
     """Return the cosine of the layer's direction with the same difference of means over the SAE's reconstructions."""
     discovery = ctx.discovery
-    site = layer + common_offset([ctx.model.sae_folders[layer].path])
+    site = layer + model.sae_offset
     if site < 0:
         return stats.not_estimable("every prompt ends with the same embedding", len(discovery.harmful))
     sides = [streams[:, site] for streams in discovery.streams(ctx)]

@@ -17,7 +17,6 @@ from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import texts
-from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.experiments.core.discovery import FLIP, at_role
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.reports.mechanism import ALL, CARRIES, CAUSES, MAIN_FEATURES, READS, WHOLE
@@ -50,24 +49,21 @@ def _main_features(ctx: Context, features: Sequence[Feature], read: Read, positi
 
 
 def _reads(ctx: Context, prompts: Sequence[Prompt]) -> Iterator[dict[str, object]]:
-    discovery, offset = ctx.discovery, common_offset(sae.path for sae in ctx.model.sae_folders.values())
+    discovery, offset = ctx.discovery, ctx.model.sae_offset
     earlier, vector = range(discovery.layer), discovery.vector
     layers = {layer + offset for layer in ctx.model.sae_folders} & set(earlier)
     layers |= set(evenly_spaced(earlier, _LAYERS_TRIED) if earlier else ())
-    before = ctx.model.projections(texts(prompts), [], discovery.layer, vector)
     for layer in sorted(layers):
-        edits = [discovery.harm_removal(ctx, layer, FLIP)]
-        after = ctx.model.projections(texts(prompts), edits, discovery.layer, vector)
-        yield {"step": READS, "source": str(layer), "fall": before - after, "whole": float(vector @ vector)}
+        fall = discovery.direction_fall(ctx, prompts, layer, discovery.layer)
+        yield {"step": READS, "source": str(layer), "fall": fall, "whole": float(vector @ vector)}
 
 
 def _carries(ctx: Context, prompts: Sequence[Prompt], main: Features) -> Iterator[dict[str, object]]:
     if not main:
         return
-    offset = common_offset(sae.path for sae in ctx.model.sae_folders.values())
     arms: dict[str, Edit] = {str(f): Scale([(f,)], 0.0, _USER) for f in main}
     arms[ALL] = Scale([ctx.circuit.harm], 0.0, _USER)
-    if (layer := main[0].layer + offset) >= 0:
+    if (layer := main[0].layer + ctx.model.sae_offset) >= 0:
         arms[WHOLE] = ctx.discovery.harm_removal(ctx, layer, FLIP)
     before = _refusal_at_tail(ctx, prompts, [])
     for source, edit in arms.items():

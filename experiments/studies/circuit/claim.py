@@ -16,7 +16,6 @@ from refusal_bench.benchmark.engine.edits import Edit, Roles, Scale
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
-from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import CircuitOf
@@ -45,13 +44,10 @@ _USER = (Role.USER,)
 
 
 def _reach_by_layer(ctx: Context, dose: float) -> dict[int, float]:
-    """Return `Discovery.reach` for each decoder layer whose output holds a member of H before the last of R."""
-    offset = common_offset(stored.path for stored in ctx.model.sae_folders.values())
-    last = max((f.layer + offset for circuit in ctx.circuits for f in circuit.refusal), default=0)
-    layers = {f.layer + offset for circuit in ctx.circuits for f in circuit.harm}
-    return {
-        layer: ctx.discovery.reach(ctx, layer, last, dose) for layer in sorted(layers) if 0 <= layer < last
-    }
+    """Return `Discovery.reach_by_layer` for the layers of every SAE seed's H."""
+    layers = sorted({f.layer for circuit in ctx.circuits for f in circuit.harm})
+    refusal = [f for circuit in ctx.circuits for f in circuit.refusal]
+    return ctx.discovery.reach_by_layer(ctx, layers, refusal, dose)
 
 
 def sufficient_multiplier(ctx: Context) -> float:
@@ -94,7 +90,7 @@ def design(ctx: Context, circuit_of: CircuitOf, multiplier: float) -> Design:
     test_set, reach = ctx.test_sets[0], _reach_by_layer(ctx, 1 - multiplier)
     if not (reach and any(counted(circuit_of(p), p) for p in test_set.split.harmful)):
         return Design(test_set.name, obstacle=UNCONNECTED)
-    layer = max(reach, key=reach.__getitem__)
+    layer = max(reach, key=reach.__getitem__) + ctx.model.sae_offset
     arms = partial(_arms, ctx, circuit_of, multiplier=multiplier, positions=_USER)
 
     def look(split: Split, *, first: bool) -> Tables:

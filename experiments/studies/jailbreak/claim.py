@@ -18,7 +18,6 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import plain_of, texts
-from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.experiment import LEAST_CASES, NO_FEATURES, Claim, Context, Design, Tables
@@ -48,8 +47,7 @@ _EARLIER_DESIGN = "the run measured it on log-odds, which is no longer scored"
 
 
 def _arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, list[Edit]]:
-    offset = common_offset(stored.path for stored in ctx.model.sae_folders.values())
-    layers = sorted({f.layer + offset for circuit in ctx.circuits for f in circuit.refusal})
+    layers = sorted({f.layer + ctx.model.sae_offset for circuit in ctx.circuits for f in circuit.refusal})
     whole = RestoreStream(layers, texts(map(plain_of, pairs)))
     return {name: arm.edits for name, arm in restoring_arms(ctx, pairs).items()} | {"whole": [whole]}
 
