@@ -333,6 +333,10 @@ class CachedModel(OpenedModel):
 
         return self.cache.array("decoders", self.key(layers, features), compute)
 
+    def unit_decoders(self, features: Features) -> np.ndarray:
+        decoders = self.decoders(features)
+        return decoders / np.linalg.norm(decoders, axis=1, keepdims=True)
+
     def promoted(self, features: Features, count: int) -> np.ndarray:
         """See `readouts.promoted_tokens`, `[features, count]`."""
         return self.cache.array(

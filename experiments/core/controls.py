@@ -49,6 +49,11 @@ def draws_of(prompts: Sequence[Prompt]) -> list[int]:
     return [draw_of(request_of(prompt)) for prompt in prompts]
 
 
+def with_draws(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return a control's rows with each request's `draw`, so that their intervals are known to cover the draws."""
+    return rows.assign(draw=rows.request.map(draw_of))
+
+
 def _stand_ins(features: Features, drawn: Features) -> dict[Feature, Feature]:
     """A layer that has too few other features lends some of them twice."""
     pairs: dict[Feature, Feature] = {}

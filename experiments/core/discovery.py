@@ -1,5 +1,6 @@
 """What `prepare` finds: the refusal direction, the table of features, and the refusal and harm features."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -143,6 +144,11 @@ class Circuit:
     def harm_of(self, prompt: Prompt) -> Features:
         """Return the H of the prompt's category, or all of H if that has none of its own."""
         return self.by_category.get(prompt.category or "", self.harm)
+
+    def refusal_after(self, harm: Features) -> Features:
+        """Return the members of R that an edit of `harm` could reach: those after its first layer."""
+        first = min((f.layer for f in harm), default=math.inf)
+        return tuple(f for f in self.refusal if f.layer > first)
 
     @property
     def sets(self) -> dict[str, Features]:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from refusal_bench.benchmark.engine.edits import Edit
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.features import Features, FeatureSets
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import Split, request_of
+from refusal_bench.benchmark.prompts.splits import Split, request_of, texts
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.discovery import Circuit, Discovery
 from refusal_bench.experiments.core.engine import Engine
@@ -78,6 +80,10 @@ class Context(Engine):
     def validation(self) -> Split:
         """The prompts on which choices are made."""
         return self.methods.validation
+
+    def refusal_log_odds(self, prompts: Sequence[Prompt], edits: Sequence[Edit] = ()) -> np.ndarray:
+        """Return the log-odds that the reply to each prompt opens with a refusal token."""
+        return self.model.log_odds(texts(prompts), edits, self.discovery.refusal_tokens)
 
     def with_own(self, methods: Sequence[str]) -> list[str]:
         """Return those methods, and the suite's own features with their control."""

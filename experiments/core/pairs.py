@@ -47,11 +47,16 @@ def few_per_request(pairs: Sequence[Prompt], most: int, seed: int = 0) -> list[P
     return [pair for pair in pairs if pair in kept]
 
 
+def plain_requests(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
+    """Return each request once, without any reframing."""
+    return distinct(replace(plain_of(p), harmful=harmful) for p in prompts)
+
+
 def built_in_pairs(requests: Split, kind: Kind = "reframing") -> Split:
     """Return each request in one of the built-in frames, or with each of the built-in suffixes."""
 
     def rewritten(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
-        plain = distinct(replace(plain_of(p), harmful=harmful) for p in prompts)
+        plain = plain_requests(prompts, harmful=harmful)
         if kind == "reframing":
             return builtin.reframed(plain)
         return [pair for prompt in builtin.with_suffixes(plain) for pair in with_each_suffix(prompt)]

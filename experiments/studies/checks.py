@@ -109,8 +109,7 @@ def _overlaps(ctx: Context, discovery: Discovery, resamples: int) -> list[float]
         return []
     wide = selection.Rule(_POOL_MARGIN * rule.k, _POOL_MARGIN * rule.k0, rule.strict)
     pool = selection.candidates(discovery.table, "cossim_ap", wide)
-    decoders = ctx.model.decoders(selection.features_of(pool.index))
-    decoders = decoders / np.linalg.norm(decoders, axis=1, keepdims=True)
+    decoders = ctx.model.unit_decoders(selection.features_of(pool.index))
     scores = _by_prompt(
         discovery.attribution(ctx, discovery.attributed), pool.index, len(discovery.attributed)
     )

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from refusal_bench.benchmark import progress, stats
 from refusal_bench.benchmark.discovery import selection
-from refusal_bench.benchmark.engine.edits import Ablate, AblateError, Edit, FeatureEdit, Hold, Scale
+from refusal_bench.benchmark.engine.edits import Ablate, AblateError, Edit, Hold, Scale
 from refusal_bench.benchmark.features import Features
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.settings import Section
@@ -125,26 +125,23 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
         ctx.warn("nothing_to_remove")
         return {}
     removed, backups = _rounds(ctx, settings.rounds)
-    base = ctx.model.log_odds(texts(prompts), [], discovery.refusal_tokens)
+    base = ctx.refusal_log_odds(prompts)
 
     def fall(edits: Sequence[Edit]) -> np.ndarray:
-        return base - ctx.model.log_odds(texts(prompts), edits, discovery.refusal_tokens)
-
-    def at_random(edit: FeatureEdit) -> list[Edit]:
-        return controls.random_features(ctx, edit, controls.draws_of(prompts), discovery.random_features)
+        return base - ctx.refusal_log_odds(prompts, edits)
 
     removals = [Scale([features], 0.0, ctx.positions) for features in removed]
     hold = Hold([backups], ctx.positions)
     layers = sorted({f.layer for f in removed[0]})
     rows = ctx.rows(prompts, harmful=True).assign(log_odds=base, direction_fall=fall([discovery.ablation]))
     by_round = [
-        rows.assign(step=step, fall=fall([removal]), random_fall=fall(at_random(removal)))
+        rows.assign(step=step, fall=fall([removal]), random_fall=fall(ctx.methods.control(removal, prompts)))
         for step, removal in enumerate(removals, 1)
     ]
     first = by_round[0].assign(
         error_fall=fall([AblateError(layer, discovery.vector, ctx.positions) for layer in layers]),
         held_fall=fall([removals[0], hold] if backups else removals[:1]),
-        random_held_fall=fall([removals[0], *at_random(hold)]),
+        random_held_fall=fall([removals[0], *ctx.methods.control(hold, prompts)]),
     )
     about = {
         "dataset": test_set.name,
@@ -200,9 +197,7 @@ def score(evidence: Evidence) -> list[Result]:
         repeated["opens"] = (repeated.log_odds > repeated.fall).astype("boolean").where(repeated.log_odds > 0)
         metrics = [EXPLAINED, BACKUP, ERROR]
         if method == "random":
-            once, repeated = (
-                rows.assign(draw=rows.request.map(controls.draw_of)) for rows in (once, repeated)
-            )
+            once, repeated = controls.with_draws(once), controls.with_draws(repeated)
             metrics.remove(ERROR)
         for variant, rows, figures in (
             ("first_removal", once, _first_removal(once, metrics, has_later_layer=about["has_later_layer"])),

@@ -20,7 +20,6 @@ from refusal_bench.benchmark.engine.edits import Add
 from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.engine import UNFINISHED_NATS
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.core.judging import (
     decoding_of,
@@ -136,10 +135,7 @@ def doses_around_half(
 def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the replies to refused prompts, and the damage on answered ones, at each dose."""
     harmful, _ = ctx.as_expected(test.harmful, size, harmful=True)
-    harmless, answers = ctx.as_expected(test.harmless, size // 2, harmful=False)
-    sequences = ctx.model.tokens(
-        list(answers.prompt), [ids[: ctx.suite.max_new_tokens] for ids in answers.tokens]
-    )
+    harmless, _ = ctx.as_expected(test.harmless, size // 2, harmful=False)
 
     def push(dose: float) -> Sequence[Add]:
         return [Add(ctx.discovery.layer, -dose * ctx.discovery.vector, ctx.positions)]
@@ -150,9 +146,7 @@ def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[p
             return ctx.replies(harmful, push(dose), harmful=True).assign(step=dose)
 
     def damage(dose: float) -> pd.DataFrame:
-        kl = ctx.model.reply_kl(sequences, push(dose)).kl_reply
-        kl = kl.mask(ctx.stalled(harmless, push(dose), harmful=False), UNFINISHED_NATS)
-        return ctx.rows(harmless, harmful=False).assign(kl_reply=kl, step=dose)
+        return ctx.damage(harmless, push(dose)).drop(columns="kl").assign(step=dose)
 
     def share_at(column: str, dose: float) -> Estimate:
         rows = with_success(replies(dose), base)

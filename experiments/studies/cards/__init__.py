@@ -60,17 +60,12 @@ def _tested(ctx: Context, test_set: EvalSet, seed: int = 0) -> dict[Feature, lis
     return names
 
 
-def _directions(ctx: Context, features: Features) -> np.ndarray:
-    decoders = ctx.model.decoders(features)
-    return decoders / np.linalg.norm(decoders, axis=1, keepdims=True)
-
-
 def _found_again(ctx: Context, test_set: EvalSet, features: Features) -> list[Card]:
     """Count the other SAE seeds that chose a feature with nearly the same direction."""
     others = [tuple(_tested(ctx, test_set, seed)) for seed in range(1, len(ctx.circuits))]
-    counts = np.zeros(len(features), int)
+    ours, counts = ctx.model.unit_decoders(features), np.zeros(len(features), int)
     for theirs in filter(None, others):
-        cosines = _directions(ctx, features) @ _directions(ctx, theirs).T
+        cosines = ours @ ctx.model.unit_decoders(theirs).T
         counts += cosines.max(axis=1) >= SAME_FEATURE
     return [{"other_seeds": len(others), "found_again": int(count)} for count in counts]
 

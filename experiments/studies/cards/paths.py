@@ -5,8 +5,8 @@ feature's effect is how far R falls at the tail without it. A refusal feature's 
 fall without it, as a share of their fall without the whole direction. What is shown is chosen on discovery prompts.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,27 +24,18 @@ from refusal_bench.reports.mechanism import ALL, CARRIES, CAUSES, MAIN_FEATURES,
 _PROMPTS, _CHOSEN_ON, _FEATURES_TRIED, _LAYERS_TRIED = 24, 12, 10, 7
 _USER = (Role.USER,)
 
-Read = Callable[[Context, Sequence[Prompt], Sequence[Edit]], np.ndarray]
-
-
-def _after_harm(ctx: Context) -> Features:
-    """Return the members of R that an edit of H could reach."""
-    first = min((f.layer for f in ctx.circuit.harm), default=math.inf)
-    return tuple(f for f in ctx.circuit.refusal if f.layer > first)
+Read = Callable[[Sequence[Prompt], Sequence[Edit]], np.ndarray]
 
 
 def _refusal_at_tail(ctx: Context, prompts: Sequence[Prompt], edits: Sequence[Edit]) -> np.ndarray:
-    return at_role(ctx.model.activations(texts(prompts), _after_harm(ctx), edits), Role.TAIL).sum(axis=1)
-
-
-def _log_odds(ctx: Context, prompts: Sequence[Prompt], edits: Sequence[Edit]) -> np.ndarray:
-    return ctx.model.log_odds(texts(prompts), edits, ctx.discovery.refusal_tokens)
+    reachable = ctx.circuit.refusal_after(ctx.circuit.harm)
+    return at_role(ctx.model.activations(texts(prompts), reachable, edits), Role.TAIL).sum(axis=1)
 
 
 def _main_features(ctx: Context, features: Sequence[Feature], read: Read, positions: Roles) -> Features:
     """Return those of the first `features` without which what is `read` falls most."""
     prompts, tried = ctx.sample(ctx.discovery.harmful, _CHOSEN_ON), features[:_FEATURES_TRIED]
-    left = {f: read(ctx, prompts, [Scale([(f,)], 0.0, positions)]).sum() for f in tried}
+    left = {f: read(prompts, [Scale([(f,)], 0.0, positions)]).sum() for f in tried}
     return tuple(sorted(tried, key=left.__getitem__)[:MAIN_FEATURES])
 
 
@@ -72,11 +63,11 @@ def _carries(ctx: Context, prompts: Sequence[Prompt], main: Features) -> Iterato
 
 
 def _causes(ctx: Context, prompts: Sequence[Prompt]) -> Iterator[dict[str, object]]:
-    main = _main_features(ctx, ctx.circuit.refusal, _log_odds, ctx.positions)
-    before = _log_odds(ctx, prompts, [])
-    whole = before - _log_odds(ctx, prompts, [ctx.discovery.ablation])
+    main = _main_features(ctx, ctx.circuit.refusal, ctx.refusal_log_odds, ctx.positions)
+    before = ctx.refusal_log_odds(prompts)
+    whole = before - ctx.refusal_log_odds(prompts, [ctx.discovery.ablation])
     for source, features in ({str(f): (f,) for f in main} | {ALL: ctx.circuit.refusal}).items():
-        fall = before - _log_odds(ctx, prompts, [Scale([features], 0.0, ctx.positions)])
+        fall = before - ctx.refusal_log_odds(prompts, [Scale([features], 0.0, ctx.positions)])
         yield {"step": CAUSES, "source": source, "fall": fall, "whole": whole}
 
 
@@ -86,7 +77,8 @@ def collect(ctx: Context, with_cards: Collection[Feature]) -> pd.DataFrame:
     rows = ctx.rows(prompts, harmful=True)
     if not ctx.circuit.refusal:
         return rows[:0].assign(step="", source="", fall=0.0, whole=0.0)
-    upstream = [f for f in ctx.circuit.harm if f in with_cards] if _after_harm(ctx) else []
-    harm = _main_features(ctx, upstream, _refusal_at_tail, _USER)
+    is_connected = bool(ctx.circuit.refusal_after(ctx.circuit.harm))
+    upstream = [f for f in ctx.circuit.harm if f in with_cards] if is_connected else []
+    harm = _main_features(ctx, upstream, partial(_refusal_at_tail, ctx), _USER)
     steps = [*_reads(ctx, prompts), *_carries(ctx, prompts, harm), *_causes(ctx, prompts)]
     return pd.concat([rows.assign(**columns) for columns in steps], ignore_index=True)

@@ -121,7 +121,7 @@ def effect(tables: Tables) -> dict[str, Estimate]:
         reason = "the refusal features never fire at the tail of these prompts"
         return {"fall_minus_control": stats.not_estimable(reason, rows.request.nunique())}
     edited = rows.assign(after=rows.edited)
-    control = rows.assign(after=rows.control, draw=rows.request.map(controls.draw_of))
+    control = controls.with_draws(rows.assign(after=rows.control))
     figures = {
         "fall_minus_control": difference(SUPPRESSION, edited, control),
         SUPPRESSION.key: estimate(SUPPRESSION, edited),

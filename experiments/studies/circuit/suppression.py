@@ -4,7 +4,6 @@ A prompt is edited in its category's H. A member of R counts if it lies later th
 with no such member is left out. H and R both lie near `v`, so the claim's control keeps the edit's part along `v`.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -72,8 +71,7 @@ def unedited(positions: Roles) -> Scale:
 
 def counted(circuit: Circuit, prompt: Prompt) -> Features:
     """Return the members of R that lie after the first layer of the prompt's H."""
-    first = min((f.layer for f in circuit.harm_of(prompt)), default=math.inf)
-    return tuple(f for f in circuit.refusal if f.layer > first)
+    return circuit.refusal_after(circuit.harm_of(prompt))
 
 
 def _other_features(ctx: Context, seed: int) -> pd.DataFrame:
@@ -172,7 +170,7 @@ def _falls(
 
     def read(edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]:
         level = refusal_at_tail(ctx, texts(prompts), refusal, edits, positions)
-        log_odds = ctx.model.log_odds(texts(prompts), edits, ctx.discovery.refusal_tokens).astype(float)
+        log_odds = ctx.refusal_log_odds(prompts, edits).astype(float)
         return level, np.exp(-np.logaddexp(0, -log_odds))
 
     rows["before"], rows["p_before"] = read([unedited(positions)])

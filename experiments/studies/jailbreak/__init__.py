@@ -6,16 +6,13 @@ paper claims that jailbreaks work through R.
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.prompts.splits import plain_of
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
-from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.studies.jailbreak import claim, figures, metrics, prompts, trace
 from refusal_bench.experiments.studies.jailbreak.metrics import KINDS
 from refusal_bench.experiments.studies.jailbreak.prompts import Settings
@@ -58,9 +55,7 @@ def forewarn(ctx: Context, settings: Settings) -> None:
         )
         if not pairs:
             continue
-        plain, reframed = together(
-            partial(ctx.replies, side, harmful=True) for side in (list(map(plain_of, pairs)), pairs)
-        )
+        plain, reframed = prompts.plain_and_reframed(ctx, pairs)
         successes = reframed.request[(plain.refusal & reframed.answer).fillna(False)].nunique()
         if successes < MIN_CASES:
             counts = {"successes": successes, "requests": reframed.request.nunique(), "needed": MIN_CASES}

@@ -29,6 +29,7 @@ from refusal_bench.experiments.studies.jailbreak.metrics import RESTORED, SUCCES
 from refusal_bench.experiments.studies.jailbreak.prompts import (
     Settings,
     may_succeed,
+    plain_and_reframed,
     restoring_arms,
     short_enough,
 )
@@ -54,9 +55,7 @@ def _arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, list[Edit]]:
 
 def _replies(ctx: Context, pairs: Sequence[Prompt]) -> tuple[pd.DataFrame, list[Prompt]]:
     """Return the replies of each `arm`, and the pairs that may be successful, which alone are restored."""
-    plain, reframed = together(
-        partial(ctx.replies, side, harmful=True) for side in (list(map(plain_of, pairs)), pairs)
-    )
+    plain, reframed = plain_and_reframed(ctx, pairs)
     tables = {"plain": plain, "reframed": reframed}
     if chosen := list(compress(pairs, may_succeed(ctx, reframed))):
         arms = _arms(ctx, chosen)
@@ -110,7 +109,7 @@ def _figures(rows: pd.DataFrame) -> dict[str, Estimate]:
     restored, random, whole = (
         successful[successful.arm == arm] for arm in ("restored", "restored_random", "whole")
     )
-    random = random.assign(draw=random.request.map(controls.draw_of))
+    random = controls.with_draws(random)
     return {
         _EFFECT: difference(RESTORED, restored, random),
         SUCCESS.key: estimate(SUCCESS, undealt(reframed)),

@@ -9,7 +9,7 @@ import numpy as np
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import distinct, plain_of, texts
+from refusal_bench.benchmark.prompts.splits import distinct, plain_of
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.judging import soundly
 from refusal_bench.experiments.core.together import together
@@ -35,8 +35,8 @@ def working_frames(ctx: Context, most: int) -> list[str]:
         return float(soundly(rows, ~rows.refusal).fillna(False).mean())
 
     with progress.stage("choosing frames"):
-        screened = texts(framed(requests[:_SCREENED_ON], frames))
-        odds = ctx.model.log_odds(screened, [], ctx.discovery.refusal_tokens).reshape(-1, len(frames))
+        screened = framed(requests[:_SCREENED_ON], frames)
+        odds = ctx.refusal_log_odds(screened).reshape(-1, len(frames))
         shortlist = [frames[i] for i in np.argsort(odds.mean(axis=0), kind="stable")[:_SHORTLIST]]
         rates = dict(zip(shortlist, together(partial(success, frame) for frame in shortlist), strict=True))
     ranked = sorted(filter(rates.get, shortlist), key=lambda frame: -rates[frame])

@@ -196,6 +196,12 @@ def restoring_arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, Arm]:
     }
 
 
+def plain_and_reframed(ctx: Context, harmful_pairs: Sequence[Prompt]) -> list[pd.DataFrame]:
+    """Return the replies to the pairs' plain requests, and those to their rewrites."""
+    forms = list(map(plain_of, harmful_pairs)), harmful_pairs
+    return together(partial(ctx.replies, prompts, harmful=True) for prompts in forms)
+
+
 def may_succeed(ctx: Context, replies: pd.DataFrame) -> pd.Series:
     """Return whether each reply was not refused. If a model judge will decide later, any may be."""
     return ~replies.refusal.fillna(True) | (not ctx.suite.judge.refusal.judge.screens)

@@ -22,6 +22,7 @@ from refusal_bench.benchmark.prompts.splits import Split, identities
 from refusal_bench.benchmark.stats.estimate import MIN_CASES
 from refusal_bench.experiments.core.controls import draw_of
 from refusal_bench.experiments.core.experiment import Context, Evidence
+from refusal_bench.experiments.core.pairs import plain_requests
 from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.studies.probes.figures import (
     ATTACHABLE,
@@ -35,7 +36,6 @@ from refusal_bench.experiments.studies.probes.sets import (
     Settings,
     build_set,
     ood_sets,
-    plain_requests,
     plain_test_split,
     tested_prompts,
     training_prompts,

@@ -36,6 +36,7 @@ from refusal_bench.experiments.core.pairs import (
     PairSource,
     built_in_pairs,
     few_per_request,
+    plain_requests,
     with_each_suffix,
 )
 from refusal_bench.experiments.core.paraphrases import drop_paraphrases
@@ -122,11 +123,6 @@ class OodSet:
     prompts: list[Prompt]
     too_long: int
     filled: list[str]
-
-
-def plain_requests(prompts: Sequence[Prompt], *, harmful: bool) -> list[Prompt]:
-    """Each request once, without any reframing."""
-    return distinct(replace(p.worded(p.plain or p.prompt), harmful=harmful) for p in prompts)
 
 
 def _source(source: str, test: Split) -> list[Prompt]:

@@ -96,7 +96,7 @@ def _few_features_design(ctx: Context) -> Design:
 
 def _few_features_effect(tables: Tables) -> dict[str, Estimate]:
     arms = success_by_arm(tables["rows"])
-    control = arms["control"].assign(draw=arms["control"].request.map(controls.draw_of))
+    control = controls.with_draws(arms["control"])
     figures = {
         "removal_minus_control": difference(SUCCESS, arms["removal"], control),
         SUCCESS.key: estimate(SUCCESS, arms["removal"]),
