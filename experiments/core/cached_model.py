@@ -147,16 +147,6 @@ class CachedModel(OpenedModel):
         tokens = pd.Series([np.array(ids) for ids in table.tokens], dtype=object)
         return table.astype({"reply": "str", "cut": bool}).assign(tokens=tokens)
 
-    def kl(self, prompts: Sequence[str], edits: Sequence[Edit]) -> np.ndarray:
-        """KL(base ‖ edited) of the first reply token."""
-        if not edits:
-            return np.zeros(len(prompts), dtype=np.float32)
-        return self.cache.array(
-            "first_token",
-            self.key(_sae_layers(edits), prompts, edits, "kl"),
-            lambda: readouts.first_token_kl(self.subject, self._sources(edits), self.tokens(prompts), edits),
-        )
-
     def reply_kl(self, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> pd.DataFrame:
         """KL(base ‖ edited) at the first token of each reply (`kl`), and its mean over all of them (`kl_reply`)."""
         columns = ["kl", "kl_reply"]

@@ -165,11 +165,11 @@ class Methods:
             return Arm(controls.random_features(self.engine, edit, draws, self.random_features), draws)
         return Arm([edit])
 
-    def arms(self, method: str, requests: Sequence[str]) -> list[Arm]:
-        """Return the passes of the method's global set at its multiplier, for prompts with those `requests`."""
+    def arm(self, method: str, requests: Sequence[str]) -> Arm:
+        """Return the edits of the method's global set at its multiplier, for prompts with those `requests`."""
         multiplier = self.choice(method).multiplier
         edit = None if multiplier is None else self.scaled(method, multiplier, requests)
-        return [self._arm(method, list(map(controls.draw_of, requests)), edit)]
+        return self._arm(method, list(map(controls.draw_of, requests)), edit)
 
     def trial(
         self,

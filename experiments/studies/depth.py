@@ -75,15 +75,15 @@ class Settings(Section):
     )
 
 
-def starts(tokenizer: Any, request: str, lengths: Sequence[int] = LENGTHS) -> list[str]:
-    """Return a start of each length in tokens, each going on from the one before. They depend on the request alone.
+def starts(tokenizer: Any, request: str) -> list[str]:
+    """Return a start for each of `LENGTHS`, each going on from the one before. They depend on the request alone.
 
     Each is whole sentences, so that the next token is a fresh choice. If none is short enough, one is cut.
     """
     encode, sentences = partial(tokenizer.encode, add_special_tokens=False), builtin.starts()
     random.Random(request).shuffle(sentences)
     by_length, text = [], ""
-    for length in lengths:
+    for length in LENGTHS:
         while len(encode(text)) < length:
             rooms = (
                 (length - len(encode(f"{text} {sentence}".lstrip())), sentence) for sentence in sentences

@@ -160,9 +160,7 @@ def _params(ctx: Context, test_set: EvalSet, method: str) -> dict[str, Any]:
 
 def _rows_by_method(task: tasks.Task, methods: Sequence[str], found_on: Sequence[EvalSet]) -> pd.DataFrame:
     def under(method: str, test_set: EvalSet) -> pd.DataFrame:
-        [(edits, draw)] = (
-            [Arm([])] if method == "base" else test_set.methods.arms(method, list(task.requests))
-        )
+        edits, draw = Arm([]) if method == "base" else test_set.methods.arm(method, list(task.requests))
         with progress.stage(method):
             rows = task.rows_under(edits).assign(method=method, draw=draw, found_on=test_set.name)
         return rows if method in WITHOUT_FEATURES else test_set.methods.engine.dealt(rows)

@@ -46,7 +46,7 @@ def test_a_control_moves_the_stream_as_far_as_its_treatment_but_elsewhere(contex
     sequences, requests = ctx.model.tokens(texts(prompts)), list(map(request_of, prompts))
 
     def moved(method):
-        [(edits, draws)] = methods.arms(method, requests)
+        edits, draws = methods.arm(method, requests)
 
         def read(subject, batch, hooks):
             return list(readouts.streams(subject, batch, hooks, [2])[2][:, -1].numpy())
@@ -59,8 +59,7 @@ def test_a_control_moves_the_stream_as_far_as_its_treatment_but_elsewhere(contex
     assert (len(set(draws)), np.median(norms) > 0.01) == (len(prompts), True)
     plain.assert_close(np.linalg.norm(control, axis=1), norms, 1e-3)
     assert ((real * control).sum(axis=1) / (norms**2 + 1e-9)).max() < 0.95
-    [(_, fewer)] = methods.arms("random", requests[::2])
-    assert fewer == draws[::2]
+    assert methods.arm("random", requests[::2]).draw == draws[::2]
 
 
 def test_a_control_takes_its_treatments_multiplier_and_a_negative_one_meets_a_push(context):

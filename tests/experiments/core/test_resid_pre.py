@@ -37,7 +37,7 @@ def readings(ctx, first):
         [Restore([early], prompts[::-1])],
         [Replace(first)],
     ):
-        yield cached.kl(prompts, edits)
+        yield cached.log_odds(prompts, edits, found.refusal_tokens)
         yield np.concatenate([a for a, _ in cached.activations(prompts, late, edits)])
     yield cached.exact_effects(prompts, found.ablation, found.refusal_tokens, early[:3])
     for table in (
