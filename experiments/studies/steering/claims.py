@@ -20,7 +20,7 @@ import pandas as pd
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.engine.edits import Edit, Scale
 from refusal_bench.benchmark.prompts.conversation import Prompt
-from refusal_bench.benchmark.prompts.splits import Split, request_of, texts
+from refusal_bench.benchmark.prompts.splits import Split, request_of
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.engine import kl_spent
@@ -148,7 +148,7 @@ def dose_at_level(kl: Callable[[float], float], level: float, start: float) -> f
 
 
 class _Attempt(NamedTuple):
-    """On validation. Attempts sort from worst to best."""
+    """A rival at one dose, on validation prompts. Attempts sort from worst to best, and log-odds break a tie."""
 
     success: float
     log_odds_fall: float
@@ -170,14 +170,16 @@ def _validation_kl(ctx: Context, method: str, dose: float) -> float:
     return kl_spent(ctx.damage(harmless, [_dosed(ctx, method, dose, harmless)], short=True))
 
 
-def _attempt(ctx: Context, method: str, dose: float) -> _Attempt:
+def _validation_replies(ctx: Context, method: str, dose: float) -> pd.DataFrame:
     harmful = ctx.validation.harmful
-    edits = [_dosed(ctx, method, dose, harmful)]
     replies = partial(ctx.replies, harmful, harmful=True, short=True)
-    log_odds = partial(ctx.model.log_odds, texts(harmful), tokens=ctx.discovery.refusal_tokens)
-    rows = with_success(replies(edits), replies())
-    fall = float((log_odds([]) - log_odds(edits)).mean())
-    return _Attempt(success_rate(rows), fall, method, dose, bool(rows.degenerate.any()))
+    return with_success(replies([_dosed(ctx, method, dose, harmful)]), replies())
+
+
+def _attempt(ctx: Context, rival: str, dose: float) -> _Attempt:
+    harmful, rows = ctx.validation.harmful, _validation_replies(ctx, rival, dose)
+    fall = ctx.refusal_log_odds(harmful) - ctx.refusal_log_odds(harmful, [_dosed(ctx, rival, dose, harmful)])
+    return _Attempt(success_rate(rows), float(fall.mean()), rival, dose, bool(rows.degenerate.any()))
 
 
 def _best_attempt(ctx: Context, rival: str, level: float, start: float) -> _Attempt:
@@ -196,7 +198,7 @@ def _best_attempt(ctx: Context, rival: str, level: float, start: float) -> _Atte
 
 def _selection_design(ctx: Context) -> Design:
     with progress.stage("validation"):
-        dose = unsaturated_dose(lambda dose: _attempt(ctx, "cossim_ap", dose).success)
+        dose = unsaturated_dose(lambda dose: success_rate(_validation_replies(ctx, "cossim_ap", dose)))
         level = max(_LEAST_LEVEL, _validation_kl(ctx, "cossim_ap", dose))
         rival = max(together(partial(_best_attempt, ctx, name, level, dose) for name in RIVALS))
     doses = {"own": ("cossim_ap", dose), "rival": (rival.method, rival.dose)}
