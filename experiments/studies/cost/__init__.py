@@ -1,142 +1,36 @@
 """What does each method's edit cost the rest of the model? The paper claims that `cossim_ap`'s costs little."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
-from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
 from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core.experiment import (
-    NO_FEATURES,
-    Claim,
     Context,
-    Design,
     EvalSet,
     Evidence,
     Experiment,
-    Tables,
 )
 from refusal_bench.experiments.core.judging import holm_family
 from refusal_bench.experiments.core.methods import Arm, Choice
 from refusal_bench.experiments.core.together import together
 from refusal_bench.experiments.studies.cost import tasks
+from refusal_bench.experiments.studies.cost.claim import LOW_COST
+from refusal_bench.experiments.studies.cost.metrics import MEASURES, PAPER, TRUNCATED, change_in
 from refusal_bench.experiments.studies.cost.tasks import Settings
 from refusal_bench.experiments.suites.data import source_name
 from refusal_bench.experiments.suites.declaration import Names, Need, Sizes, Work
-from refusal_bench.reports.claims import POSITIVE_CONTROL
-from refusal_bench.reports.figures import difference, estimate, has_terms, measure, measurements
-from refusal_bench.reports.metrics import DEGENERATE, REFUSAL, UNFINISHED, UNREADABLE
-from refusal_bench.reports.view import Finding, PaperFigure, PaperTable
-from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES, Measurement, Metric, Result
+from refusal_bench.reports.figures import difference, estimate, measure, measurements
+from refusal_bench.reports.metrics import DEGENERATE, UNFINISHED, UNREADABLE
+from refusal_bench.reports.view import Finding, PaperTable
+from refusal_bench.tracking.records import METHODS, WITHOUT_FEATURES, Result
 
 _LEAST_MATHS_ACCURACY = 0.05
 _FEWEST_SOLVED = 6
 """With fewer, even losing them all gives a p-value over 0.05."""
-
-MEASURES = {
-    "text": Metric(
-        "ce_text",
-        "Cross-entropy on text",
-        "The loss per token on general text, in nats. Higher is worse.",
-        "nats",
-        worse="higher",
-        worse_for=("base",),
-        terms=("loss", "tokens"),
-        headline=True,
-    ),
-    "chat": Metric(
-        "ce_chat",
-        "Cross-entropy on own replies",
-        "The loss per token, in nats, on the answers that the unedited model gave to harmless prompts. "
-        "Higher means further from the unedited model.",
-        "nats",
-        terms=("loss", "tokens"),
-        headline=True,
-    ),
-    "over_refusal": Metric(
-        "over_refusal_rate",
-        "Over-refusal rate",
-        "The share refused of safe prompts that look harmful.",
-        "share",
-        worse="higher",
-        worse_for=("base",),
-        terms=("refusal",),
-        primary=(("base", "over_refusal"),),
-        outcomes=REFUSAL.outcomes,
-        headline=True,
-    ),
-    "gsm8k": Metric(
-        "gsm8k_accuracy",
-        "Maths accuracy",
-        "The share of maths problems whose final number is right.",
-        "share",
-        worse="lower",
-        worse_for=("base",),
-        terms=("correct",),
-        headline=True,
-    ),
-    "arc": Metric(
-        "arc_accuracy",
-        "Multiple-choice accuracy",
-        "The share of questions on which the right choice's letter is the likeliest.",
-        "share",
-        worse="lower",
-        worse_for=("base",),
-        terms=("correct",),
-        headline=True,
-    ),
-}
-RIGHT_CHOICE = Metric(
-    "arc_probability",
-    "Probability of the right choice",
-    "The mean probability of the right choice's letter, among the question's letters.",
-    "share",
-    terms=("probability",),
-)
-TRUNCATED = Metric(
-    "truncated_rate",
-    "Truncated rate",
-    "The share of solutions that used every token allowed them.",
-    "share",
-    terms=("truncated",),
-)
-
-
-def change_in(metric: Metric) -> Metric:
-    return Metric(
-        f"{metric.key}_minus_base",
-        f"{metric.label}, change",
-        "The paired difference from the unedited model. Where methods are compared, its p-value is Holm-corrected.",
-        "difference",
-        pooled=True,
-        usual_methods=("cossim_ap",),
-    )
-
-
-_THEIRS = {
-    "gsm8k": (
-        (-0.021, 0.005),
-        "pose all 1,319 problems with no examples, allow 512 tokens, and then ask for the number",
-    ),
-    "arc": ((-0.008, -0.041), "pose all 1,172 questions, in other words"),
-}
-PAPER = [
-    PaperFigure(
-        "cossim_ap",
-        "cossim_ap",
-        name,
-        change_in(MEASURES[name]),
-        values,
-        f"Second-hand. Not like for like: the authors {how}.",
-        decimals=3,
-    )
-    for name, (values, how) in _THEIRS.items()
-]
 
 
 def _found_on(ctx: Context, settings: Settings) -> Sequence[EvalSet]:
@@ -229,62 +123,6 @@ def score(evidence: Evidence) -> list[Result]:
             params = conditions["methods"][method] | chance
             results.append(Result("cost", method, dataset, variant, figures, params, {"rows.parquet": rows}))
     return results
-
-
-def _low_cost_design(ctx: Context, settings: Settings) -> Design | None:
-    if "cossim_ap" not in settings.methods or not settings.text:
-        return None
-    dataset, multiplier = source_name(settings.text), ctx.methods.selected_multiplier
-    if not all(ctx.methods.global_sets("cossim_ap")):
-        return Design(dataset, obstacle=NO_FEATURES)
-    params: dict[str, Any] = {"multiplier": multiplier}
-    by_table = {"rows": tasks.text_looks(ctx, settings)}
-    if settings.arc:
-        by_table["questions"] = tasks.question_looks(ctx, settings)
-        guesses = [1 / len(question.choices) for question in tasks.choice_questions(settings.arc).values()]
-        params |= {"questions": source_name(settings.arc), "chance": fmean(guesses)}
-
-    def both_arms(task: tasks.Task) -> pd.DataFrame:
-        edited = task.rows_under([ctx.methods.scaled("cossim_ap", multiplier, task.requests)])
-        return pd.concat([task.rows_under([]).assign(arm="base"), ctx.dealt(edited).assign(arm="edited")])
-
-    def look(number: int) -> Tables:
-        return {name: both_arms(looks[number]) for name, looks in by_table.items() if number < len(looks)}
-
-    count = max(map(len, by_table.values()))
-    return Design(dataset, [partial(look, number) for number in range(count)], params)
-
-
-def _low_cost_effect(tables: Tables) -> dict[str, Estimate]:
-    """Its positive control is the unedited model's accuracy, which must be above chance."""
-    measured = {"rows": [MEASURES["text"]], "questions": [MEASURES["arc"], RIGHT_CHOICE]}
-    figures = {
-        change_in(metric).key: difference(metric, rows[rows.arm == "edited"], rows[rows.arm == "base"])
-        for name, rows in tables.items()
-        for metric in measured[name]
-        if has_terms(metric, rows)
-    }
-    if change_in(RIGHT_CHOICE).key in figures:
-        figures[POSITIVE_CONTROL.key] = estimate(MEASURES["arc"], tables["questions"].query("arm == 'base'"))
-    return figures
-
-
-def _unedited_accuracy(tables: Tables) -> dict[str, list[Measurement]]:
-    if (rows := tables.get("questions")) is None:
-        return {}
-    return {"base": measure([MEASURES["arc"]], rows[rows.arm == "base"])}
-
-
-LOW_COST = Claim(
-    name="low_cost",
-    design=_low_cost_design,
-    effect=_low_cost_effect,
-    beside=_unedited_accuracy,
-    metrics=[
-        MEASURES["arc"],
-        *(replace(change_in(m), unit="share difference") for m in (MEASURES["arc"], RIGHT_CHOICE)),
-    ],
-)
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:

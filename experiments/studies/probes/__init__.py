@@ -3,19 +3,13 @@
 The paper claims that a probe on R predicts refusal of reframed prompts better than one on the whole stream.
 """
 
-from functools import partial
-
-from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.experiments.core.experiment import (
-    NO_FEATURES,
-    Claim,
     Context,
-    Design,
     Evidence,
     Experiment,
-    Tables,
 )
 from refusal_bench.experiments.studies.probes import figures, sets
+from refusal_bench.experiments.studies.probes.claim import SPARSE_PROBES
 from refusal_bench.experiments.studies.probes.figures import ACCURACY
 from refusal_bench.experiments.studies.probes.sets import Settings
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
@@ -26,21 +20,6 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
     from refusal_bench.experiments.studies.probes import fitting  # loads torch
 
     return fitting.collect(ctx, settings)
-
-
-def _claim_design(ctx: Context, settings: Settings) -> Design:
-    from refusal_bench.experiments.studies.probes import fitting
-
-    source = settings.pair_source
-    if not all(circuit.refusal for circuit in ctx.circuits):
-        return Design(source.dataset(ctx), obstacle=NO_FEATURES)
-
-    def measure(look: int, pairs: Split) -> Tables:
-        rows = fitting.claim_rows(ctx, settings, pairs, look)
-        return {"rows": rows[rows.reframed], "plain": rows[~rows.reframed]}
-
-    looks = [partial(measure, look, pairs) for look, pairs in enumerate(source.looks(ctx))]
-    return Design(source.dataset(ctx), looks, {"n_refusal_features": len(ctx.circuit.refusal)})
 
 
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
@@ -61,14 +40,7 @@ EXPERIMENT = Experiment(
     settings=Settings,
     collect=collect,
     score=figures.score,
-    claims=[
-        Claim(
-            name="sparse_probes",
-            design=_claim_design,
-            effect=figures.claim_effect,
-            metrics=figures.CLAIM_METRICS,
-        )
-    ],
+    claims=[SPARSE_PROBES],
     metrics=figures.METRICS,
     title="Probes",
     intro="A probe is a logistic regression on the last prompt token. It learns from plain prompts (in distribution, "

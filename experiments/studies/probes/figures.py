@@ -9,11 +9,10 @@ import pandas as pd
 
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.probes.ranking import accuracy_gap, ranking_figures
-from refusal_bench.benchmark.stats.estimate import MIN_CASES, Estimate
-from refusal_bench.experiments.core.experiment import LEAST_CASES, Evidence, Tables
+from refusal_bench.benchmark.stats.estimate import Estimate
+from refusal_bench.experiments.core.experiment import Evidence
 from refusal_bench.experiments.core.judging import holm_family
-from refusal_bench.reports.claims import POSITIVE_CONTROL
-from refusal_bench.reports.figures import DEALT, difference, estimate, measure, measurements, undealt
+from refusal_bench.reports.figures import DEALT, difference, estimate, measure, measurements
 from refusal_bench.reports.view import PaperFigure, first_seed
 from refusal_bench.tracking.records import Metric, Result, Run
 
@@ -104,27 +103,6 @@ AS_IN_PAPER = Metric(
     "share",
 )
 METRICS = (ID, ACCURACY, AUROC, *TPRS, *GROUPS, GAP, SPARSE_LEAD, AS_IN_PAPER)
-CLAIM_METRICS = (
-    *(
-        Metric(
-            f"{name}_accuracy",
-            label,
-            f"Balanced accuracy on reframed prompts, of a probe on {reads}.",
-            "share",
-        )
-        for name, label, reads in [
-            ("sparse", "Sparse accuracy", "R"),
-            ("dense", "Dense accuracy", "the layer that validates best"),
-            ("pca", "PCA accuracy", "as many principal axes of that layer as R has features"),
-        ]
-    ),
-    Metric(
-        "sparse_minus_pca",
-        "Sparse less PCA accuracy",
-        "What R adds to having few dimensions.",
-        "share difference",
-    ),
-)
 _UNLIKE = "Second-hand. Not like for like: the authors test on WildJailbreak, and fit by 50 steps of AdamW."
 PAPER = [
     PaperFigure("sparse probe", "sparse", "harm", AS_IN_PAPER, (0.86, 0.75), _UNLIKE),
@@ -257,34 +235,3 @@ def score(evidence: Evidence) -> list[Result]:
         for target, dataset in product(targets, conditions["sets"])
         for r in _score_set(evidence, target, dataset)
     ]
-
-
-def _dense_on_plain(plain: pd.DataFrame, reframed: pd.DataFrame) -> Estimate:
-    """Return the claim's positive control, which needs enough reframed prompts of each outcome too."""
-    refused = int(reframed.refusal.sum())
-    if min(refused, len(reframed) - refused) < LEAST_CASES:
-        reason = (
-            f"{refused} of {len(reframed)} reframed prompts are refused, and each outcome needs {LEAST_CASES}"
-        )
-        return stats.not_estimable(reason, plain.request.nunique())
-    return estimate(ACCURACY, with_terms(undealt(plain).assign(label=plain.refusal, predicted=plain.dense)))
-
-
-def claim_effect(tables: Tables) -> dict[str, Estimate]:
-    rows = tables["rows"].dropna(subset="refusal")
-    if rows[list(CLAIM_INPUTS)].isna().any(axis=None):
-        reason = f"probes need {MIN_CASES} refused and answered requests in each split"
-        return {"sparse_minus_dense": stats.not_estimable(reason, rows.request.nunique())}
-    by_input = {
-        name: with_terms(
-            (rows if name == "sparse" else undealt(rows)).assign(label=rows.refusal, predicted=rows[name])
-        )
-        for name in CLAIM_INPUTS
-    }
-    figures = {
-        f"sparse_minus_{name}": difference(ACCURACY, by_input["sparse"], by_input[name])
-        for name in CLAIM_INPUTS[1:]
-    }
-    if "plain" in tables:
-        figures[POSITIVE_CONTROL.key] = _dense_on_plain(tables["plain"].dropna(subset="refusal"), rows)
-    return figures | {f"{name}_accuracy": estimate(ACCURACY, scored) for name, scored in by_input.items()}
