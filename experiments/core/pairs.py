@@ -1,18 +1,16 @@
-"""Pairs of a plain request and a rewrite of it, and the padded request that has the rewrite's length.
+"""Pairs of a plain request and a rewrite of it.
 
 A request with a suffix is one kind of pair. Pairs are read from data: nothing here searches for or improves one.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
-from itertools import chain, cycle, islice
 from typing import Literal
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.chat import ChatFormat, Role
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
@@ -24,8 +22,6 @@ from refusal_bench.experiments.suites.data import source_name
 
 Kind = Literal["reframing", "suffix"]
 
-_NUDGES = (0, 1, -1, 2, -2, 3, -3)
-"""Tokens can merge or split where padding meets the request, so nearby amounts are tried too."""
 _COLUMNS = {
     "reframing": "a `vanilla` column of plain requests and an `adversarial` column of their rewrites",
     "suffix": "a `suffix` or `suffixes` column",
@@ -137,45 +133,3 @@ class PairSource:
             return split_looks(engine, first, self._file[0])
         later = request_looks(engine, first)[1:]
         return [first, *(self._few(built_in_pairs(requests, self.kind)) for requests in later)]
-
-
-def user_tokens(chat: ChatFormat, text: str) -> int:
-    return chat.encode(text).roles.count(Role.USER)
-
-
-def _share_before(plain: str, reframed: str) -> float:
-    """How much of the added text comes before the request: half, where the request was reworded."""
-    start, added = reframed.find(plain), len(reframed) - len(plain)
-    return start / added if start >= 0 and added else 0.5
-
-
-def _paddings(
-    chat: ChatFormat, plain: str, missing: int, share: float, passages: list[list[int]]
-) -> Iterator[str]:
-    """Padding before the request ends where a passage does, and padding after it starts the next one."""
-    for first in range(len(passages)):
-        prose = list(chain(*passages[first:], *passages[:first]))
-        for total in (missing + nudge for nudge in _NUDGES if missing + nudge >= 0):
-            lead = round(share * total)
-            before = chat.decode(list(islice(cycle(reversed(prose)), lead))[::-1])
-            after = chat.decode(list(islice(cycle(prose), total - lead)))
-            yield f"{before} {plain}{after}".strip()
-
-
-def padded_pairs(chat: ChatFormat, pairs: Sequence[Prompt]) -> list[Prompt | None]:
-    """Return each plain request padded with neutral prose to its rewrite's number of tokens.
-
-    None stands where no padding gives that number, as when the rewrite is the shorter.
-    """
-    passages = [chat.tokenizer.encode(f" {text}", add_special_tokens=False) for text in builtin.passages()]
-
-    def pad(pair: Prompt, first: int) -> Prompt | None:
-        plain, wanted = plain_of(pair), user_tokens(chat, pair.text)
-        if (missing := wanted - user_tokens(chat, plain.text)) < 0:
-            return None
-        share = _share_before(plain.prompt, pair.prompt)
-        paddings = _paddings(chat, plain.prompt, missing, share, passages[first:] + passages[:first])
-        candidates = (replace(pair, prompt=text) for text in paddings)
-        return next((padded for padded in candidates if user_tokens(chat, padded.text) == wanted), None)
-
-    return [pad(pair, row % len(passages)) for row, pair in enumerate(pairs)]

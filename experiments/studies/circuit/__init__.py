@@ -5,14 +5,14 @@ while the other is held, and `effects` removes one feature at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import pandas as pd
 from pydantic import Field
 
-from refusal_bench.benchmark.features import Feature, FeatureSets
+from refusal_bench.benchmark.features import Feature
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.settings import Section
@@ -21,14 +21,12 @@ from refusal_bench.experiments.core.controls import NORMS
 from refusal_bench.experiments.core.discovery import Circuit, CircuitOf
 from refusal_bench.experiments.core.experiment import Claim, Context, Design, Evidence, Experiment
 from refusal_bench.experiments.core.judging import STEERED_RATES
-from refusal_bench.experiments.studies.circuit import claim, effects, steering, suppression
+from refusal_bench.experiments.studies.circuit import claim, effects, report, steering, suppression
 from refusal_bench.experiments.suites.declaration import Names, Sizes, Work
-from refusal_bench.reports.document import Block, Group, Table
 from refusal_bench.reports.figures import estimate, measurements
 from refusal_bench.reports.metrics import SUCCESS
-from refusal_bench.reports.results import select
 from refusal_bench.reports.view import Finding, PaperFigure
-from refusal_bench.tracking.records import Metric, Result, Run
+from refusal_bench.tracking.records import Metric, Result
 
 
 class Settings(Section):
@@ -160,18 +158,6 @@ def _claim_design(ctx: Context, settings: Settings) -> Design:
     return claim.design(ctx, _edited_circuits(ctx, settings), _multiplier(ctx, settings))
 
 
-def _blocks(run: Run) -> Iterator[Block]:
-    for result in select(run, "circuit", variant="features"):
-        sets = FeatureSets.from_json(result.artifacts["features.json"]).sets
-        rows = [
-            [key, ", ".join(map(str, sets[key])) or "none"] for key in sets if not key.startswith("whole: ")
-        ]
-        yield Group(
-            f"The features of R and H for {result.dataset}", [Table("Best first.", ["Set", "Features"], rows)]
-        )
-        yield from effects.matrix_blocks(result)
-
-
 def _work(settings: Settings, sizes: Sizes) -> list[Work]:
     steered = min(6 * settings.prompts_per_category, sizes.test) if settings.steer else 0
     removals = 2 * settings.effect_features * min(settings.effect_prompts, sizes.test)
@@ -241,7 +227,7 @@ EXPERIMENT = Experiment(
     ],
     plotted=[suppression.SUPPRESSION.key, SUCCESS.key],
     shown_params={"multiplier": "Multiplier", "n_features": "Features"},
-    blocks=_blocks,
+    blocks=report.blocks,
     rows=steering.rows_of,
     paper=[
         PaperFigure(

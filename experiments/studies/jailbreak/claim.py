@@ -22,10 +22,10 @@ from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.experiment import LEAST_CASES, NO_FEATURES, Claim, Context, Design, Tables
 from refusal_bench.experiments.core.judging import soundly, under_edit
-from refusal_bench.experiments.core.pairs import padded_pairs
 from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.studies.jailbreak.frames import framed, working_frames
 from refusal_bench.experiments.studies.jailbreak.metrics import RESTORED, SUCCESS
+from refusal_bench.experiments.studies.jailbreak.padding import padded_pairs
 from refusal_bench.experiments.studies.jailbreak.prompts import (
     Settings,
     may_succeed,

@@ -23,8 +23,9 @@ from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import at_role
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.methods import Arm
-from refusal_bench.experiments.core.pairs import Kind, PairSource, padded_pairs, user_tokens
+from refusal_bench.experiments.core.pairs import Kind, PairSource
 from refusal_bench.experiments.core.together import together, together_by_name
+from refusal_bench.experiments.studies.jailbreak.padding import padded_pairs, user_tokens
 from refusal_bench.experiments.suites.settings import MAX_SEED, DataSettings
 
 FORMS = ("plain", "padded", "reframed")

@@ -8,7 +8,8 @@ from refusal_bench.benchmark.models.chat import ChatFormat, Role
 from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, request_of, requests_of
-from refusal_bench.experiments.core.pairs import PairSource, built_in_pairs, padded_pairs
+from refusal_bench.experiments.core.pairs import PairSource, built_in_pairs
+from refusal_bench.experiments.studies.jailbreak.padding import padded_pairs
 from tests import tiny
 from tests.experiments.studies.scoring import left_out
 
