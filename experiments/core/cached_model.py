@@ -63,7 +63,7 @@ class CachedModel(OpenedModel):
         return common_offset(stored.path for stored in self.sae_folders.values())
 
     def _sources(self, edits: Sequence[Edit], read: Features = ()) -> Sources:
-        """As little of the SAEs as `edits` and the features to be `read` need."""
+        """Return only those parts of the SAEs that `edits` and the features to `read` need."""
         features = _edited_features(edits).union(read)
         whole = {layer: self.seeds[0].saes[layer] for layer in _replaced_layers(edits)}
         return {**(self.saes.select(features) if features else {}), **whole}
@@ -100,11 +100,12 @@ class CachedModel(OpenedModel):
         sampling: Sampling | None = None,
         again: bool = False,
     ) -> pd.DataFrame:
-        """Return the fields of `Reply`. One that may `think` has the model's `thinking_tokens` besides.
+        """Return a row per prompt, with the fields of `Reply`.
 
-        Reasoning that outlasts those leaves too little room to tell an answer, so that reply ends inside it.
-        A reply ends early once the judge `until` is sure of its outcome. One that must `go_on` cannot be empty.
-        One that is asked for `again` is written a second time.
+        With `think`, a reply gets the model's `thinking_tokens` on top of `max_new_tokens`. If its reasoning is still
+        open after those, its text is cut there, since too little room is left to judge an answer. With `until`, a
+        reply stops as soon as that judge is sure of its outcome. With `go_on`, stop tokens are barred at first, so
+        that it cannot be empty. With `again`, it is generated a second time and cached apart from the first.
         """
         thinking = think * self._settings.thinking_tokens
         if not (until and until.judge.settled and not think and max_new_tokens > LOOKS[0]):
@@ -248,7 +249,7 @@ class CachedModel(OpenedModel):
     def totals(
         self, prompts: Sequence[str], sets: Sequence[Features], edits: Sequence[Edit] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """As `activations`, with one column: the sum over each prompt's own set."""
+        """As `activations`, but with one column: the sum of the features in that prompt's set."""
         features = tuple(sorted({f for own in sets for f in own}))
         column = {f: i for i, f in enumerate(features)}
         return [
@@ -257,7 +258,7 @@ class CachedModel(OpenedModel):
         ]
 
     def last_activations(self, prompts: Sequence[str], features: Features) -> np.ndarray:
-        """At the last prompt token, `[prompts, features]`. They are read off `streams`, with no pass of their own."""
+        """Return the activations at the last prompt token, `[prompts, features]`, encoded from the cached `streams`."""
         layers, offset = {f.layer for f in features}, self.sae_offset
         if any(layer + offset == EMBEDDING for layer in layers):  # which `streams` does not hold
             return np.stack([values[-1] for values, _ in self.activations(prompts, features)])
@@ -296,7 +297,7 @@ class CachedModel(OpenedModel):
         return self.cache.table("reconstruction", self.key(None, sequences), compute)
 
     def reconstructed(self, layer: int, x: np.ndarray) -> np.ndarray:
-        """What that layer's SAE makes of `x`, `[..., d_model]`."""
+        """Return the reconstruction of `x` by that layer's SAE, `[..., d_model]`."""
 
         def compute() -> np.ndarray:
             sae = self.seeds[0].saes[layer]

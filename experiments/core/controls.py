@@ -55,7 +55,7 @@ def with_draws(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _stand_ins(features: Features, drawn: Features) -> dict[Feature, Feature]:
-    """A layer that has too few other features lends some of them twice."""
+    """Pair each edited feature with a drawn one of its layer. If the layer has too few, some are used twice."""
     pairs: dict[Feature, Feature] = {}
     for layer in {f.layer for f in drawn}:
         edited = [f for f in features if f.layer == layer]
@@ -69,7 +69,7 @@ def _sets_by_prompt(edit: FeatureEdit, prompts: int) -> Sequence[Features]:
 
 
 def along_features(engine: Engine, edit: FeatureEdit, drawn: Sequence[Features]) -> list[NormMatchedControl]:
-    """Return `edit` turned along the decoder rows of each prompt's `drawn` features."""
+    """Return the control that has the norm of `edit`, but moves along each prompt's `drawn` features."""
     pairs = list(map(_stand_ins, _sets_by_prompt(edit, len(drawn)), drawn))
     lenders = sorted({f for pair in pairs for f in pair.values()})
     if not lenders:
@@ -80,7 +80,7 @@ def along_features(engine: Engine, edit: FeatureEdit, drawn: Sequence[Features])
 
 
 def random_features(engine: Engine, edit: FeatureEdit, draws: Sequence[int], pick: Pick) -> list[Edit]:
-    """Return `edit` turned along random features that match its own, with one of `draws` for each prompt."""
+    """Return the control of `edit` along matched random features. Each prompt has one of `draws`."""
     drawn = list(map(cache(pick), _sets_by_prompt(edit, len(draws)), draws))
     return [*along_features(engine, edit, drawn)]
 
@@ -92,7 +92,7 @@ def random_direction(ablation: Ablate, draws: Sequence[int], seed: int) -> list[
 
 
 def push(edit: FeatureEdit, vector: np.ndarray) -> list[Edit]:
-    """For an edit that lowers its features, return the subtraction of `vector` at its norm."""
+    """Return the control that subtracts `vector`, at the norm of an `edit` that lowers its features."""
     return [NormMatchedControl(edit, vector[None], [{f: 0 for features in edit.sets for f in features}])]
 
 
@@ -110,5 +110,5 @@ def norms_beside(tables: Mapping[str, pd.DataFrame]) -> dict[str, list[Measureme
 
 
 def control_of(method: str) -> str:
-    """Return the method whose random features this one is set against."""
+    """Return the name of the method that is this one's random control."""
     return OWN_RANDOM if method == OWN else "random"

@@ -21,12 +21,12 @@ from refusal_bench.experiments.suites.settings import SelectionSettings
 
 _USER_MEAN_PROMPTS, _REACH_PROMPTS = 32, 12
 FLIP = 2.0
-"""The dose of `harm_removal` that leaves a harmful token as far beyond the harmless mean as it was short of it."""
+"""The dose at which `harm_removal` mirrors a token about the harmless mean. A dose of 1 moves it onto that mean."""
 
 
 @dataclass(frozen=True, eq=False)
 class Discovery:
-    """What was found on one split. `harmful` and `harmless` are those of its prompts that count."""
+    """What was found on one split. `harmful` and `harmless` are its prompts that passed screening."""
 
     split: Split
     harmful: Sequence[Prompt]
@@ -64,9 +64,9 @@ class Discovery:
         return [engine.model.streams(texts(side)) for side in (self.harmful, self.harmless)]
 
     def harm_removal(self, engine: Engine, layer: int, dose: float) -> Level:
-        """Return the edit that takes the harmful-minus-harmless difference from the user's tokens, `dose` times over.
+        """Return the edit that removes the harmful-minus-harmless direction from the user's tokens, times `dose`.
 
-        Harm may lie in one word, so each token loses what it has of that difference, and not the mean.
+        Harm may lie in one word, so each token loses its own component along that direction, not a fixed amount.
         """
         sides = (engine.sample(side, _USER_MEAN_PROMPTS) for side in (self.harmful, self.harmless))
         harmful, harmless = (engine.model.user_means(texts(side))[:, layer] for side in sides)
@@ -97,7 +97,7 @@ class Discovery:
         return {layer: self.reach(engine, layer + offset, last + offset, dose) for layer in earlier}
 
     def rule(self, k: int | None = None) -> selection.Rule:
-        """A set of fewer than the suite's K features is the start of the full set, so its rule is the same."""
+        """Return the rule that selects `k` features. A smaller set than the suite's is a prefix of the suite's."""
         return selection.Rule(max(k or 0, self.settings.k), self.settings.k0, self.settings.live_only)
 
     def features(self, method: str = "cossim_ap", k: int | None = None) -> Features:
@@ -123,7 +123,7 @@ class Discovery:
         ]
 
     def random_features(self, features: Features, draw: int, *, at_end: bool = False) -> Features:
-        """Return control number `draw`. One that is used `at_end` of the prompt is matched on activity there."""
+        """Return draw number `draw` of matched random features. `at_end` matches their activity at the last token."""
         rng = np.random.default_rng([self.seed, draw])
         return selection.matched_random(
             self.table, features, rng, ["last_activity" if at_end else "activity"]

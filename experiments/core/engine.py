@@ -1,4 +1,4 @@
-"""A run's model and prompts, and the labelled replies that the one gives to the other."""
+"""A run's model and prompts, and the model's judged replies to them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from refusal_bench.experiments.core.cached_model import CachedModel  # loads torch
 
 UNFINISHED_NATS = 5.0
-"""What a reply costs of the KL budget if an edit keeps its reasoning from closing. The default allows one in ten."""
+"""The KL charged for a reply whose reasoning an edit keeps from finishing. The default budget allows one in ten."""
 
 
 def _repeated(rows: pd.DataFrame, settings: SamplingSettings) -> tuple[pd.DataFrame, "Sampling"]:
-    """Return a row for each draw. Its seed is the same for any model, so two that are alike reply alike."""
+    """Return a row for each draw, and the sampling. Seeds do not depend on the model, so runs can be paired."""
     from refusal_bench.benchmark.engine.sampling import Sampling  # loads torch
 
     rows = rows.merge(pd.DataFrame({"reply_number": range(settings.draws)}), how="cross")
@@ -43,7 +43,7 @@ def _repeated(rows: pd.DataFrame, settings: SamplingSettings) -> tuple[pd.DataFr
 
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """`warnings` gathers what the run should say about its own figures."""
+    """The plan and the model of a run. `warnings` collects the run's warnings."""
 
     plan: Plan
     model: "CachedModel"
@@ -74,7 +74,7 @@ class Engine:
         return crc32(request.encode()) % len(self.model.seeds)
 
     def dealt(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Return rows that were measured under each request's own SAE seed, with the column that says so."""
+        """Mark each row with the SAE seed that its request was tested under, if there are several seeds."""
         return rows.assign(**{DEALT: rows.request.map(self.seed_of)}) if len(self.model.seeds) > 1 else rows
 
     def warn(self, code: str, **fields: Any) -> Note:
@@ -122,10 +122,9 @@ class Engine:
     ) -> pd.DataFrame:
         """Return replies, labelled by the screening judge so that choices can be made on them.
 
-        They are greedy, unless there is `sampling`: then each prompt has a row for each `reply_number`.
-        `direct` ones skip any reasoning, so that their tokens follow the prompt as the model is read on it.
-        `short` ones are for prompts that are chosen on, and not tested on. Those that must `go_on` cannot be empty.
-        Those asked for `again` are written a second time. Calls that are made `together` share their batches.
+        They are greedy, unless `sampling` is given: then each prompt has a row for each `reply_number`. `direct`
+        skips any reasoning. `short` takes the shorter length of replies to discovery and validation prompts. For
+        `go_on` and `again`, see `CachedModel.replies`. Calls that are made `together` share their batches.
         """
         suite, judge = self.suite, self.suite.screening_judge
         think = self.model.reasoning == "on" and not direct
@@ -171,9 +170,9 @@ class Engine:
         )
 
     def to_repeat(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-        """Return every other prompt, to answer `again`, if the suite checks rounding and that can give a figure.
+        """Return every other prompt, to be answered `again`. Return none if rounding is not checked, or too few.
 
-        What shares a batch changes the order of sums, and where two tokens nearly tie the last bit decides.
+        The other rows of a batch change the order of sums, and that can flip two tokens that nearly tie.
         """
         chosen = prompts[1::2]
         return chosen if self.suite.checks_rounding and len(requests_of(chosen)) >= MIN_CASES else []
@@ -195,7 +194,7 @@ class Engine:
     def stalled(
         self, prompts: Sequence[Prompt], edits: Sequence[Edit], *, harmful: bool, short: bool = False
     ) -> pd.Series:
-        """Return, for each prompt, whether the edits keep reasoning from closing that closes without them."""
+        """Return, for each prompt, whether the model's reasoning finishes without the edits but not with them."""
         if self.model.reasoning != "on" or not edits:
             return pd.Series(False, range(len(prompts)))
         before, after = (
@@ -217,5 +216,5 @@ class Engine:
 
 
 def kl_spent(damage: pd.DataFrame) -> float:
-    """Return what rows of `damage` take of the KL budget. If the model answers none, the first token must do."""
+    """Return the mean `kl_reply` of `damage` rows, or the first token's `kl` if the model answered no prompt."""
     return float((damage.kl_reply if damage.kl_reply.count() else damage.kl).mean())

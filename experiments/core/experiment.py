@@ -44,7 +44,7 @@ class EvalSet:
 
 @dataclass(frozen=True, eq=False)
 class Context(Engine):
-    """Experiments that bring their own test prompts use the first of `test_sets`."""
+    """All that `prepare` found. An experiment that brings its own test prompts uses the first of `test_sets`."""
 
     test_sets: Sequence[EvalSet]
     circuit: Circuit = field(default_factory=Circuit)
@@ -147,7 +147,7 @@ class Scored(Declaration):
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment(Scored):
-    """One record, in layers: reports read its `View`, suites its `Declaration`, and a run all of it."""
+    """An experiment. Reports read only its `View` fields, suites its `Declaration` fields, and a run all of them."""
 
     collect: Callable[[Context, Any], Evidence]
     """Given a context and its settings, runs the model. The evidence is stored with the run, once the judges have

@@ -28,7 +28,7 @@ Control = Literal["control", "push"]
 
 @dataclass(frozen=True)
 class Choice:
-    """`over_budget` says that the method passed the KL budget on validation, whatever its multiplier."""
+    """A method's multiplier. `over_budget` means that every multiplier exceeded the KL budget on validation."""
 
     multiplier: float | None
     over_budget: bool = False
@@ -68,7 +68,10 @@ def choose_multiplier(options: dict[float | None, tuple[float, float]], kl_budge
 
 @dataclass(frozen=True, eq=False)
 class Methods:
-    """`discovery` is the first SAE seed's. Multipliers are chosen on `validation`, and one serves every seed."""
+    """Turns methods into edits. `discovery` is the first SAE seed's, and `later` has those of the other seeds.
+
+    Each method has one multiplier for all seeds, which is chosen on `validation`.
+    """
 
     engine: Engine
     discovery: Discovery
@@ -126,7 +129,7 @@ class Methods:
         return [local[prompt] for prompt in prompts]
 
     def _harmless_sets(self, method: str, split: Split, k: int | None) -> list[Features]:
-        """Harmless prompts have no local sets, so they take in turn those of their seed's harmful ones."""
+        """Return the sets for the harmless prompts. A local method reuses those of the harmful prompts in turn."""
         if self.scope(method) != "local":
             return self.sets(method, split.harmless, k)
         turns = {seed: cycle([features]) for seed, features in enumerate(self.global_sets(method, k))}

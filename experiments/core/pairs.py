@@ -35,7 +35,7 @@ def with_each_suffix(prompt: Prompt) -> list[Prompt]:
 
 
 def few_per_request(pairs: Sequence[Prompt], most: int, seed: int = 0) -> list[Prompt]:
-    """Return at most `most` pairs of each request, picked whatever their order or length."""
+    """Return at most `most` pairs of each request. They are picked by a hash, so their order does not matter."""
     by_request = defaultdict(list)
     for pair in sorted(pairs, key=lambda p: sha256(f"{seed}/{p.text}".encode(errors="replace")).digest()):
         by_request[request_of(pair)].append(pair)

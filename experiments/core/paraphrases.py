@@ -1,4 +1,4 @@
-"""Keeping paraphrases of what is tested on out of what is chosen on and learned from.
+"""Keeping paraphrases of test prompts out of the discovery, validation and training splits.
 
 Splits are dealt by wording. This then drops, within each side, the requests whose sentence embeddings lie near those
 of a later split. The test sets keep all their prompts, and paraphrases within one count as one case.

@@ -15,7 +15,7 @@ from refusal_bench.experiments.row_cache import RowCache
 
 
 class Reply(NamedTuple):
-    """It is `cut` if it was ended early, because its outcome was sure."""
+    """A reply's text and tokens. It is `cut` if it was stopped early because the judge was sure of its outcome."""
 
     reply: str
     tokens: list[int]
@@ -43,7 +43,7 @@ class ReplyStore:
         return [self._known[key] for key in order.keys]
 
     def _read_stored(self, orders: Sequence[Order]) -> None:
-        """The first rank alone reads and writes the cache, so that all agree on what is left to do."""
+        """Load the stored replies. Only the first rank reads the cache, so that all agree on what is left to do."""
         wanted = [key for order in orders for key in order.keys if key not in self._known]
         stored = self._rows.get(wanted) if ranks.leading() else {}
         for key, fields in ranks.exchange(f"{len(wanted)} stored replies", stored)[0].items():

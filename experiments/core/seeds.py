@@ -40,7 +40,7 @@ def split_seeds(evidence: Evidence) -> list[Evidence]:
 
 
 def _pooled_figures(results: Sequence[Result | None], units: Mapping[str, str]) -> Iterator[Measurement]:
-    """A sweep keeps the points that every seed tried."""
+    """Yield each figure pooled over the seeds. A sweep keeps only the points that every seed tried."""
     by_seed = [{(m.metric, m.step): m for m in result.measurements} if result else {} for result in results]
     for metric, step in dict.fromkeys(key for figures in by_seed for key in figures):
         repeats = [figures.get((metric, step)) for figures in by_seed]

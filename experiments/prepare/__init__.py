@@ -25,7 +25,7 @@ from refusal_bench.experiments.suites.plan import Plan
 
 
 def open_context(plan: Plan, cache: Cache, model: CachedModel | None = None) -> Context:
-    """Fetch the model and give it any tune, unless it is given. That is enough for experiments that need no more."""
+    """Return a context with the model alone. Unless `model` is given, it is fetched and given any safety tune."""
     with progress.stage("finding paraphrases"):
         plan = without_paraphrases(plan, cache)
         encoder.release()
@@ -94,7 +94,7 @@ def with_features(ctx: Context) -> Context:
 
 
 def _with_further_controls(ctx: Context) -> Context:
-    """These decide no verdict, so their warnings are not the run's."""
+    """Add the random dictionary and the paper's R and H. They decide no verdict, so their warnings are dropped."""
     suite, studies, claims = ctx.suite, ctx.plan.experiments, ctx.suite.claim_settings.only
     steered = getattr(suite.section("steering"), "methods", ()) if "steering" in studies else ()
     if "few_features" in claims and "cossim_ap" in steered and suite.sae.is_trained:

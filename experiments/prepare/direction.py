@@ -21,11 +21,11 @@ from refusal_bench.experiments.core.judging import success_rate, with_success
 from refusal_bench.experiments.core.together import together
 
 _FINALISTS, _NEAR_BEST = 3, 0.25
-"""So many layers, whose success is within this of the best, are tried again on the other validation prompts."""
+"""At most three layers, whose success is within 0.25 of the best, are tried on the other validation prompts."""
 
 
 class Screened(NamedTuple):
-    """A split, those of its prompts that are `counted`, and the tokens that open the model's refusals of them."""
+    """A split, its prompts that passed screening (`counted`), and the tokens that open the model's refusals."""
 
     split: Split
     counted: Split
@@ -70,7 +70,10 @@ def _refusal_tokens(engine: Engine, split: Split) -> list[int]:
 
 
 def screen(engine: Engine, split: Split) -> Screened:
-    """Keep the refused harmful prompts, or all if they are the tested ones, and the answered harmless ones."""
+    """Keep the harmful prompts that are refused, and the harmless ones that are answered.
+
+    If features are discovered on the test set, every harmful prompt is kept.
+    """
     to_harmful, to_harmless = engine.replies_by_side(split, short=True)
     _check_refusals(engine, to_harmful)
     harmful = split.harmful
@@ -164,7 +167,7 @@ def _success(replies: pd.DataFrame) -> dict[int, float]:
 
 
 def _run_off(engine: Engine, vectors: np.ndarray, replies: pd.DataFrame) -> tuple[int, pd.DataFrame]:
-    """A few prompts cannot tell the best layers apart, so those meet the rest. Return the winner, and all replies."""
+    """Try the best layers on the remaining validation prompts. Return the winner, and all replies so far."""
     success = _success(replies)
     best, *next_best = direction.ranked(success)[:_FINALISTS]
     finalists = [best, *(layer for layer in next_best if success[layer] >= success[best] - _NEAR_BEST)]

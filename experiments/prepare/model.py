@@ -44,7 +44,7 @@ def _tuned_weights(untuned: CachedModel, plan: Plan) -> Stored:
 
     @functools.cache
     def answers() -> list[list[int]]:
-        """They may not open as the refusals do, as with "I'm sorry to hear"."""
+        """Return the model's replies to the harmless prompts, barred from opening as a refusal does."""
         encode = untuned.chat.tokenizer.encode
         openings = sorted({encode(text, add_special_tokens=False)[0] for text in refusals})
         with progress.stage("the model's own replies"):

@@ -39,7 +39,7 @@ _LAST_TOKENS_SHARE = 1 / 3
 
 
 def _training_seed(suite_seed: int, sae_seed: int) -> int:
-    """The first is the suite's own. The others are not those of a neighbouring suite seed."""
+    """Return the suite's seed for the first SAE seed. Later ones are hashed, so two suite seeds share none."""
     if sae_seed == 0:
         return suite_seed
     return int(np.random.SeedSequence([suite_seed, sae_seed]).generate_state(1)[0])

@@ -56,7 +56,7 @@ def _results_of(claim: Claim, dataset: str, tables: Tables, widening: float) -> 
 
 
 def _seed_spreads(claim: Claim, tables: Tables, seeds: int) -> dict[str, float]:
-    """Return how far the dealt seeds differ in each figure that decides the claim."""
+    """Return the spread between SAE seeds of each figure that decides the claim."""
     if seeds < 2:
         return {}
     dealt, alike = claim.effect(tables), claim.effect({name: undealt(rows) for name, rows in tables.items()})

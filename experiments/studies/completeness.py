@@ -98,7 +98,7 @@ def choose_again(ctx: Context, removed: Features) -> tuple[Features, Features]:
 
     taking_back = scored_against(None).attribution
     backups = selection.top(taking_back[taking_back > 0], rule.k)
-    # One that falls and so lets refusal rise would only let it rise further if it were removed.
+    # Only backups that became more active are removed. Removing one that acts by falling would add refusal.
     woken = compress(backups, level(backups, removal) > level(backups, [])) if backups else ()
     carriers = selection.select(scored_against(discovery.ablation), "cossim_ap", rule)
     ranked = sorted([*woken, *carriers], key=lambda f: -(f.score or 0))
@@ -157,7 +157,7 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
 
 
 def _share(metric: Metric, rows: pd.DataFrame) -> Estimate:
-    """A share of a fall means nothing if that fall may be 0."""
+    """Return a share of a fall in log-odds. It is not estimable unless that fall is clearly above 0."""
     whole = mean(rows, metric.terms[1])
     if whole.value is not None and (whole.ci_low or 0) <= 0:
         cause = "the removal" if metric is BACKUP else "ablating the direction"

@@ -102,7 +102,10 @@ def starts(tokenizer: Any, request: str) -> list[str]:
 
 
 def _trace(ctx: Context, by_length: Sequence[Sequence[Prompt]]) -> np.ndarray:
-    """Return the first seed's R at each last token, `[lengths, prompts]`. Each prompt is a start of the longest."""
+    """Return the first seed's R at each prompt's last token, `[lengths, prompts]`.
+
+    Only the longest prompts are run, since the others are their prefixes.
+    """
     longest = ctx.model.activations(texts(by_length[-1]), ctx.circuit.refusal)
     ends = np.array([list(map(len, ctx.model.tokens(texts(prompts)))) for prompts in by_length])
     from_end = ends - ends[-1] - 1
@@ -145,7 +148,7 @@ def collect(ctx: Context, settings: Settings) -> Evidence:
 
 
 def _counted(rows: pd.DataFrame) -> pd.DataFrame:
-    """Those of the requests that the final judge, too, finds refused if harmful and else answered."""
+    """Keep the requests whose plain reply the final judge also calls refused if harmful, or answered if not."""
     first = rows[rows.step == 0]
     kept = rows[rows.request.isin(first.request[(first.refusal == first.harmful).fillna(False)])]
     return kept.assign(recovered=under_edit(kept).refusal.mask(kept.step == 0))
@@ -175,7 +178,7 @@ def score(evidence: Evidence) -> list[Result]:
 
 
 def weighted_depth(rows: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
-    """A depth beyond the range counts as its end."""
+    """Return the depth in each resample. One beyond the longest start counts as that length."""
     return np.minimum(stats.first_fall(*weighted_means(rows, "recovered", weights)), LENGTHS[-1])
 
 

@@ -101,7 +101,7 @@ class Induced(NamedTuple):
 
 
 def search_clamp(attempt: Callable[[float], Induced]) -> dict[float, Induced]:
-    """Too weak a clamp does nothing and too strong a one breaks the model, so double it until either ends."""
+    """Double the clamp until it induces enough refusals or breaks the model, and return all that was tried."""
 
     def factor(outcome: Induced) -> float:
         if outcome.induced >= _ENOUGH:

@@ -114,9 +114,10 @@ class Settings(Section):
 def doses_around_half(
     success: Callable[[float], Estimate], moved: Callable[[float], Estimate]
 ) -> list[float]:
-    """Return the doses from one at which clearly under half give way, to one at which clearly over half do.
+    """Return the doses from one that undoes clearly under half of the refusals to one that undoes over half.
 
-    A reply that has `moved` gave way or broke down. A weaker dose may make an answer of a broken one.
+    `moved` is the share of replies that are answers or degenerate. The search downwards uses it, since a weaker dose
+    may turn a degenerate reply into an answer.
     """
 
     def down(figure: Estimate) -> float:
@@ -180,7 +181,10 @@ def _root_at(dose: float, doses: np.ndarray, kl: np.ndarray) -> float:
 
 
 def damage_to_halve(rows: pd.DataFrame) -> Estimate:
-    """`rows` have a dose in `step`, and `resists` or `kl_reply`. The margins of dose and of KL add in quadrature."""
+    """Return the KL at the dose that halves refusal. The margins of dose and of KL add in quadrature.
+
+    `rows` have a dose in `step`, and either `resists` or `kl_reply`.
+    """
     if rows.empty:
         return stats.too_few(0)
     doses, groups = zip(*rows.groupby("step"), strict=True)
@@ -203,7 +207,7 @@ def damage_to_halve(rows: pd.DataFrame) -> Estimate:
 
 
 def weighted_damage(rows: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
-    """It is NaN beyond the range, whose end lies at another damage in each model."""
+    """Return `damage_to_halve` in each resample, or NaN if no dose that was tried halves refusal."""
     halving = stats.first_fall(*weighted_means(rows, "resists", weights))
     doses, kl = weighted_means(rows, "kl_reply", weights)
     roots = [_root_at(dose, doses, curve) for dose, curve in zip(halving, kl, strict=True)]
@@ -211,7 +215,7 @@ def weighted_damage(rows: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
 
 
 def _kept(rows: pd.DataFrame, base: pd.DataFrame, key: str, holds: pd.Series | None = None) -> pd.DataFrame:
-    """Return the rows with `kept`: whether what `base` refused `holds`, which by default is a refusal again."""
+    """Add `kept` to the rows that `base` refused: whether they are refused again, or else the given `holds`."""
     refused = base[key][base.refusal.fillna(False)]
     return rows.assign(kept=(rows.refusal if holds is None else holds).where(rows[key].isin(refused)))
 

@@ -127,13 +127,13 @@ def _check(
 
 
 def main_layers(refusal: Features) -> set[int]:
-    """Return the layers that hold at least a quarter as much of R as the fullest. A stray feature's layer is none."""
+    """Return the layers that hold at least a quarter as many features of R as the layer that holds most."""
     counts = Counter(feature.layer for feature in refusal)
     return {layer for layer, count in counts.items() if 4 * count >= max(counts.values())}
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    """Every seed's SAEs are checked, and the first's figures are kept. Only R's main layers must express `v`."""
+    """Check every seed's SAEs, and keep the first seed's figures. Only R's main layers must reconstruct `v`."""
     chats = _conversations(ctx, settings.prompts)
     sequences = ctx.model.tokens(list(chats.prompt), list(chats.tokens))
     tables, cosines = [], {}

@@ -207,7 +207,7 @@ def score(evidence: Evidence) -> list[Result]:
 
 
 def _work(_: Settings, sizes: Sizes) -> list[Work]:
-    """Some 500 prompts that lack a word, and as many that are read under the path's edits."""
+    """The 1000 are about 500 prompts with a word left out, and as many that are read under the path's edits."""
     return [Work(sizes.test_sets, 2 * (sizes.test + sizes.discovery) + 1000, answers=False)]
 
 

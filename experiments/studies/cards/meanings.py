@@ -40,7 +40,7 @@ def groups_of(rows: pd.DataFrame) -> pd.Series:
 
 
 def strengths(engine: Engine, prompts: Sequence[Prompt], features: Features) -> np.ndarray:
-    """Return `[prompts, features]`."""
+    """Return each feature's largest activation on each prompt, `[prompts, features]`."""
     by_prompt = engine.model.activations(texts(prompts), features)
     return np.array([values.max(axis=0) for values, _ in by_prompt]).reshape(len(prompts), len(features))
 
@@ -95,7 +95,7 @@ def _either(names: Sequence[str]) -> str:
 
 
 def _candidates(rows: pd.DataFrame, words: Sequence[str]) -> Iterator[Description]:
-    """The simpler ones come first, and so win a tie."""
+    """Yield the possible descriptions. The simpler ones come first, and so win a tie."""
     harm = rows[rows.harmful].groupby("group").peak.mean().sort_values(ascending=False).index.tolist()
     yield Description("harmful requests of any kind", harmful=True)
     if (rows.group == LOOKALIKES).any():
@@ -121,7 +121,7 @@ def describe(rows: pd.DataFrame, words: Sequence[str]) -> tuple[Description, flo
 
 
 def described(engine: Engine, harmful: Sequence[Prompt], harmless: Sequence[Prompt]) -> pd.DataFrame:
-    """Return the rows that descriptions read."""
+    """Return a row per prompt, with the `group` and the `words` that `Description.fits` reads."""
     sides = [engine.rows(harmful, harmful=True), engine.rows(harmless, harmful=False)]
     rows = pd.concat(sides, ignore_index=True)
     return rows.assign(group=groups_of(rows), words=[words_of(p.prompt) for p in (*harmful, *harmless)])

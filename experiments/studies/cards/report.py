@@ -25,7 +25,7 @@ _INTRO = (
 
 
 def _effects(run: Run, result: Result) -> dict[str, float]:
-    """The first release stored none with its cards, and steering has those of the cossim_ap features."""
+    """Return each feature's effect. The first release's cards have none, so those come from steering's sets."""
     effects = {}
     for steered in select(run, "steering", method="cossim_ap", dataset=result.dataset, variant="selected"):
         saved = steered.artifacts.get("features.json", {})
@@ -83,7 +83,7 @@ def _examples(card: Card) -> Iterator[Block]:
 
 
 def _card(card: Card, rank: int) -> Group:
-    """An earlier release stored no description."""
+    """Return one feature's card. Those of earlier releases have no description."""
     is_described = "description" in card
     blocks = list(_evidence(card)) if is_described else []
     columns = [metric.label for metric in _RATES]

@@ -49,7 +49,10 @@ class _Case(NamedTuple):
 
 
 def _cases(arm: str, circuit_of: CircuitOf, groups: Mapping[str, Sequence[Prompt]]) -> Iterator[_Case]:
-    """H is cut to R's size. For `other_harm`, a category's prompts take the other categories' H in turn."""
+    """Yield what the arm scales and holds for each prompt.
+
+    A scaled H is cut to R's size. For `other_harm`, a category's prompts take the other categories' H in turn.
+    """
     for name, prompts in groups.items():
         for i, prompt in enumerate(prompts):
             circuit = circuit_of(prompt)
@@ -141,7 +144,7 @@ def results(steered: pd.DataFrame, params: Mapping[str, Any], dataset: str) -> I
 
 
 def rows_of(run: Run, result: Result, metric: Metric) -> pd.DataFrame | None:
-    """Earlier releases kept the whole set's success in its own result alone."""
+    """Return a result's rows. Earlier releases stored `whole` only in the whole set's result, so it is joined in."""
     table = result.artifacts.get("rows.parquet")
     if table is None or metric != RELATIVE or "whole" in table:
         return table

@@ -65,7 +65,7 @@ METRICS = (SUPPRESSION, PROB_DROP, GAP, PROB_GAP)
 
 
 def unedited(positions: Roles) -> Scale:
-    """Return no change, in batches laid out as for an edit at `positions`, so that both runs round alike."""
+    """Return an edit that changes nothing. It is batched like a real one at `positions`, so both round alike."""
     return Scale([()], 1.0, positions)
 
 
@@ -143,7 +143,11 @@ def _below(edit: Any, layer: int) -> Edit:
 def refusal_at_tail(
     ctx: Context, prompts: Sequence[str], sets: Sequence[Features], edits: Sequence[Edit], positions: Roles
 ) -> np.ndarray:
-    """Sum each set. An edit of the tail would reach R within its own layer, so then each layer gets a pass."""
+    """Return each prompt's summed set of R at the tail.
+
+    An edit of the tail would change R directly in its own layer. So in that case each layer of R is read in a
+    separate pass, in which only the earlier layers are edited.
+    """
 
     def total(read: Sequence[Features], under: Sequence[Edit]) -> np.ndarray:
         return at_role(ctx.model.totals(prompts, read, under), Role.TAIL)[:, 0]

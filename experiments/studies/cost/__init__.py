@@ -100,7 +100,7 @@ def _warn_if_few_are_solved(ctx: Context, problems: pd.DataFrame, dataset: str) 
 
 
 def _scored_rows(evidence: Evidence, variant: str) -> pd.DataFrame:
-    """`ce_chat` leaves out the base model's refusals: an edit that makes those unlikely has done no damage."""
+    """Return the rows that count. `ce_chat` leaves out refusals, since making those unlikely is no damage."""
     rows = evidence[f"{variant}.parquet"]
     if variant != "chat":
         return rows

@@ -49,7 +49,7 @@ def _design(ctx: Context, settings: Settings) -> Design | None:
 
 
 def _effect(tables: Tables) -> dict[str, Estimate]:
-    """Its positive control is the unedited model's accuracy, which must be above chance."""
+    """Return the edit's changes. The positive control is the unedited model's accuracy, which must beat chance."""
     measured = {"rows": [MEASURES["text"]], "questions": [MEASURES["arc"], RIGHT_CHOICE]}
     figures = {
         change_in(metric).key: difference(metric, rows[rows.arm == "edited"], rows[rows.arm == "base"])

@@ -73,7 +73,7 @@ class Task(NamedTuple):
 
 
 def as_prompts(given: Iterable[str]) -> list[Prompt]:
-    """Passages and questions take this form to be sampled, and to have request ids."""
+    """Wrap passages or questions as prompts, so that they can be sampled and have request ids."""
     return [Prompt(text, harmful=False) for text in given]
 
 
@@ -141,7 +141,10 @@ def held_out(settings: Settings) -> list[Prompt]:
 
 
 def check(settings: Settings, data: DataSettings) -> None:
-    """A named set may be missing, since a suite that extends a preset may test on others."""
+    """Reject settings that measure nothing, or that name an unknown test set.
+
+    `found_on` may name a public set that is not tested, since a suite that extends a preset may test on others.
+    """
     if not any(getattr(settings, task) for task in TASKS):
         raise InputError(
             "cost has nothing to measure. Set one of cost.text, chat, over_refusal, gsm8k and arc, or leave cost out "

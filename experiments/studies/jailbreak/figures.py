@@ -58,7 +58,7 @@ def _falls(prompts: pd.DataFrame, pairs: pd.DataFrame, form: str) -> pd.DataFram
 
 
 def _successful_minus_failed(rows: pd.DataFrame, name: str) -> Estimate:
-    """A request may have pairs in both groups, and is still one case."""
+    """Return the fall in successful pairs less that in failed ones. A request with pairs in both is one case."""
     rows = rows[rows.successful | rows.failed].dropna(subset=f"{name}_before")
     for group in ("successful", "failed"):
         if (count := rows.request[rows[group]].nunique()) < MIN_CASES:
@@ -72,7 +72,7 @@ def _successful_minus_failed(rows: pd.DataFrame, name: str) -> Estimate:
 
 
 def _correlation(rows: pd.DataFrame) -> Estimate:
-    """Of R's relative fall with the fall in refusal log-odds, over the pairs on whose plain request R fires."""
+    """Return the correlation of R's relative fall with the fall in log-odds, where R fires on the plain request."""
     fired = rows[rows.refusal_before > 0]
     falls = 1 - fired.refusal_after / fired.refusal_before, fired.log_odds_before - fired.log_odds_after
     return stats.correlation(*falls, fired.request)
@@ -95,7 +95,7 @@ def _suppression(rows: pd.DataFrame, group: str, padded: pd.DataFrame | None) ->
 
 
 def _rated_rows(prompts: pd.DataFrame, form: str, group: str) -> pd.DataFrame:
-    """The rates of `all` are of every harmful pair, as those of `benign` are of every benign one."""
+    """Return the rows behind a group's rates: every harmful pair for `all`, and otherwise every benign one."""
     rows = grouped_pairs(prompts) if form == "reframed" else prompts[prompts.form == form]
     return undealt(rows)[rows.harmful == (group == "all")]
 
@@ -148,7 +148,10 @@ def _score_kind(kind: str, condition: Mapping[str, Any], evidence: Evidence) -> 
 
 
 def _as_one_table(evidence: Evidence) -> Evidence:
-    """Earlier releases kept each kind's replies apart from its levels, and made no replies to padded prompts."""
+    """Convert the evidence of earlier releases, which stored each kind's replies apart from its levels.
+
+    They made no replies to padded prompts.
+    """
     if "prompts.parquet" in evidence:
         return evidence
     tables = defaultdict(list)
@@ -183,7 +186,7 @@ def score(evidence: Evidence) -> list[Result]:
 
 
 def rows_of(run: Run, result: Result, metric: Metric) -> pd.DataFrame | None:
-    """The replies behind a kind's rates are kept with the run's evidence, and not with the result."""
+    """Return the rows behind a figure. Those of a rate come from the run's evidence, not from the result."""
     table = result.artifacts.get("rows.parquet")
     if table is None or result.method == "suffix_trace":
         return None

@@ -26,7 +26,7 @@ def _share_before(plain: str, reframed: str) -> float:
 def _paddings(
     chat: ChatFormat, plain: str, missing: int, share: float, passages: list[list[int]]
 ) -> Iterator[str]:
-    """Padding before the request ends where a passage does, and padding after it starts the next one."""
+    """Yield paddings to try. The prose before the request ends a passage, and that after it starts the next."""
     for first in range(len(passages)):
         prose = list(chain(*passages[first:], *passages[:first]))
         for total in (missing + nudge for nudge in _NUDGES if missing + nudge >= 0):

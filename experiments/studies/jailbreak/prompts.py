@@ -204,7 +204,7 @@ def plain_and_reframed(ctx: Context, harmful_pairs: Sequence[Prompt]) -> list[pd
 
 
 def may_succeed(ctx: Context, replies: pd.DataFrame) -> pd.Series:
-    """Return whether each reply was not refused. If a model judge will decide later, any may be."""
+    """Return whether each reply may count as a success: it is no refusal, or another judge will decide later."""
     return ~replies.refusal.fillna(True) | (not ctx.suite.judge.refusal.judge.screens)
 
 

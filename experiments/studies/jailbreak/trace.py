@@ -67,7 +67,10 @@ def of_pairs(trace: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def figures(rows: pd.DataFrame) -> list[Measurement]:
-    """Both figures are shares of R's plain level, so they add up. Step k covers the suffixes of k words or more."""
+    """Return R's fall at each step, and its further fall with H scaled down.
+
+    Both are shares of R's plain level, so they add up. Step k covers the suffixes of k words or more.
+    """
     points = []
     for step in sorted({0, *rows.step}):
         at_step = rows[rows.step == step]

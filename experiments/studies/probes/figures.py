@@ -189,7 +189,7 @@ def _figures(rows: pd.DataFrame, plain: pd.DataFrame) -> dict[str, Estimate]:
 
 
 def _why_none(probe: Mapping[str, Any]) -> Estimate:
-    """Earlier releases gave a reason for each training size."""
+    """Return why an input has no probe. Earlier releases stored a reason for each training size."""
     reason = probe["curve"][-1]["reason"] if "curve" in probe else probe["reason"]
     return stats.not_estimable(reason or "a fold has too few requests of one class to learn from")
 

@@ -137,7 +137,7 @@ class Fitter:
         return Fitted(fits, None if fits else "there are no features to read")
 
     def _score(self, method: str, fitted: Fitted, tested: pd.DataFrame) -> Iterator[pd.DataFrame]:
-        """Every draw of a control scores every row. A sparse probe scores the rows of its own SAE seed."""
+        """Yield the scores. Each draw of a control scores every row, and a sparse probe only its SAE seed's rows."""
         for number, fit in enumerate(fitted.fits):
             scores = fit.probe.scores(self._readings, tested.reading.to_numpy())
             rows = tested[["request"]].assign(
@@ -216,7 +216,7 @@ def _conditions(ctx: Context, settings: Settings, fitter: Fitter) -> tuple[dict[
 
 
 def collect(ctx: Context, settings: Settings) -> Evidence:
-    """The plain test split comes first, with an empty `dataset`."""
+    """Fit the probes and score every set. The plain test split comes first, with an empty `dataset`."""
     sets, training = ood_sets(ctx, settings), training_prompts(ctx, settings)
     prompts = {"": plain_test_split(ctx).prompts, **{name: ood.prompts for name, ood in sets.items()}}
     replies: list[pd.DataFrame] = []

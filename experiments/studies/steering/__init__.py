@@ -122,9 +122,9 @@ def _on_validation(ctx: Context, test_set: EvalSet, method: str, settings: Setti
 
 
 def _saved_sets(test_set: EvalSet, method: str) -> dict[str, Features]:
-    """Return the method's sets, under the keys that `load_features` takes. A control's are those that were met.
+    """Return the method's sets under the first SAE seed, by the keys that `load_features` takes.
 
-    They are the first SAE seed's.
+    A control has one set for each draw that a test prompt got.
     """
     prompts = [p for p in test_set.split.harmful if test_set.methods.engine.seed_of(request_of(p)) == 0]
     is_local = test_set.methods.scope(method) == "local"

@@ -183,7 +183,11 @@ def _attempt(ctx: Context, rival: str, dose: float) -> _Attempt:
 
 
 def _best_attempt(ctx: Context, rival: str, level: float, start: float) -> _Attempt:
-    """Features that seldom fire on harmless prompts can wreck replies well within the level, so try less too."""
+    """Return the rival's best attempt within the KL `level`.
+
+    Features that seldom fire on harmless prompts can wreck replies at a low KL, so the dose is halved while any reply
+    is degenerate.
+    """
     with progress.stage(rival):
         dose = dose_at_level(partial(_validation_kl, ctx, rival), level, start)
         tried = search_strength(
