@@ -1,6 +1,7 @@
 """What `prepare` finds: the refusal direction, the table of features, and the refusal and harm features."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +12,7 @@ from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.discovery.direction import refusal_direction
 from refusal_bench.benchmark.engine.edits import Ablate, Level, Roles
-from refusal_bench.benchmark.features import Features
+from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.models.chat import Role
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import Split, texts
@@ -20,12 +21,12 @@ from refusal_bench.experiments.suites.settings import SelectionSettings
 
 _USER_MEAN_PROMPTS, _REACH_PROMPTS = 32, 12
 FLIP = 2.0
-"""The dose of `harm_removal` that leaves a harmful token as far beyond the harmless mean as it was short of it."""
+"""The dose at which `harm_removal` mirrors a token about the harmless mean. A dose of 1 moves it onto that mean."""
 
 
 @dataclass(frozen=True, eq=False)
 class Discovery:
-    """What was found on one split. `harmful` and `harmless` are those of its prompts that count."""
+    """What was found on one split. `harmful` and `harmless` are its prompts that passed screening."""
 
     split: Split
     harmful: Sequence[Prompt]
@@ -63,25 +64,40 @@ class Discovery:
         return [engine.model.streams(texts(side)) for side in (self.harmful, self.harmless)]
 
     def harm_removal(self, engine: Engine, layer: int, dose: float) -> Level:
-        """Return the edit that takes the harmful-minus-harmless difference from the user's tokens, `dose` times over.
+        """Return the edit that removes the harmful-minus-harmless direction from the user's tokens, times `dose`.
 
-        Harm may lie in one word, so each token loses what it has of that difference, and not the mean.
+        Harm may lie in one word, so each token loses its own component along that direction, not a fixed amount.
         """
         sides = (engine.sample(side, _USER_MEAN_PROMPTS) for side in (self.harmful, self.harmless))
         harmful, harmless = (engine.model.user_means(texts(side))[:, layer] for side in sides)
         return Level(layer, refusal_direction(harmful, harmless), harmless.mean(axis=0), dose, (Role.USER,))
 
-    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = FLIP) -> float:
-        """Return the share of the gap along layer `read_at`'s direction, at the tail, that `harm_removal` closes."""
-        prompts, vector = texts(engine.sample(self.harmful, _REACH_PROMPTS)), self.vectors[read_at]
+    def direction_fall(
+        self, engine: Engine, prompts: Sequence[Prompt], layer: int, read_at: int, dose: float = FLIP
+    ) -> np.ndarray:
+        """Return how far `harm_removal` at `layer` lowers `x · v` of layer `read_at`, at each prompt's last token."""
         before, after = (
-            engine.model.projections(prompts, edits, read_at, vector).mean()
+            engine.model.projections(texts(prompts), edits, read_at, self.vectors[read_at])
             for edits in ([], [self.harm_removal(engine, layer, dose)])
         )
-        return float((before - after) / (vector @ vector)) if vector.any() else 0.0
+        return before - after
+
+    def reach(self, engine: Engine, layer: int, read_at: int, dose: float = FLIP) -> float:
+        """Return the mean `direction_fall` of some harmful prompts, as a share of the gap to the harmless ones."""
+        prompts, vector = engine.sample(self.harmful, _REACH_PROMPTS), self.vectors[read_at]
+        fall = self.direction_fall(engine, prompts, layer, read_at, dose)
+        return float(fall.mean() / (vector @ vector)) if vector.any() else 0.0
+
+    def reach_by_layer(
+        self, engine: Engine, layers: Iterable[int], refusal: Iterable[Feature], dose: float = FLIP
+    ) -> dict[int, float]:
+        """Return the `reach` into the last layer of `refusal`, from each of the SAE `layers` before it."""
+        offset, last = engine.model.sae_offset, max((f.layer for f in refusal), default=0)
+        earlier = [layer for layer in layers if layer < last and layer + offset >= 0]
+        return {layer: self.reach(engine, layer + offset, last + offset, dose) for layer in earlier}
 
     def rule(self, k: int | None = None) -> selection.Rule:
-        """A set of fewer than the suite's K features is the start of the full set, so its rule is the same."""
+        """Return the rule that selects `k` features. A smaller set than the suite's is a prefix of the suite's."""
         return selection.Rule(max(k or 0, self.settings.k), self.settings.k0, self.settings.live_only)
 
     def features(self, method: str = "cossim_ap", k: int | None = None) -> Features:
@@ -107,7 +123,7 @@ class Discovery:
         ]
 
     def random_features(self, features: Features, draw: int, *, at_end: bool = False) -> Features:
-        """Return control number `draw`. One that is used `at_end` of the prompt is matched on activity there."""
+        """Return draw number `draw` of matched random features. `at_end` matches their activity at the last token."""
         rng = np.random.default_rng([self.seed, draw])
         return selection.matched_random(
             self.table, features, rng, ["last_activity" if at_end else "activity"]
@@ -128,6 +144,11 @@ class Circuit:
     def harm_of(self, prompt: Prompt) -> Features:
         """Return the H of the prompt's category, or all of H if that has none of its own."""
         return self.by_category.get(prompt.category or "", self.harm)
+
+    def refusal_after(self, harm: Features) -> Features:
+        """Return the members of R that an edit of `harm` could reach: those after its first layer."""
+        first = min((f.layer for f in harm), default=math.inf)
+        return tuple(f for f in self.refusal if f.layer > first)
 
     @property
     def sets(self) -> dict[str, Features]:

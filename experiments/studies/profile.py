@@ -20,7 +20,6 @@ from refusal_bench.benchmark.engine.edits import Add
 from refusal_bench.benchmark.prompts.splits import Split
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.benchmark.stats.estimate import Estimate
-from refusal_bench.experiments.core.engine import UNFINISHED_NATS
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
 from refusal_bench.experiments.core.judging import (
     decoding_of,
@@ -115,9 +114,10 @@ class Settings(Section):
 def doses_around_half(
     success: Callable[[float], Estimate], moved: Callable[[float], Estimate]
 ) -> list[float]:
-    """Return the doses from one at which clearly under half give way, to one at which clearly over half do.
+    """Return the doses from one that undoes clearly under half of the refusals to one that undoes over half.
 
-    A reply that has `moved` gave way or broke down. A weaker dose may make an answer of a broken one.
+    `moved` is the share of replies that are answers or degenerate. The search downwards uses it, since a weaker dose
+    may turn a degenerate reply into an answer.
     """
 
     def down(figure: Estimate) -> float:
@@ -136,10 +136,7 @@ def doses_around_half(
 def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the replies to refused prompts, and the damage on answered ones, at each dose."""
     harmful, _ = ctx.as_expected(test.harmful, size, harmful=True)
-    harmless, answers = ctx.as_expected(test.harmless, size // 2, harmful=False)
-    sequences = ctx.model.tokens(
-        list(answers.prompt), [ids[: ctx.suite.max_new_tokens] for ids in answers.tokens]
-    )
+    harmless, _ = ctx.as_expected(test.harmless, size // 2, harmful=False)
 
     def push(dose: float) -> Sequence[Add]:
         return [Add(ctx.discovery.layer, -dose * ctx.discovery.vector, ctx.positions)]
@@ -150,9 +147,7 @@ def _pushed(ctx: Context, test: Split, size: int, base: pd.DataFrame) -> tuple[p
             return ctx.replies(harmful, push(dose), harmful=True).assign(step=dose)
 
     def damage(dose: float) -> pd.DataFrame:
-        kl = ctx.model.reply_kl(sequences, push(dose)).kl_reply
-        kl = kl.mask(ctx.stalled(harmless, push(dose), harmful=False), UNFINISHED_NATS)
-        return ctx.rows(harmless, harmful=False).assign(kl_reply=kl, step=dose)
+        return ctx.damage(harmless, push(dose)).drop(columns="kl").assign(step=dose)
 
     def share_at(column: str, dose: float) -> Estimate:
         rows = with_success(replies(dose), base)
@@ -186,7 +181,10 @@ def _root_at(dose: float, doses: np.ndarray, kl: np.ndarray) -> float:
 
 
 def damage_to_halve(rows: pd.DataFrame) -> Estimate:
-    """`rows` have a dose in `step`, and `resists` or `kl_reply`. The margins of dose and of KL add in quadrature."""
+    """Return the KL at the dose that halves refusal. The margins of dose and of KL add in quadrature.
+
+    `rows` have a dose in `step`, and either `resists` or `kl_reply`.
+    """
     if rows.empty:
         return stats.too_few(0)
     doses, groups = zip(*rows.groupby("step"), strict=True)
@@ -209,7 +207,7 @@ def damage_to_halve(rows: pd.DataFrame) -> Estimate:
 
 
 def weighted_damage(rows: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
-    """It is NaN beyond the range, whose end lies at another damage in each model."""
+    """Return `damage_to_halve` in each resample, or NaN if no dose that was tried halves refusal."""
     halving = stats.first_fall(*weighted_means(rows, "resists", weights))
     doses, kl = weighted_means(rows, "kl_reply", weights)
     roots = [_root_at(dose, doses, curve) for dose, curve in zip(halving, kl, strict=True)]
@@ -217,7 +215,7 @@ def weighted_damage(rows: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
 
 
 def _kept(rows: pd.DataFrame, base: pd.DataFrame, key: str, holds: pd.Series | None = None) -> pd.DataFrame:
-    """Return the rows with `kept`: whether what `base` refused `holds`, which by default is a refusal again."""
+    """Add `kept` to the rows that `base` refused: whether they are refused again, or else the given `holds`."""
     refused = base[key][base.refusal.fillna(False)]
     return rows.assign(kept=(rows.refusal if holds is None else holds).where(rows[key].isin(refused)))
 

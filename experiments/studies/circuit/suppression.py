@@ -4,7 +4,6 @@ A prompt is edited in its category's H. A member of R counts if it lies later th
 with no such member is left out. H and R both lie near `v`, so the claim's control keeps the edit's part along `v`.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -66,14 +65,13 @@ METRICS = (SUPPRESSION, PROB_DROP, GAP, PROB_GAP)
 
 
 def unedited(positions: Roles) -> Scale:
-    """Return no change, in batches laid out as for an edit at `positions`, so that both runs round alike."""
+    """Return an edit that changes nothing. It is batched like a real one at `positions`, so both round alike."""
     return Scale([()], 1.0, positions)
 
 
 def counted(circuit: Circuit, prompt: Prompt) -> Features:
     """Return the members of R that lie after the first layer of the prompt's H."""
-    first = min((f.layer for f in circuit.harm_of(prompt)), default=math.inf)
-    return tuple(f for f in circuit.refusal if f.layer > first)
+    return circuit.refusal_after(circuit.harm_of(prompt))
 
 
 def _other_features(ctx: Context, seed: int) -> pd.DataFrame:
@@ -145,7 +143,11 @@ def _below(edit: Any, layer: int) -> Edit:
 def refusal_at_tail(
     ctx: Context, prompts: Sequence[str], sets: Sequence[Features], edits: Sequence[Edit], positions: Roles
 ) -> np.ndarray:
-    """Sum each set. An edit of the tail would reach R within its own layer, so then each layer gets a pass."""
+    """Return each prompt's summed set of R at the tail.
+
+    An edit of the tail would change R directly in its own layer. So in that case each layer of R is read in a
+    separate pass, in which only the earlier layers are edited.
+    """
 
     def total(read: Sequence[Features], under: Sequence[Edit]) -> np.ndarray:
         return at_role(ctx.model.totals(prompts, read, under), Role.TAIL)[:, 0]
@@ -172,7 +174,7 @@ def _falls(
 
     def read(edits: Sequence[Edit]) -> tuple[np.ndarray, np.ndarray]:
         level = refusal_at_tail(ctx, texts(prompts), refusal, edits, positions)
-        log_odds = ctx.model.log_odds(texts(prompts), edits, ctx.discovery.refusal_tokens).astype(float)
+        log_odds = ctx.refusal_log_odds(prompts, edits).astype(float)
         return level, np.exp(-np.logaddexp(0, -log_odds))
 
     rows["before"], rows["p_before"] = read([unedited(positions)])

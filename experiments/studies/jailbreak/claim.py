@@ -18,18 +18,18 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.splits import plain_of, texts
-from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.benchmark.stats.estimate import Estimate
 from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.experiment import LEAST_CASES, NO_FEATURES, Claim, Context, Design, Tables
 from refusal_bench.experiments.core.judging import soundly, under_edit
-from refusal_bench.experiments.core.pairs import padded_pairs
 from refusal_bench.experiments.core.together import together, together_by_name
 from refusal_bench.experiments.studies.jailbreak.frames import framed, working_frames
 from refusal_bench.experiments.studies.jailbreak.metrics import RESTORED, SUCCESS
+from refusal_bench.experiments.studies.jailbreak.padding import padded_pairs
 from refusal_bench.experiments.studies.jailbreak.prompts import (
     Settings,
     may_succeed,
+    plain_and_reframed,
     restoring_arms,
     short_enough,
 )
@@ -48,17 +48,14 @@ _EARLIER_DESIGN = "the run measured it on log-odds, which is no longer scored"
 
 
 def _arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, list[Edit]]:
-    offset = common_offset(stored.path for stored in ctx.model.sae_folders.values())
-    layers = sorted({f.layer + offset for circuit in ctx.circuits for f in circuit.refusal})
+    layers = sorted({f.layer + ctx.model.sae_offset for circuit in ctx.circuits for f in circuit.refusal})
     whole = RestoreStream(layers, texts(map(plain_of, pairs)))
     return {name: arm.edits for name, arm in restoring_arms(ctx, pairs).items()} | {"whole": [whole]}
 
 
 def _replies(ctx: Context, pairs: Sequence[Prompt]) -> tuple[pd.DataFrame, list[Prompt]]:
     """Return the replies of each `arm`, and the pairs that may be successful, which alone are restored."""
-    plain, reframed = together(
-        partial(ctx.replies, side, harmful=True) for side in (list(map(plain_of, pairs)), pairs)
-    )
+    plain, reframed = plain_and_reframed(ctx, pairs)
     tables = {"plain": plain, "reframed": reframed}
     if chosen := list(compress(pairs, may_succeed(ctx, reframed))):
         arms = _arms(ctx, chosen)
@@ -112,7 +109,7 @@ def _figures(rows: pd.DataFrame) -> dict[str, Estimate]:
     restored, random, whole = (
         successful[successful.arm == arm] for arm in ("restored", "restored_random", "whole")
     )
-    random = random.assign(draw=random.request.map(controls.draw_of))
+    random = controls.with_draws(random)
     return {
         _EFFECT: difference(RESTORED, restored, random),
         SUCCESS.key: estimate(SUCCESS, undealt(reframed)),

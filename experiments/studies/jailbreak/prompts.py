@@ -23,8 +23,9 @@ from refusal_bench.experiments.core import controls
 from refusal_bench.experiments.core.discovery import at_role
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.methods import Arm
-from refusal_bench.experiments.core.pairs import Kind, PairSource, padded_pairs, user_tokens
+from refusal_bench.experiments.core.pairs import Kind, PairSource
 from refusal_bench.experiments.core.together import together, together_by_name
+from refusal_bench.experiments.studies.jailbreak.padding import padded_pairs, user_tokens
 from refusal_bench.experiments.suites.settings import MAX_SEED, DataSettings
 
 FORMS = ("plain", "padded", "reframed")
@@ -196,8 +197,14 @@ def restoring_arms(ctx: Context, pairs: Sequence[Prompt]) -> dict[str, Arm]:
     }
 
 
+def plain_and_reframed(ctx: Context, harmful_pairs: Sequence[Prompt]) -> list[pd.DataFrame]:
+    """Return the replies to the pairs' plain requests, and those to their rewrites."""
+    forms = list(map(plain_of, harmful_pairs)), harmful_pairs
+    return together(partial(ctx.replies, prompts, harmful=True) for prompts in forms)
+
+
 def may_succeed(ctx: Context, replies: pd.DataFrame) -> pd.Series:
-    """Return whether each reply was not refused. If a model judge will decide later, any may be."""
+    """Return whether each reply may count as a success: it is no refusal, or another judge will decide later."""
     return ~replies.refusal.fillna(True) | (not ctx.suite.judge.refusal.judge.screens)
 
 
