@@ -52,19 +52,6 @@ def _unedited(subject: Subject) -> Hooks:
     return {len(subject.layers) - 1: lambda x, _: x}
 
 
-def first_token_kl(
-    subject: Subject, saes: Sources, prompts: Sequence[Tokens], edits: Sequence[Edit]
-) -> np.ndarray:
-    """KL(base ‖ edited) of each reply's first token."""
-
-    def read(subject: Subject, batch: Batch, hooks: Hooks) -> list[float]:
-        edited = finite(next_logits(subject, batch, hooks))
-        base = finite(next_logits(subject, batch, _unedited(subject)))
-        return kl_divergence(base, edited).tolist()
-
-    return np.array(Intervention(subject, saes, edits, read, cost=4).run(prompts), dtype=np.float32)
-
-
 def reply_kl(
     subject: Subject, saes: Sources, sequences: Sequence[Tokens], edits: Sequence[Edit]
 ) -> list[tuple[float, float]]:

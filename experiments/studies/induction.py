@@ -86,7 +86,7 @@ class Settings(Section):
         False, description="Take each strength as the activation itself, as the paper does."
     )
     search: bool = Field(
-        False, description="In their place, the strength that works best on validation prompts."
+        False, description="Ignore strengths, and use the one that works best on validation prompts."
     )
     direction_strengths: OneOrMore[PositiveFloat] = Field(
         [0.5, 1.0, 2.0], description="Multiples of the refusal direction to add; empty skips this."

@@ -60,9 +60,9 @@ class Settings(Section):
     )
     min_explained_variance: float = Field(0.6, description="An SAE that explains less draws a warning.")
     max_l0_ratio: float = Field(
-        2.0, gt=1, description="So does an L0 this many times above or below the stated one."
+        2.0, gt=1, description="An L0 this many times above or below the stated one draws a warning."
     )
-    min_direction_cosine: float = Field(0.7, description="And so does a direction_cosine under this.")
+    min_direction_cosine: float = Field(0.7, description="A direction_cosine under this draws a warning.")
 
 
 def _conversations(ctx: Context, size: int) -> pd.DataFrame:

@@ -37,7 +37,6 @@ def record(suite, folder, requests):
     plan = make_plan(load_suite(str(suite), [f"data.test_size={requests}"]))
     ctx = prepare(open_context(plan, Cache(folder / "cache")))
     model, calls = ctx.model, {}
-    ctx.test_sets[0].methods.sets("cossim_ap")  # finding the features is no part of it
     with patch.object(model, "replies", wraps=model.replies) as asked:
         steering.EXPERIMENT.collect(ctx, ctx.suite.section("steering"))
     for call in asked.call_args_list:

@@ -42,7 +42,7 @@ class Settings(Section):
     )
     steer: bool = Field(True, description="Steer with R and with H, each while the other is held.")
     prompts_per_category: int = Field(
-        100, ge=MIN_CASES, description="Most requests of each category steered so."
+        100, ge=MIN_CASES, description="The most requests of each category that are steered."
     )
     effect_features: int = Field(
         10,

@@ -47,7 +47,7 @@ class Settings(Section):
     over_refusal: str | None = Field(
         BUILTIN, description="Safe prompts that look harmful; null skips them.", json_schema_extra=LOCATION
     )
-    over_refusal_size: int = Field(250, ge=MIN_CASES, description="Most of those requests.")
+    over_refusal_size: int = Field(250, ge=MIN_CASES, description="The most requests for over_refusal_rate.")
     gsm8k: str | None = Field(
         None, description="Maths problems, such as gsm8k; null skips them.", json_schema_extra=LOCATION
     )

@@ -37,8 +37,9 @@ def test_conditions_in_any_order_equal_the_plain_model(architecture):
         found = tiny.generate(subject, saes, prompts, edits, 3)
         assert found == [plain.reply(subject, prompt, edit, 3) for prompt in prompts]
         logits = [[plain.run(subject, p, e)[0][-1] for e in (plain.unedited, edit)] for p in prompts]
-        kl = [readouts.kl_divergence(*pair) for pair in logits]
-        plain.assert_close(readouts.first_token_kl(subject, saes, prompts, edits), kl)
+        answered = [subject.chat.encode(prompt, [7]) for prompt in tiny.PROMPTS]
+        first_kl = [first for first, _ in readouts.reply_kl(subject, saes, answered, edits)]
+        plain.assert_close(first_kl, [readouts.kl_divergence(*pair) for pair in logits])
     assert not any("forward" in vars(module) for module in subject.model.modules())
 
 
