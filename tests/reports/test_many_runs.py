@@ -5,6 +5,7 @@ import pytest
 
 from refusal_bench.experiments.commands.report import report
 from refusal_bench.tracking.store import Store
+from tests.audits import FILLED_IN
 from tools.speed.many_runs import multiply
 
 
@@ -12,7 +13,7 @@ def fill(path, count, results):
     """One run is logged as usual, and copied as five seeds each of many models. Returns the ids."""
     store = Store(f"sqlite:///{path}", create=True)
     with store.start_run(
-        suite="s", model="m", protocol="holdout", settings={"seed": 0}, versions={}
+        suite="s", model="m", protocol="holdout", settings=FILLED_IN | {"seed": 0}, versions={}
     ) as writer:
         writer.log_digests({"data": "d", "judges": "j"})
         for result in results:
