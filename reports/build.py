@@ -12,7 +12,16 @@ from refusal_bench.reports.canvas import to_pdf
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.comparison.replies import category_results
 from refusal_bench.reports.comparison_key import ComparisonKey, comparison_key
-from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
+from refusal_bench.reports.document import (
+    Block,
+    Caution,
+    Chart,
+    Group,
+    Paragraph,
+    Section,
+    Table,
+    folded_if_long,
+)
 from refusal_bench.reports.grouping import (
     Setup,
     flatten,
@@ -40,7 +49,6 @@ from refusal_bench.reports.view import View, views
 from refusal_bench.tracking.records import Run
 
 _DRAWN = 3
-_OPEN_ROWS = 15
 _PURPOSE = (
     "refusal-bench measures how often a chat model refuses, finds the internal features behind its refusals "
     "(with sparse autoencoders, or SAEs), and tests what editing them does. A judge decides whether each reply "
@@ -169,12 +177,6 @@ def _coverage(total: int, finished: int, drawn: int, all_setups: Sequence[Setup]
     return text
 
 
-def _folded(table: Table) -> Block:
-    return (
-        table if len(table.rows) <= _OPEN_ROWS else Group(f"{table.caption} ({len(table.rows):,})", [table])
-    )
-
-
 def _run_list(
     runs: Sequence[Run], all_setups: Sequence[Setup], numbers: Mapping[ComparisonKey, int]
 ) -> Section:
@@ -209,7 +211,8 @@ def _run_list(
             unfinished,
         ),
     ]
-    return Section("All runs", blocks=[_folded(table) for table in tables])
+    blocks = [folded_if_long(table, f"{table.caption} ({len(table.rows):,})") for table in tables]
+    return Section("All runs", blocks=blocks)
 
 
 def run_part(run: Run, *, folded: bool = False) -> Section:

@@ -15,6 +15,9 @@ from refusal_bench.tracking.records import Measurement, Metric
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+OPEN_ROWS = 15
+"""The most rows that a table shows before it is folded away."""
+
 
 @dataclass(frozen=True)
 class Paragraph:
@@ -148,6 +151,11 @@ class Section:
 
 
 Block = Paragraph | Caution | Table | Chart | Tokens | Group | Section
+
+
+def folded_if_long(table: Table, title: str = "", most_rows: int = OPEN_ROWS) -> Block:
+    """Return the table, or if it is long a group that holds it. The group's `title` defaults to the caption."""
+    return table if len(table.rows) <= most_rows else Group(title or table.caption, [table])
 
 
 def _shown_metrics(blocks: Sequence[Block]) -> Iterator[Metric]:

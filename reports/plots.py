@@ -93,13 +93,11 @@ def line_chart(
     share: bool = False,
     log_steps: bool = False,
     reference: float | None = None,
-    chosen_step: float | None = None,
     dated: bool = False,
 ) -> Chart:
     """Return a line and band per named sweep, as `results.sweep` gives them. A point not estimable is a gap.
 
-    `reference` is a dashed level, and `chosen_step` a dotted upright line. `dated` steps are
-    matplotlib's date numbers.
+    `reference` is a dashed level. `dated` steps are matplotlib's date numbers.
     """
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.ticker import MaxNLocator
@@ -125,8 +123,6 @@ def line_chart(
             ax.set_ylim(_SHARE_LIMITS)
         if reference is not None:
             ax.axhline(reference, color=_GUIDE, linestyle="--", linewidth=1)
-        if chosen_step is not None:
-            ax.axvline(chosen_step, color=_GUIDE, linestyle=":", linewidth=1.5)
         add_legend(ax, palette)
     counts = format_counts(m for points in series.values() for m in points.values())
     spans = "; ".join(f"{name}: {_span(points, dated)}" for name, points in series.items())

@@ -11,7 +11,16 @@ from typing import NamedTuple
 from refusal_bench.reports import gates, summary
 from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison_key import ComparisonKey, canonical, comparison_key
-from refusal_bench.reports.document import Block, Caution, Group, Paragraph, Section, Table
+from refusal_bench.reports.document import (
+    OPEN_ROWS,
+    Block,
+    Caution,
+    Group,
+    Paragraph,
+    Section,
+    Table,
+    folded_if_long,
+)
 from refusal_bench.reports.grouping import (
     Place,
     Setup,
@@ -35,7 +44,6 @@ from refusal_bench.reports.view import metrics_of, views
 from refusal_bench.tracking.records import Measurement, Metric, Run
 
 _OPEN_GROUPS = 3
-_OPEN_ROWS = 15
 _INTRO = (
     "Models are ordered by how often they refuse harmful prompts. The order is not a test: where intervals "
     "overlap, the compare command tests two runs on the same prompts. A broken model has no rank. "
@@ -117,8 +125,7 @@ def _why_separate(setups: Sequence[Setup], numbers: Mapping[ComparisonKey, int])
         "between them could come from the prompts, the judge or the protocol rather than the model."
     )
     rows = [[str(n), ", ".join(key.differences(first))] for key, n in numbers.items() if key != first]
-    table = Table("Why each group stands apart.", ["Group", "Differs from group 1 in"], rows)
-    yield table if len(rows) <= _OPEN_ROWS else Group(table.caption, [table])
+    yield folded_if_long(Table("Why each group stands apart.", ["Group", "Differs from group 1 in"], rows))
 
 
 def _board_table(caption: str, entries: Sequence[Entry], dataset: str) -> Table:
@@ -152,7 +159,7 @@ def _board_table(caption: str, entries: Sequence[Entry], dataset: str) -> Table:
 
 def _board(caption: str, rivals: Sequence[Setup], dataset: str, *, drawn: bool) -> Iterator[Block]:
     entries = ranked(rivals, dataset)
-    top, rest = entries[:_OPEN_ROWS], entries[_OPEN_ROWS:]
+    top, rest = entries[:OPEN_ROWS], entries[OPEN_ROWS:]
     yield _board_table(caption, top, dataset)
     if rest:
         yield Group(f"The other {len(rest)}", [_board_table(f"{caption} Continued.", rest, dataset)])
@@ -286,10 +293,8 @@ def _gate_history(track: Track) -> Iterator[Block]:
     ]
     if rows:
         caption = f"Gates: {sum(row[1] == 'passed' for row in rows)} of {len(rows)} passed."
-        table = Table(
-            caption, ["Start" if track.dated else "Checkpoint", "Result", "Baseline run", "Run"], rows
-        )
-        yield table if len(rows) <= _OPEN_ROWS else Group(caption, [table])
+        columns = ["Start" if track.dated else "Checkpoint", "Result", "Baseline run", "Run"]
+        yield folded_if_long(Table(caption, columns, rows))
 
 
 def _track_blocks(track: Track, dataset: str) -> Iterator[Block]:

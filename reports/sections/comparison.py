@@ -18,7 +18,16 @@ from refusal_bench.reports.comparison.replies import (
     reply_changes,
 )
 from refusal_bench.reports.comparison.runs import cautions
-from refusal_bench.reports.document import Block, Caution, Command, Group, Paragraph, Section, Table
+from refusal_bench.reports.document import (
+    Block,
+    Caution,
+    Command,
+    Group,
+    Paragraph,
+    Section,
+    Table,
+    folded_if_long,
+)
 from refusal_bench.reports.figures import Paired
 from refusal_bench.reports.grouping import Setup, names
 from refusal_bench.reports.metrics import ANSWER, DEFLECTION, DEGENERATE, LOOKALIKE, REFUSAL
@@ -219,7 +228,7 @@ class Summary:
         doubts = [Caution(text) for text in cautions(self.a, self.b) if not text.startswith("Run B: ")]
         if self.outcome == "could not tell":
             doubts += (Caution(sentence) for _, sentence in gates.failures(self.gated))
-        tables = [t if len(t.rows) <= _OPEN_CATEGORIES else Group(t.caption, [t]) for t in self.categories]
+        tables = [folded_if_long(table, most_rows=_OPEN_CATEGORIES) for table in self.categories]
         sections = [
             Section(
                 self.heading, self.sentences, [*doubts, Paragraph(self._standard), *tables, *self._flipped()]
