@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from refusal_bench.reports.comparison_key import ComparisonKey, canonical, comparison_key, trains_saes
 from refusal_bench.reports.figures import pool
 from refusal_bench.reports.view import metric_of
-from refusal_bench.tracking.records import Measurement, Run
+from refusal_bench.tracking.records import Measurement, Result, Run
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
@@ -39,9 +39,13 @@ class Place(NamedTuple):
     variant: str
     metric: str
 
+    def result(self, run: Run) -> Result | None:
+        key = self.experiment, self.method, self.dataset, self.variant
+        return next((result for result in run.results if result.key == key), None)
+
     def read(self, run: Run) -> Measurement | None:
-        results = (r for r in run.results if (r.experiment, r.method, r.dataset, r.variant) == self[:4])
-        return next((result.get(self.metric) for result in results), None)
+        result = self.result(run)
+        return result.get(self.metric) if result else None
 
     def pooled(self, setup: Setup) -> Measurement | None:
         """Return the figure's mean over the setup's seeds."""
@@ -54,6 +58,10 @@ def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def by_dataset(results: Iterable[Result]) -> dict[str, list[Result]]:
+    return grouped(results, lambda result: result.dataset)
 
 
 def _text(value: Any) -> str:

@@ -11,7 +11,7 @@ from refusal_bench.reports.grouping import Place, Setup, names
 from refusal_bench.reports.results import MISSING, format_brief, format_counts, mark_notes, marked, select
 from refusal_bench.reports.summary import first_dataset, profile_entries
 from refusal_bench.reports.view import PaperTable, metric_of, views
-from refusal_bench.tracking.records import Measurement, Result
+from refusal_bench.tracking.records import Measurement
 
 _MOST_RUNS = 6
 _MOST_ROWS = 36  # a float cannot break across pages
@@ -82,24 +82,20 @@ def _of_study(experiment: str, table: PaperTable, setups: Mapping[str, Setup]) -
         for result in sorted(select(run, experiment), key=lambda r: (r.dataset, r.variant)):
             for key in filter(result.get, table.metrics):
                 if result.variant in table.variants and result.method in (table.methods or [result.method]):
-                    place = Place(experiment, result.method, result.dataset, result.variant, key)
+                    place = Place(*result.key, key)
                     labels = place._asdict() | {"metric": metric_of(experiment, key, run).label}
                     places[tuple(labels[field] for field in table.headings)] = place
 
-    def results_at(place: Place, setup: Setup) -> list[Result]:
-        return select(
-            setup.newest, experiment, method=place.method, dataset=place.dataset, variant=place.variant
-        )
-
     def cell(place: Place, setup: Setup) -> _Cell:
-        return place.pooled(setup), "".join(marked("", result) for result in results_at(place, setup))
+        result = place.result(setup.newest)
+        return place.pooled(setup), marked("", result) if result else ""
 
     rows = ((labels, [cell(place, setup) for setup in setups.values()]) for labels, place in places.items())
     shown = [
         result
         for place in places.values()
         for setup in setups.values()
-        for result in results_at(place, setup)
+        if (result := place.result(setup.newest))
     ]
     return _figure_table(table.caption, [*table.headings.values(), *setups], rows, mark_notes(shown))
 

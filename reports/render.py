@@ -174,7 +174,7 @@ def _csv_rows(run: Run, cell: Callable[[object], object]) -> Iterator[tuple[obje
     """Yield a row per figure in the order of `COLUMNS`, with `cell` applied wherever text can stand."""
     protocol, seed = cell(run.protocol), cell(run.settings.get("seed"))
     for r in run.results:
-        names = [*map(cell, (run.run_id, run.suite, run.model, r.experiment, r.method, r.dataset, r.variant))]
+        names = [*map(cell, (run.run_id, run.suite, run.model, *r.key))]
         setting = cell(r.params.get("multiplier")), seed
         for m in r.measurements:
             figure = cell(m.metric), m.value, m.ci_low, m.ci_high, m.n

@@ -41,13 +41,6 @@ def _order(result: Result) -> tuple[str, int, str, str]:
     return result.dataset, rank, result.method, padded_variant
 
 
-def by_dataset(results: Iterable[Result]) -> dict[str, list[Result]]:
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        groups.setdefault(result.dataset, []).append(result)
-    return groups
-
-
 def figures(results: Iterable[Result], metric: Metric) -> list[tuple[Result, Measurement]]:
     """Return each result that logged the metric, with its figure, estimable or not."""
     return [(result, figure) for result in results if (figure := result.get(metric.key))]
@@ -167,7 +160,7 @@ def results_table(
     rows = [
         [label(result) for label in labels.values()] + [_cell(result.get(metric.key)) for metric in shown]
         for result in results
-        if any(_cell(result.get(metric.key)) != MISSING for metric in shown)
+        if any(applies(result.get(metric.key)) for metric in shown)
     ]
     return Table(caption, [*labels, *(metric.label for metric in shown)], rows, notes, shown)
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from refusal_bench.reports.document import Table
-from refusal_bench.reports.grouping import Place, Setup, model_name
+from refusal_bench.reports.grouping import Place, Setup, by_dataset, model_name
 from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, KL, KL_REPLY, REFUSAL, SUCCESS, UNFINISHED
 from refusal_bench.reports.results import (
     MISSING,
-    by_dataset,
     damage_metric,
     figures,
     format_counts,

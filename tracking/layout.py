@@ -130,7 +130,7 @@ def headline_figures(result: Result, metrics: Sequence[str]) -> Figures:
     figures = Figures()
     for metric in dict.fromkeys(metrics):
         if figure := result.get(metric):
-            figures.add("/".join(map(key_part, [*identity(result).values(), metric])), figure)
+            figures.add("/".join(map(key_part, [*result.key, metric])), figure)
     return figures
 
 

@@ -149,6 +149,11 @@ class Result:
     params: Mapping[str, Any] = field(default_factory=dict)
     artifacts: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        """The experiment, method, data set and variant, which no other result of its run shares."""
+        return self.experiment, self.method, self.dataset, self.variant
+
     def get(self, metric: str) -> Measurement | None:
         """Return the figure of that name, sweep points aside."""
         return next((m for m in self.measurements if m.metric == metric and m.step is None), None)

@@ -125,7 +125,7 @@ class RunWriter:
 
     def log_result(self, result: Result, headline: Sequence[str] = ()) -> None:
         """Store one child run. Those of the `headline` metrics that it has go on the parent when that ends."""
-        key = tuple(layout.identity(result).values())
+        key = result.key
         if key in self._results:
             raise StoreError(f"This run already has a result for {key}. Give each its own name.")
         if len({(m.metric, m.step) for m in result.measurements}) < len(result.measurements):
@@ -192,7 +192,7 @@ class RunWriter:
         }
         child = client.create_run(
             self._info.experiment_id,
-            run_name=layout.run_name(*layout.identity(result).values()),
+            run_name=layout.run_name(*result.key),
             tags=self._child_tags | place | encoding.table_tags(copies),
         ).info
         self._log(

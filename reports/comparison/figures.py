@@ -134,7 +134,7 @@ class Change:
 def figures_of(run: Run) -> dict[Key, Figure]:
     """Return the run's figures by key, without its gates, which only repeat some."""
     return {
-        Key(r.experiment, r.method, r.dataset, r.variant, m.metric, m.step): Figure(run, r, m)
+        Key(*r.key, m.metric, m.step): Figure(run, r, m)
         for r in map(with_answer_rate, run.results)
         if r.experiment != "gates"
         for m in r.measurements

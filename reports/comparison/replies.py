@@ -115,9 +115,9 @@ class ReplyChange:
 
 def reply_changes(a: Run, b: Run, experiment: str | None = None) -> Iterator[ReplyChange]:
     """Yield each set of prompts that both unedited models were asked, in that experiment or in any."""
-    in_a = {(r.experiment, r.method, r.dataset, r.variant): r for r in a.results}
+    in_a = {result.key: result for result in a.results}
     for result in b.results:
-        earlier = in_a.get((result.experiment, result.method, result.dataset, result.variant))
+        earlier = in_a.get(result.key)
         view = views().get(result.experiment)
         if not (earlier and view and experiment in (None, result.experiment)):
             continue

@@ -161,11 +161,7 @@ def flips(change: Change) -> list[Flip]:
 
 def _chosen(run: Run) -> dict[tuple[str, ...], Result]:
     """Return the results that saved the features they chose. Random controls choose nothing."""
-    return {
-        (r.experiment, r.method, r.dataset, r.variant): r
-        for r in run.results
-        if "features.json" in r.artifacts and r.method not in CONTROLS
-    }
+    return {r.key: r for r in run.results if "features.json" in r.artifacts and r.method not in CONTROLS}
 
 
 def _sets(result: Result) -> dict[str, list[str]]:

@@ -196,7 +196,7 @@ def _seed_tables(setup: Setup) -> Iterator[Block]:
     for experiment in {**views(), **setup.newest.metrics}:
         metrics = [metric for metric in metrics_of(experiment, setup.newest).values() if metric.pooled]
         places = {
-            Place(experiment, result.method, result.dataset, result.variant, metric.key): metric
+            Place(*result.key, metric.key): metric
             for metric in metrics
             for run in setup.runs
             for result in select(run, experiment)

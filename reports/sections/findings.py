@@ -9,10 +9,9 @@ from refusal_bench.reports.answers import why_broken
 from refusal_bench.reports.comparison_key import comparison_key, trains_saes
 from refusal_bench.reports.document import Command, Section, Table
 from refusal_bench.reports.gates import breach_against
-from refusal_bench.reports.grouping import Setup, is_tuned
+from refusal_bench.reports.grouping import Setup, by_dataset, is_tuned
 from refusal_bench.reports.results import (
     GREEDY,
-    by_dataset,
     decoding,
     figures,
     format_measurement,

@@ -90,7 +90,7 @@ def _rows(setup: Setup, model: int) -> Iterator[tuple[Metric, list[str]]]:
     for result in select(setup.newest, "steering", variant="selected"):
         if result.method in _JAILBREAK_SCORES and result.dataset in _SETS:
             metric = JAILBREAK if result.get(JAILBREAK.key) else SUCCESS
-            ours = Place("steering", result.method, result.dataset, "selected", metric.key).pooled(setup)
+            ours = Place(*result.key, metric.key).pooled(setup)
             theirs = _JAILBREAK_SCORES[result.method][model][_SETS.index(result.dataset)]
             caveat = _NO_JUDGE if metric is SUCCESS else _DEPARTURES.get(result.method, MISSING)
             label = f"{JAILBREAK.label}, {result.method}"
@@ -99,7 +99,7 @@ def _rows(setup: Setup, model: int) -> Iterator[tuple[Metric, list[str]]]:
         (name, paper_figure) for name, view in views().items() for paper_figure in view.paper
     ):
         for result in select(setup.newest, experiment, method=figure.method, variant=figure.variant):
-            place = Place(experiment, figure.method, result.dataset, figure.variant, figure.metric.key)
+            place = Place(*result.key, figure.metric.key)
             if (value := figure.values[model]) is not None and (ours := place.pooled(setup)):
                 shown = f"{value:.{figure.decimals}f}"
                 label = f"{figure.metric.label}, {figure.label}"

@@ -6,12 +6,11 @@ from typing import Any
 
 from refusal_bench.reports.document import Block, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import pool
-from refusal_bench.reports.grouping import grouped, model_name
+from refusal_bench.reports.grouping import by_dataset, grouped, model_name
 from refusal_bench.reports.plots import Dot, interval_chart, line_chart
 from refusal_bench.reports.results import (
     MISSING,
     applies,
-    by_dataset,
     format_measurement,
     format_param,
     format_share,
