@@ -19,7 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy.exc import SQLAlchemyError
 
-from refusal_bench.tracking import address, database, layout, process, schema
+from refusal_bench.tracking import address, database, layout, links, process, schema
 from refusal_bench.tracking.records import StoreError, WriteError
 
 _PAGE = 1000
@@ -137,8 +137,8 @@ class Connection:
         self._migrate()
         experiment_id = self.experiment_id() or self._create_experiment()
         experiment = self.experiment()
-        if experiment and layout.LEAD_KEYS[0] not in experiment.tags.get(layout.VIEW_TAG, ""):
-            self.client.set_experiment_tag(experiment_id, layout.VIEW_TAG, layout.saved_view())
+        if experiment and layout.LEAD_KEYS[0] not in experiment.tags.get(links.VIEW_TAG, ""):
+            self.client.set_experiment_tag(experiment_id, links.VIEW_TAG, links.saved_view())
         self.follow_move()
         return experiment_id
 
@@ -249,7 +249,7 @@ class Connection:
         location = database.artifact_root(self.database).as_uri() if self.database else None
         tags = {
             "mlflow.experimentKind": "custom_model_development",
-            layout.VIEW_TAG: layout.saved_view(),
+            links.VIEW_TAG: links.saved_view(),
         }
         try:
             return self.client.create_experiment(self.experiment_name, location, tags)

@@ -31,6 +31,10 @@ def database_uri(path: Path) -> str:
     return URL.create("sqlite", database=str(path)).render_as_string()
 
 
+def connect(path: Path) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(path, timeout=BUSY_SECONDS))
+
+
 def artifact_root(path: Path) -> Path:
     return path.parent / "mlruns" / "refusal-bench"
 
@@ -60,10 +64,9 @@ def prepare(path: Path, *, create: bool) -> None:
 def parents(path: Path, experiment_id: str) -> list[Run]:
     """Return every parent with its tags, newest first.
 
-    MLflow's search also loads every metric and param. For 365 runs with 533 and 120 of them it took 7.7 s, and this
-    query 0.02 s.
+    MLflow's own search also loads every metric and param, which is hundreds of times slower.
     """
-    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db:
+    with connect(path) as db:
         rows = db.execute(_PARENT_TAGS, (layout.KIND, experiment_id)).fetchall()
     return [
         Run(
@@ -80,7 +83,7 @@ def follow_move(path: Path, experiment_id: str) -> None:
     Its client cannot change them. A run whose files did not come along keeps its old path.
     """
     root = artifact_root(path).as_uri()
-    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db, db:
+    with connect(path) as db, db:
         elsewhere = db.execute(
             "SELECT run_uuid FROM runs WHERE experiment_id = ? AND instr(artifact_uri, ?) != 1",
             (experiment_id, f"{root}/"),
@@ -117,5 +120,5 @@ def _create(path: Path) -> None:
 
 
 def _tables(path: Path) -> set[str]:
-    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db:
+    with connect(path) as db:
         return {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}

@@ -6,10 +6,9 @@ is shared, so that is left to its owner.
 
 import logging
 import shutil
-import sqlite3
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
@@ -21,7 +20,7 @@ from mlflow.version import VERSION
 from sqlalchemy import Engine, NullPool, create_engine
 
 from refusal_bench.tracking.address import Address
-from refusal_bench.tracking.database import BUSY_SECONDS, database_uri
+from refusal_bench.tracking.database import BUSY_SECONDS, connect, database_uri
 from refusal_bench.tracking.records import StoreError
 
 _LOG = logging.getLogger(__name__)
@@ -39,17 +38,13 @@ def _engine(path: Path) -> Iterator[Engine]:
         ) from None
 
 
-def _version(path: Path) -> str | None:
-    with _engine(path) as engine:
-        return _get_schema_version(engine)
-
-
 def is_current(path: Path) -> bool:
-    return _version(path) == _latest()
+    with _engine(path) as engine:
+        return _get_schema_version(engine) == _latest()
 
 
 def _copy(path: Path, target: Path) -> None:
-    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as db, closing(sqlite3.connect(target)) as copy:
+    with connect(path) as db, connect(target) as copy:
         db.backup(copy)
 
 

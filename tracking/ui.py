@@ -15,7 +15,7 @@ from typing import IO
 
 import httpx
 
-from refusal_bench.tracking import layout, process
+from refusal_bench.tracking import links, process
 from refusal_bench.tracking.connection import Connection
 from refusal_bench.tracking.records import StoreError
 
@@ -33,7 +33,7 @@ def serve(port: int, announce: Callable[[str, bool], None]) -> None:
     """
     connection = Connection(None, create=False)
     with connection.errors("read"):
-        page = f"/{layout.parents_link(connection.experiment())}"
+        page = f"/{links.parents_link(connection.experiment())}"
     if connection.address.kind == "server":
         announce(connection.uri + page, False)
         return

@@ -15,7 +15,7 @@ from mlflow.entities import Param, RunInfo, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.tracking.context.registry import resolve_tags
 
-from refusal_bench.tracking import encoding, layout, process, withholding
+from refusal_bench.tracking import encoding, layout, links, process, withholding
 from refusal_bench.tracking.connection import Connection, impatient
 from refusal_bench.tracking.encoding import stored_path, to_files
 from refusal_bench.tracking.records import (
@@ -145,7 +145,7 @@ class RunWriter:
 
     def describe(self, markdown: str, lead: str = "") -> None:
         """Set the description that the UI shows. Before it come links to the report and the results, and the `lead`."""
-        report = layout.artifact_link(self._info.experiment_id, self.run_id, _REPORT) if lead else ""
+        report = links.artifact_link(self._info.experiment_id, self.run_id, _REPORT) if lead else ""
         with self._connection.writing():
             pages = {name: self._link(name) for name in dict.fromkeys(key[0] for key in self._results)}
             self._log(
@@ -163,8 +163,8 @@ class RunWriter:
         """Return the link to an experiment's results, with columns for the figures that most of them have."""
         place, counts = (self._info.experiment_id, self.run_id, experiment), self._headlined[experiment]
         if not counts:
-            return layout.results_link(*place)
-        shared = layout.shared_results_link(*place, [key for key, _ in counts.most_common(_COLUMNS)])
+            return links.results_link(*place)
+        shared = links.shared_results_link(*place, [key for key, _ in counts.most_common(_COLUMNS)])
         self._connection.client.set_experiment_tag(place[0], shared.tag, shared.state)
         return shared.address
 

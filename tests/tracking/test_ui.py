@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from refusal_bench.experiments.commands.report import ui
-from refusal_bench.tracking.layout import VIEW_TAG
+from refusal_bench.tracking.links import VIEW_TAG
 from refusal_bench.tracking.records import StoreError
 from refusal_bench.tracking.store import Store
 
