@@ -108,11 +108,9 @@ def _verdicts(setups: Mapping[str, Setup]) -> Table:
         return f"{verdict.answer}: {format_brief(figure)}{part}"
 
     runs = [setup.newest for setup in setups.values()]
-    tested = {verdict.claim for run in runs for verdict in claims.tested(run)}
     rows = [
         [claims.CLAIMS[name].statement, claims.threshold(name), *map(cell, verdicts)]
-        for name, *verdicts in zip(claims.CLAIMS, *map(claims.verdicts, runs), strict=True)
-        if name in tested
+        for name, verdicts in claims.side_by_side(runs).items()
     ]
     caveats = dict.fromkeys(caveat for run in runs for caveat in claims.caveats(run))
     caption = "Verdicts on the claims of Yeo et al. (2025), each with its effect and 95% interval."

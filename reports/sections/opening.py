@@ -211,14 +211,12 @@ def _claim_gauge(name: str, verdicts: Mapping[str, Verdict]) -> Gauge:
 
 def _verdict_gauges(runs: Mapping[str, Run]) -> Table | None:
     """Return the verdicts of the named runs, on the claims that any of them tested."""
-    tested = {item.claim for run in runs.values() for item in claims.tested(run)}
-    by_model = {name: {item.claim: item for item in claims.verdicts(run)} for name, run in runs.items()}
-    names: Sequence[str] = [name for name in CLAIMS if name in tested]
-    gauges = [_claim_gauge(name, {model: item[name] for model, item in by_model.items()}) for name in names]
+    tested = claims.side_by_side(list(runs.values()))
+    gauges = [_claim_gauge(name, dict(zip(runs, verdicts, strict=True))) for name, verdicts in tested.items()]
     if not gauges:
         return None
     given = {mark.answer for item in gauges for mark in item.marks}
-    cost = _COST if "low_cost" in names else ""
+    cost = _COST if "low_cost" in tested else ""
     return Table(
         "Which of the paper's claims hold?",
         ["Claim", *runs, "Threshold", "Meaning"],
@@ -229,10 +227,10 @@ def _verdict_gauges(runs: Mapping[str, Run]) -> Table | None:
                 claims.threshold(name),
                 item.sentence,
             ]
-            for name, item in zip(names, gauges, strict=True)
+            for name, item in zip(tested, gauges, strict=True)
         ],
         [claims.MEANINGS],
-        [CLAIMS[name].metric for name in names],
+        [CLAIMS[name].metric for name in tested],
         gauges,
         "The paper is Yeo et al. (2025). A feature is one of the internal signals that a sparse autoencoder "
         "(SAE) finds. Green is what a claim needs, about half of the paper's effect; the upright "

@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from refusal_bench.reports.claims import CLAIMS, FOUND_ON_TEST, plainly, render_claims, verdict
+from refusal_bench.reports.claims import CLAIMS, plainly, render_claims, verdict
+from refusal_bench.reports.claims.runs import FOUND_ON_TEST
 from refusal_bench.tracking.records import Measurement, Result
 
 
