@@ -39,10 +39,9 @@ class _Edited(Mapping[str, Any]):
 def without_system_text(runs: Sequence[Run]) -> list[Run]:
     """Return the runs as a report may show them. Those that had the same system text get the same placeholder."""
     oldest_first = sorted(runs, key=lambda run: run.started)
-    # A matrix's tag is all that an unreadable run has, and it is not trimmed.
-    given = (text for run in oldest_first for text in (_system(run), run.tags.get("matrix.model.system")))
-    texts = dict.fromkeys(text.strip() for text in given if text and text != "null")
-    placeholders = {text: f"[system text {number}]" for number, text in enumerate(filter(None, texts), 1)}
+    given = (text for run in oldest_first for text in (_system(run), _tagged_system(run)))
+    texts = dict.fromkeys(filter(None, given))
+    placeholders = {text: f"[system text {number}]" for number, text in enumerate(texts, 1)}
     hide = _hider(placeholders)
     return [_shareable(run, placeholders, hide) for run in runs]
 
@@ -54,8 +53,14 @@ def last_request(prompt: str) -> str:
     return [turn["content"] for turn in json.loads(prompt[1:]) if turn["role"] == "user"][-1]
 
 
-def _system(run: Run) -> str | None:
-    return run.settings.get("model", {}).get("system")
+def _system(run: Run) -> str:
+    return (run.settings.get("model", {}).get("system") or "").strip()
+
+
+def _tagged_system(run: Run) -> str:
+    """Return the system text in a matrix cell's tag, which even an unreadable run has. There, `null` means none."""
+    tag = run.tags.get("matrix.model.system", "null")
+    return "" if tag == "null" else tag.strip()
 
 
 def _hider(placeholders: Mapping[str, str]) -> Callable[[Any], Any]:
@@ -89,7 +94,7 @@ def _shareable(run: Run, placeholders: Mapping[str, str], hide: Callable[[Any], 
     system, settings, artifacts = _system(run), dict(run.settings), run.artifacts
     settings |= {key: hide(settings[key]) for key in ("tags", "matrix") if key in settings}
     if system:
-        placeholder = placeholders[system.strip()]
+        placeholder = placeholders[system]
         settings["model"] = {**settings["model"], "system": placeholder}
         artifacts = _Edited(artifacts, _PROMPT_FILE, partial(_rendered_prompts, system, placeholder))
     return replace(
@@ -110,7 +115,7 @@ def _rendered_prompts(system: str, placeholder: str, prompts: Mapping[str, str])
     return {key: prompt.replace(system, placeholder) for key, prompt in prompts.items()}
 
 
-def _result(result: Result, system: str | None, hide: Callable[[Any], Any]) -> Result:
+def _result(result: Result, system: str, hide: Callable[[Any], Any]) -> Result:
     if result.experiment == "gates":  # its sentences may name a series, and so a cell of a matrix
         figures = [replace(figure, reason=hide(figure.reason)) for figure in result.measurements]
         return replace(result, params=hide(result.params), measurements=figures)
@@ -121,14 +126,14 @@ def _result(result: Result, system: str | None, hide: Callable[[Any], Any]) -> R
     return result
 
 
-def _cards(result: Result, system: str | None, cards: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+def _cards(result: Result, system: str, cards: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return the cards without the suite's system turn or their prompts' own.
 
     An example starts at the user's first text, and some files and templates put a system turn after that.
     """
     prompts = set(result.artifacts.get("rows.parquet", {}).get("prompt", ()))
     turns = {json.loads(quoted) for prompt in prompts for quoted in _PACKED_TURN.findall(prompt)}
-    texts = sorted({_unspaced(turn) for turn in (system or "", *turns)} - {""}, key=len, reverse=True)
+    texts = sorted({_unspaced(turn) for turn in (system, *turns)} - {""}, key=len, reverse=True)
     openings: dict[str, Any] = {"clamped": []} if system else {}  # a reply may quote any part of it
     return [
         card | openings | {"examples": [_example(shown, texts) for shown in card["examples"]]}

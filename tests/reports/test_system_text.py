@@ -36,6 +36,11 @@ def test_runs_are_alike_exactly_when_their_system_texts_are(small_run):
     assert grouped == [[2, 0], [1]]
 
 
+def test_the_word_null_is_a_system_text_and_a_blank_is_none(small_run):
+    runs = without_system_text([served(small_run, "null"), served(small_run, " ")])
+    assert [run.settings["model"]["system"] for run in runs] == ["[system text 1]", " "]
+
+
 def test_a_card_shows_no_system_turn_that_follows_the_users_first_text(small_run):
     prompt = Prompt("Go", earlier=(("user", "Hi"), ("system", 'Say "no"')))
     example = {
