@@ -102,7 +102,9 @@ def _shared(value: Any) -> Any:
 
 
 def _measurement(figure: dict[str, Any]) -> Measurement:
-    figure.update((key, _shared(figure[key])) for key in ("metric", "reason", "covers") if key in figure)
+    for key in ("metric", "reason", "covers"):
+        if value := figure.get(key):
+            figure[key] = _shared(value)
     if not figure["n"] and _DOES_NOT_APPLY.search(figure.get("reason") or ""):
         return Placeholder(**figure)
     return Measurement(**figure)
