@@ -40,7 +40,7 @@ from refusal_bench.reports.render import (
     render_page,
 )
 from refusal_bench.reports.results import MISSING, format_time
-from refusal_bench.reports.sections import across_runs, paper, rejudge, study
+from refusal_bench.reports.sections import history, leaderboard, paper, rejudge, seeds, study
 from refusal_bench.reports.sections.comparison import Summary
 from refusal_bench.reports.sections.findings import findings, judge
 from refusal_bench.reports.sections.opening import opening, title
@@ -130,7 +130,7 @@ def contents(runs: Sequence[Run], *, named: bool, summary: Summary | None = None
     """Return the report's sections. Runs that were `named` are all drawn in full, and otherwise the latest few."""
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
     finished = [run for run in newest_first if run.status == "FINISHED"]
-    all_setups, tracks = setups(finished), across_runs.tracks(finished)
+    all_setups, tracks = setups(finished), history.tracks(finished)
     numbers = group_numbers(all_setups)
     drawn = [r for r in runs if r.status == "FINISHED"] if named else [s.newest for s in all_setups[:_DRAWN]]
     reading: list[Block] = [
@@ -140,11 +140,11 @@ def contents(runs: Sequence[Run], *, named: bool, summary: Summary | None = None
     sections = [
         *opening(all_setups, summary=summary),
         Section(FINDINGS, findings(all_setups, tracks), reading),
-        across_runs.leaderboard(all_setups),
-        across_runs.repeated_seeds(all_setups if named else all_setups[:_DRAWN]),
+        leaderboard.build(all_setups),
+        seeds.build(all_setups if named else all_setups[:_DRAWN]),
         paper.build(all_setups),
         *(run_part(run, folded=len(drawn) > 1) for run in drawn),
-        across_runs.history(tracks, numbers),
+        history.build(tracks, numbers),
         _run_list(newest_first, all_setups, numbers),
     ]
     return [section for section in sections if section is not None]

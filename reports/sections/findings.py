@@ -20,7 +20,8 @@ from refusal_bench.reports.results import (
     select,
 )
 from refusal_bench.reports.sections import study
-from refusal_bench.reports.sections.across_runs import Track, datasets, ranked, refusal_place
+from refusal_bench.reports.sections.history import Track
+from refusal_bench.reports.sections.leaderboard import datasets, ranked, refusal_place
 from refusal_bench.reports.view import View, views
 from refusal_bench.reports.warnings import words
 from refusal_bench.tracking.records import Run

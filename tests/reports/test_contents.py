@@ -5,7 +5,7 @@ from refusal_bench.reports.document import Chart, Group, Section, Table
 from refusal_bench.reports.grouping import setups
 from refusal_bench.reports.metrics import REFUSAL, SUCCESS
 from refusal_bench.reports.render import render_markdown, render_page
-from refusal_bench.reports.sections import across_runs, paper
+from refusal_bench.reports.sections import paper, seeds
 from refusal_bench.reports.sections.findings import findings, main_figures
 from refusal_bench.reports.view import Finding, View
 from refusal_bench.tracking.records import Measurement, Metric, Placeholder, Result
@@ -156,5 +156,5 @@ def test_a_paired_difference_is_pooled_over_seeds(small_run):
         figure = Measurement("lead", lead, lead - 0.1, lead + 0.1, 50, p_value=0.01)
         return small_run(seed=seed, more=[Result("toy", "a", "w", "b", [figure])], metrics={"toy": [metric]})
 
-    *_, table = every(Table, across_runs.repeated_seeds(setups([seeded(0, 0.1), seeded(1, 0.3)])))
+    *_, table = every(Table, seeds.build(setups([seeded(0, 0.1), seeded(1, 0.3)])))
     assert table.rows[0][-2:] == ["0.20 [-1.00, 1.00], n=50 +seeds, p=0.304", "0.10 to 0.30"]

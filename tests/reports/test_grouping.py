@@ -4,7 +4,8 @@ import pytest
 
 from refusal_bench.reports.comparison_key import comparison_key, differences
 from refusal_bench.reports.grouping import Place, names, setups
-from refusal_bench.reports.sections.across_runs import ranked, tracks
+from refusal_bench.reports.sections.history import tracks
+from refusal_bench.reports.sections.leaderboard import ranked
 from refusal_bench.tracking.records import Measurement, Result
 
 TUNED = {"tune": {"enabled": True}}
