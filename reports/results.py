@@ -170,6 +170,11 @@ def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', '"')
 
 
+def covers(run: Run, source: str) -> bool:
+    """Return whether any of the run's intervals allows for that source of chance."""
+    return any(source in figure.covers for result in run.results for figure in result.measurements)
+
+
 def decoding(result: Result) -> str:
     """Return how the replies behind the result were drawn."""
     return result.params.get("decoding", GREEDY)

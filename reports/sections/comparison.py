@@ -31,8 +31,7 @@ from refusal_bench.reports.document import (
 from refusal_bench.reports.figures import Paired
 from refusal_bench.reports.grouping import Setup, names
 from refusal_bench.reports.metrics import ANSWER, DEFLECTION, DEGENERATE, LOOKALIKE, REFUSAL
-from refusal_bench.reports.results import GREEDY, decoding, select
-from refusal_bench.reports.sections.findings import covers
+from refusal_bench.reports.results import GREEDY, covers, decoding, select
 from refusal_bench.tracking.records import Result, Run
 
 _HEADINGS = {
