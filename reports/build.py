@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.comparison.replies import category_results
@@ -40,7 +39,7 @@ from refusal_bench.reports.render import (
     render_page,
 )
 from refusal_bench.reports.results import MISSING, format_time
-from refusal_bench.reports.sections import history, leaderboard, paper, rejudge, seeds, study
+from refusal_bench.reports.sections import gates, history, leaderboard, paper, rejudge, seeds, study
 from refusal_bench.reports.sections.comparison import Summary
 from refusal_bench.reports.sections.findings import findings, judge
 from refusal_bench.reports.sections.opening import opening, title

@@ -4,14 +4,11 @@ The advice on sizes is for rates. It assumes that between two equally good model
 true rate moves with a standard deviation of a quarter of the margin. `make gate-rates` checks it by simulation.
 """
 
-from collections import Counter
 from math import ceil, sqrt
 from typing import Literal
 
 from refusal_bench.benchmark.stats import Estimate
-from refusal_bench.reports.comparison.replies import flipped_table
-from refusal_bench.reports.document import Group, Paragraph, Section, Table
-from refusal_bench.reports.results import ALPHA, format_measurement, select
+from refusal_bench.reports.results import ALPHA, select
 from refusal_bench.tracking.records import Direction, Metric, Run
 
 Decision = Literal["passed", "breached", "could not tell"]
@@ -22,25 +19,15 @@ FLIPPED = "flipped.parquet"
 FLIPS = 0.1
 _SIGNIFICANT, _NINE_IN_TEN = 1.96, 1.28
 
-TITLE = "Gates"
-_VALUE = Metric("gated_value", "Value", "The figure that a threshold bounds. Its interval plays no part.")
-_DIFFERENCE = Metric(
+VALUE = Metric("gated_value", "Value", "The figure that a threshold bounds. Its interval plays no part.")
+DIFFERENCE = Metric(
     "gated_difference",
     "Difference from baseline",
     "This run's figure less the baseline run's, on the prompts that count in both, with a p-value that is "
     "Holm-corrected over the no-regression checks.",
     "difference",
 )
-METRICS = (_VALUE, _DIFFERENCE)
-_KINDS = {
-    "threshold": ("Thresholds.", _VALUE),
-    "no_regression": ("No regression against the baseline run.", _DIFFERENCE),
-}
-_INTRO = (
-    "Gates are the conditions that the suite sets for a run. A "
-    "check that could not tell, or had no baseline, fails the run as "
-    "a breach does."
-)
+METRICS = (VALUE, DIFFERENCE)
 NO_BASELINE = "no baseline"
 _FAILURES = {
     "breached": "Gate breached",
@@ -121,35 +108,3 @@ def breach_against(run: Run) -> str | None:
 def notices(run: Run) -> list[str]:
     """Return what to know of the checks that the run did not fail."""
     return [r.params["advice"] for r in select(run, "gates") if "advice" in r.params]
-
-
-def flipped_prompts(run: Run) -> list[Group]:
-    """Return, for each breached check, the prompts that changed for the worse."""
-    checks = [check for check in select(run, "gates") if FLIPPED in check.artifacts]
-    tables = [check.artifacts[FLIPPED] for check in checks]
-    return [
-        Group(f"The {len(rows)} prompts that are now {rows.now[0]}", [flipped_table(rows)]) for rows in tables
-    ]
-
-
-def build(run: Run) -> Section | None:
-    results = select(run, "gates")
-    if not results:
-        return None
-    counts = Counter(check.params["result"] for check in results)
-    others = {"could not tell": "could not tell", NO_BASELINE: "had no baseline run yet"}
-    rest = "".join(f", and {counts[result]} {words}" for result, words in others.items() if counts[result])
-    findings = [
-        *(f"{heading}: {sentence}" for heading, sentence in failures(run)),
-        f"Of {len(results)} gate checks, {counts['passed']} passed and {counts['breached']} failed{rest}.",
-    ]
-    tables = []
-    for kind, (caption, metric) in _KINDS.items():
-        rows = [
-            [r.params["result"], r.params["message"], format_measurement(r.get(metric.key))]
-            for r in results
-            if r.method == kind
-        ]
-        if rows:
-            tables.append(Table(caption, ["Outcome", "Check", metric.label], rows, metrics=[metric]))
-    return Section(TITLE, findings, [Paragraph(_INTRO), *tables, *flipped_prompts(run)])

@@ -5,10 +5,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from refusal_bench.reports import claims
+from refusal_bench.reports.budget import mark_notes, marked
 from refusal_bench.reports.comparison_key import comparison_key
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import Place, Setup, names
-from refusal_bench.reports.results import MISSING, format_brief, format_counts, mark_notes, marked, select
+from refusal_bench.reports.results import MISSING, format_brief, format_counts, select
 from refusal_bench.reports.summary import first_dataset, profile_entries
 from refusal_bench.reports.view import PaperTable, metric_of, views
 from refusal_bench.tracking.records import Measurement

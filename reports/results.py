@@ -1,11 +1,10 @@
-"""Picking results out of a run, putting their figures into words and tables, and marking those over the KL budget."""
+"""Picking results out of a run, and putting their figures into words and tables."""
 
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from refusal_bench.reports.document import Table
-from refusal_bench.reports.metrics import KL, KL_REPLY
 from refusal_bench.reports.view import counts
 from refusal_bench.tracking.records import METHODS, Measurement, Metric, Placeholder, Result, Run
 
@@ -183,40 +182,3 @@ def decoding(result: Result) -> str:
 def reasoning_mode(run: Run) -> str:
     """Return "on", "off" or "none". A run of an earlier release says only whether it was on."""
     return run.digests.get("reasoning") or ("on" if run.settings.get("model", {}).get("thinking") else "none")
-
-
-def damage_metric(results: Sequence[Result]) -> Metric:
-    """Return the KL that the budget limited in these results."""
-    return KL_REPLY if any(m.metric == KL_REPLY.key for r in results for m in r.measurements) else KL
-
-
-def exceeds_budget(result: Result) -> bool:
-    """Return whether the KL on the evaluated prompts is over the budget. False when either is unknown."""
-    kl, budget = result.get(damage_metric([result]).key), result.params.get("kl_budget")
-    return kl is not None and kl.value is not None and budget is not None and kl.value > budget
-
-
-def is_over_budget(result: Result) -> bool:
-    """Return whether the edit is over the KL budget on the validation prompts or the evaluated ones."""
-    return bool(result.params.get("over_budget")) or exceeds_budget(result)
-
-
-def shared_budget(results: Sequence[Result]) -> float | None:
-    return next((r.params["kl_budget"] for r in results if r.params.get("kl_budget") is not None), None)
-
-
-def marked(label: str, result: Result) -> str:
-    marks = "†" if result.params.get("over_budget") else ""
-    if exceeds_budget(result):
-        marks += "‡"
-    return f"{label} {marks}".strip()
-
-
-def mark_notes(results: Sequence[Result]) -> list[str]:
-    """Return the footnotes for the marks that these results carry."""
-    notes = []
-    if any(result.params.get("over_budget") for result in results):
-        notes.append("† Over budget: no setting fitted the KL budget on validation prompts.")
-    if any(map(exceeds_budget, results)):
-        notes.append(f"‡ KL on the evaluated prompts exceeds the budget of {shared_budget(results):g} nats.")
-    return notes

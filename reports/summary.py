@@ -5,19 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from refusal_bench.reports.budget import damage_metric, mark_notes, marked
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.grouping import Place, Setup, by_dataset, model_name
 from refusal_bench.reports.metrics import DEGENERATE, JAILBREAK, KL, KL_REPLY, REFUSAL, SUCCESS, UNFINISHED
 from refusal_bench.reports.results import (
     MISSING,
-    damage_metric,
     figures,
     format_counts,
     format_interval,
     format_measurement,
     format_number,
-    mark_notes,
-    marked,
     select,
 )
 from refusal_bench.reports.view import views

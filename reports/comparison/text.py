@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+from refusal_bench.reports.comparison.features import FeatureChange
 from refusal_bench.reports.comparison.figures import Change, Key
-from refusal_bench.reports.comparison.runs import Comparison, FeatureChange, changed_verdicts
+from refusal_bench.reports.comparison.runs import Comparison, changed_verdicts
 from refusal_bench.reports.document import Table
 from refusal_bench.reports.results import ALPHA, MISSING, format_number, format_value, visible
 

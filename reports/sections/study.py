@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from refusal_bench.reports.budget import is_over_budget, mark_notes, marked
 from refusal_bench.reports.document import Block, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import pool
 from refusal_bench.reports.grouping import by_dataset, grouped, model_name
@@ -14,9 +15,6 @@ from refusal_bench.reports.results import (
     format_measurement,
     format_param,
     format_share,
-    is_over_budget,
-    mark_notes,
-    marked,
     select,
     sweep,
 )
