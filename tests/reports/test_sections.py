@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from refusal_bench.reports.build import run_part
 from refusal_bench.reports.render import render_page
+from refusal_bench.reports.sections.run import run_part
 from refusal_bench.tracking.records import Measurement, Result
 
 
