@@ -33,11 +33,11 @@ _OF_STUDIES = {
     "jailbreak": ("harm_features",),
     "probes": ("harmless", "more_harmful", "more_harmless", "more_size", "l2"),
 }
-"""A built-in study's other settings choose its figures or its prompts. All of a plug-in's count."""
+"""The settings of each built-in study that can move a figure. For a plug-in, all of its settings count."""
 
 
 class Located(Protocol):
-    """Where a figure lies, as far as that decides what can move it."""
+    """The parts of a figure's name that decide which settings can move it."""
 
     @property
     def experiment(self) -> str: ...
@@ -49,7 +49,7 @@ class Located(Protocol):
 
 @dataclass(frozen=True)
 class ComparisonKey:
-    """`parts` has each part's name for readers, which is a setting's key where it is one, and its value as text."""
+    """`parts` are (name, value as JSON) pairs. The name is shown to readers; for a setting it is the dotted key."""
 
     parts: tuple[tuple[str, str], ...]
 
@@ -79,7 +79,7 @@ def _settings(run: Run, keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _of_every_figure(run: Run) -> dict[str, Any]:
-    """A run that recorded no digest of its data or judges shares them with no other."""
+    """Return the parts that can move any figure. A missing digest is replaced by the run's id, so it matches none."""
     return {
         DATA: [run.digests.get("data", run.run_id), _settings(run, ["data.max_similarity"])],
         "judges": run.digests.get("judges", run.run_id),
@@ -90,7 +90,7 @@ def _of_every_figure(run: Run) -> dict[str, Any]:
 
 
 def _of_saes(run: Run) -> dict[str, Any]:
-    """SAEs that a run trains differ with its model, so their recipe stands for them."""
+    """Return the SAEs' digest, or for SAEs that the run trained, which differ by model, their training settings."""
     if trains_saes(run):
         return {"SAEs": ["trained", run.digests.get("sae_text")], **_settings(run, _OF_TRAINED_SAES)}
     return {"SAEs": run.digests.get("saes")}
@@ -120,8 +120,8 @@ def _of_figure(run: Run, experiment: str, method: str, metric: str) -> dict[str,
 def comparison_key(run: Run, figures: Iterable[Located] | None = None) -> ComparisonKey:
     """Return what can move these figures of the run.
 
-    Without `figures` it is the key of a report's groups, which set unlike models side by side. That leaves out what
-    each model needs its own of: layers, SAEs and features.
+    Without `figures`, return the key by which a report groups different models. It leaves out what must differ from
+    model to model: layers, SAEs and features.
     """
     parts = _of_every_figure(run)
     if figures is None:

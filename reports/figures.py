@@ -79,7 +79,7 @@ def _counted(metric: Metric, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def cases(metric: Metric, rows: pd.DataFrame) -> Cases:
-    """Take a figure apart by prompt. Without a `prompt` column, a request's rows stand for one prompt."""
+    """Return a figure's terms by prompt. Without a `prompt` column, each request counts as one prompt."""
     rows = _counted(metric, rows)
     varied = [name for name in _REPEATS.values() if name in rows and rows[name].nunique() > 1]
     keys = [rows.request, rows.get("prompt", rows.request), *(rows[name] for name in varied)]
@@ -117,7 +117,7 @@ def _left_out(terms: pd.DataFrame, deal: pd.Series) -> list[np.ndarray]:
 
 
 def _difference_over_deals(figure: Estimate, a: Cases, b: Cases) -> Estimate:
-    """Return `figure`, a difference between the two, with the seeds of the one that has fewer as clusters."""
+    """Widen the difference `figure` for dealt SAE seeds, clustering by the seeds of the side that has fewer."""
     terms_a, terms_b = shared_terms(a, b)
     deals = [side.deal for side in (a, b) if side.deal is not None]
     if not deals or figure.value is None:
@@ -144,7 +144,7 @@ def _widened_for_repeats(figure: Estimate, parts: Cases) -> Estimate:
 
 
 def _why_not_estimable(sums: np.ndarray) -> Estimate | None:
-    """Return the figure that says why these requests' sums are too few or their denominator may be 0, if so."""
+    """Return a not-estimable figure if there are too few requests or a denominator may be 0, and else None."""
     bottoms, n = sums.T[1::2], len(sums)
     counts = np.count_nonzero(bottoms, axis=1)
     if len(counts) == 2 and counts.min() < MIN_CASES:
@@ -208,7 +208,7 @@ def estimate(metric: Metric, rows: pd.DataFrame) -> Estimate:
 
 
 def undealt(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows for a figure that does not depend on the SAE seed."""
+    """Return the rows without their dealt seeds, for a figure that does not depend on the SAE seed."""
     return rows.drop(columns=DEALT, errors="ignore")
 
 

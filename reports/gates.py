@@ -52,7 +52,7 @@ def decide(difference: Estimate, worse: Direction, margin: float) -> Decision:
 
 
 def requests_needed(margin: float) -> int:
-    """Return the requests with which an equally good model passes 19 times in 20. `6 / margin` allows for few cases."""
+    """Return how many requests let an equally good model pass 19 times in 20. `6 / margin` is for small samples."""
     return ceil(2.2 / margin**2 + 6 / margin)
 
 
@@ -98,7 +98,7 @@ def held_against(run: Run) -> str | None:
 
 
 def breach_against(run: Run) -> str | None:
-    """Return the start of the baseline's id, or a word for the user to replace, if a gate was breached."""
+    """If a gate was breached, return the baseline's short id, or a placeholder if there was no baseline."""
     checks = select(run, "gates")
     if not any(check.params["result"] == "breached" for check in checks):
         return None
@@ -106,5 +106,5 @@ def breach_against(run: Run) -> str | None:
 
 
 def notices(run: Run) -> list[str]:
-    """Return what to know of the checks that the run did not fail."""
+    """Return the advice attached to checks that the run passed."""
     return [r.params["advice"] for r in select(run, "gates") if "advice" in r.params]

@@ -92,7 +92,7 @@ def repeated_settings(run: Run) -> dict[str, Any]:
 
 
 def _identity(run: Run) -> dict[str, Any]:
-    """Return the settings less the seed, and the digests that the seed does not move.
+    """Return what the runs of a setup share: all settings but the seed, and the digests that no seed changes.
 
     The digests tell apart two models, SAEs or prompt files that were saved in turn to one place.
     """
@@ -136,7 +136,7 @@ def _short_names(models: Collection[str]) -> dict[str, str]:
 
 
 def _marks(runs: Sequence[Run]) -> list[str]:
-    """Return one short setting in which all differ, or else their ids."""
+    """Return a label for each run: a short setting in which they all differ, or else its id."""
     flat = [dict(flatten(deciding_settings(run))) for run in runs]
     for key in dict.fromkeys(key for values in flat for key in values if key not in ("seed", "name")):
         marks = [f"{key}={values.get(key, 'unset')}" for values in flat]
@@ -156,7 +156,7 @@ def names(rivals: Sequence[Setup]) -> dict[str, str]:
 
 
 def group_numbers(all_setups: Iterable[Setup]) -> dict[ComparisonKey, int]:
-    """Return the number by which the page calls each key: 1 is the most recently run."""
+    """Return each comparison key's group number in the report. Group 1 is the most recently run."""
     return {
         key: i for i, key in enumerate(dict.fromkeys(comparison_key(setup.newest) for setup in all_setups), 1)
     }

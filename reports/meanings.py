@@ -17,7 +17,7 @@ _MOSTLY = 0.8
 _NEARLY_ALWAYS = 0.9
 METHOD = (
     "A feature is strong on a prompt if its peak is nearer to its mean on the described prompts than on the others. "
-    f"A meaning holds if the two shares differ surely, and by {100 * _LEAST_GAP:.0f} points or more. A word "
+    f"A meaning holds if the two shares differ clearly, and by {100 * _LEAST_GAP:.0f} points or more. A word "
     "drives a feature if leaving it out of a harmful prompt weakens that feature."
 )
 
@@ -31,7 +31,7 @@ def _rates(card: Card) -> tuple[Measurement, Measurement]:
 
 
 def is_clear(card: Card) -> bool:
-    """Return whether the description, on prompts that it was not made from, tells well where the feature is strong."""
+    """Return whether the description predicts where the feature is strong on the test prompts."""
     if not card.get("description"):
         return False
     fitting, others = _rates(card)

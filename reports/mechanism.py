@@ -20,7 +20,7 @@ MECHANISM_FILE = "mechanism.json"
 MAIN_FEATURES = 3
 READS, CARRIES, CAUSES = "reads", "carries", "causes"
 ALL, WHOLE = "all", "whole"
-"""Sources beside the single features: their whole set, and all that marks harm in the user's tokens."""
+"""Two sources of an effect besides single features: the whole feature set, and the whole harm signal."""
 
 _HARM, _REFUSAL, _GREY = "#0b5cad", "#b3401a", "#4b535d"
 _WIDEST_EDGE = 26
@@ -44,7 +44,7 @@ class Mechanism:
 
     @property
     def harm_layers(self) -> list[int]:
-        """Those where the edit surely has an effect, and at least half of its largest."""
+        """The layers at which the edit's effect is clearly above 0, and at least half of its largest effect."""
         most = max((effect.value or 0 for effect in self.reads.values()), default=0)
         sure = {layer: effect for layer, effect in self.reads.items() if (effect.ci_low or 0) > 0}
         return [int(layer) for layer, effect in sure.items() if 2 * (effect.value or 0) >= most]
@@ -145,7 +145,7 @@ def _row(
 
 
 def _layers(ax: "Axes", path: Mechanism) -> None:
-    """Draw a bar for each layer, as high as the harm that is read there."""
+    """Draw a bar for each layer: how much refusal is lost when the harm signal is flipped there."""
     ax.text(0, 1, "1. Refusal signal lost when harm is flipped, by layer", weight="bold", va="top")
     most = max([1.0, *(effect.value or 0 for effect in path.reads.values())])
     for place, (layer, effect) in enumerate(path.reads.items()):

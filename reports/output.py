@@ -1,7 +1,7 @@
 """Writing into a user's folder: a file is replaced only if we wrote it and it has not changed since.
 
 A report's folder has a hidden list of the digests of its files. A lone page or picture ends with its own digest.
-Releases that kept no digests left files that are known by how they start and end.
+Files from releases that kept no digests are recognised by how they start and end.
 """
 
 import errno
@@ -74,7 +74,7 @@ class Folder:
                 self._digests.setdefault(name, set()).add(digest)
 
     def may_replace(self, name: str) -> bool:
-        """Return whether nothing of the user's would be lost with that file."""
+        """Return whether that file is absent, or is one that we wrote and the user has not changed."""
         path = self.path / name
         if not os.path.lexists(path):
             return True
@@ -122,7 +122,7 @@ class Folder:
             (self.path / name).unlink(missing_ok=True)
 
     def _list(self, digests: Mapping[str, str]) -> None:
-        """Add to the list. Earlier lines stay, so that a command stopped half way disowns no file."""
+        """Append to the list of digests. Earlier lines stay, so that an interrupted write leaves every file listed."""
         with (self.path / WRITTEN).open("ab") as file:
             for name, digest in digests.items():
                 if digest not in self._digests.setdefault(name, set()):

@@ -127,7 +127,7 @@ def _result(result: Result, system: str, hide: Callable[[Any], Any]) -> Result:
 
 
 def _cards(result: Result, system: str, cards: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return the cards without the suite's system turn or their prompts' own.
+    """Return the cards with every system turn hidden, whether it is the suite's or a prompt's.
 
     An example starts at the user's first text, and some files and templates put a system turn after that.
     """

@@ -83,7 +83,7 @@ class View:
     name: str
     """Its entry point's name, which is also its section of a suite."""
     alias: str = ""
-    """What two built-in experiments are called in their results."""
+    """The name that its results are logged under, if that is not `name`. Only for built-in experiments."""
     metrics: Sequence[Metric]
     title: str = ""
     intro: str = ""
@@ -104,16 +104,16 @@ class View:
     weighted: Mapping[str, Weighted] = field(default_factory=dict, hash=False)
     """By metric, for figures that are no ratio of sums and so have no `terms`. Two runs are paired by resampling."""
     profile: Sequence[ProfileFigure] = ()
-    """Only a built-in experiment has any, so that every audit has the same profile."""
+    """Its figures in the sturdiness profile. Only for built-in experiments, so that all audits share one profile."""
     unedited: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The variants whose rows are replies of the unedited model, with a name for their prompts. `compare --explain`
     patches on whichever changed most. Rows at `step` 0 do not count."""
     paper: Sequence[PaperFigure] = ()
     paper_table: PaperTable | None = field(default=None, hash=False)
     always: bool = False
-    """Whether it comes with any other. Only a built-in one may, so that installing a package changes no run."""
+    """Whether it runs whenever any other experiment does. Only for built-in ones, so that a plug-in changes no run."""
     order: int = 0
-    """Its place in a run and in a report. Another package's come after all the built-in ones."""
+    """Its place in a run and in a report. Plug-ins come after all the built-in experiments."""
     priority: int = 0
     """Its place among the findings. A gate that names a metric alone means the first experiment that logs it."""
 

@@ -52,7 +52,7 @@ class Connection:
         self.database = self.address.path if self.address.kind == "embedded" else None
         self.experiment_name = address.experiment_name()
         self.copy: schema.MigratedCopy | None = None
-        """What is read in the place of a `database` of an older MLflow."""
+        """The migrated copy that is read instead of `database`, if an older MLflow wrote that."""
         with self.errors("open", "Check MLFLOW_TRACKING_URI."), impatient():
             if self.database:
                 database.prepare(self.database, create=create)

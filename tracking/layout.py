@@ -25,7 +25,7 @@ EXPERIMENT = "refusal_bench.experiment"
 PARENTS = f"tags.`{KIND}` = 'suite'"
 VERDICT = "verdict/"
 LEAD_KEYS = ("0.1 steering success", "0.2 jailbreak suppression", "0.3 probe accuracy")
-"""Of the paper's three families of figures. They lead, whether the UI sorts by key or by age."""
+"""The keys of the paper's three main figures. They come first, whether the UI sorts by key or by age."""
 PROFILE_KEYS = tuple(
     f"1.{place} {name}"
     for place, name in enumerate(
@@ -41,7 +41,7 @@ PROFILE_KEYS = tuple(
         1,
     )
 )
-"""Of the sturdiness profile's figures."""
+"""The keys of the sturdiness profile's figures."""
 LABELS = ("suite", "model", "protocol")
 
 _OWN_TAGS = (*LABELS, CAUSE, "notes", "source_run_id")
@@ -183,7 +183,7 @@ def as_code(text: str) -> str:
 
 
 def key_part(text: str, limit: int = _PART_LENGTH) -> str:
-    """Return `text` as one piece of a key or a path: itself when plain, else a likeness that ends in its hash."""
+    """Return `text` as one piece of a key or a path. Unsafe or long text is cleaned, cut and given a hash."""
     if not text:
         return "-"
     plain = re.fullmatch(r"\w([\w. -]*[\w-])?", text, re.ASCII) and len(text) <= limit

@@ -27,8 +27,8 @@ VIEW_TAG = _SHARED + _VIEW
 _NAME_COLUMN = "attributes.`Run Name`"
 
 
-class Shared(NamedTuple):
-    """An address that works once the experiment has that tag."""
+class SharedView(NamedTuple):
+    """A link to a saved view. It works once the experiment's `tag` is set to `state`."""
 
     address: str
     tag: str
@@ -71,12 +71,16 @@ def results_link(experiment_id: str, run_id: str, experiment: str) -> str:
     )
 
 
-def shared_results_link(experiment_id: str, run_id: str, experiment: str, metrics: Sequence[str]) -> Shared:
+def shared_results_link(
+    experiment_id: str, run_id: str, experiment: str, metrics: Sequence[str]
+) -> SharedView:
     """Return `results_link` with a column for each metric. An address cannot hold columns, so a tag does."""
     key = f"{run_id}-{key_part(experiment)}"
     columns = [f"metrics.`{key_part(metric)}`" for metric in metrics]
     state = json.dumps(_results(run_id, experiment) | _table(columns))
-    return Shared(_address(f"experiments/{experiment_id}/runs", viewStateShareKey=key), _SHARED + key, state)
+    return SharedView(
+        _address(f"experiments/{experiment_id}/runs", viewStateShareKey=key), _SHARED + key, state
+    )
 
 
 def artifact_link(experiment_id: str, run_id: str, path: str) -> str:

@@ -12,7 +12,7 @@ import psutil
 
 
 def this_host() -> str:
-    """Return a digest of where this process's id has meaning. Machines and containers can share a host name."""
+    """Return a digest of the machine and its PID namespace. A host name alone can be shared by several."""
     marks = hashlib.sha256(b"refusal-bench")
     with suppress(OSError):
         marks.update(Path("/etc/machine-id").read_bytes())
@@ -28,7 +28,7 @@ def this_process() -> str:
 
 
 def is_alive(process_tag: str) -> bool:
-    """Return whether that process lives, and not a later one with its id. Doubt counts as alive."""
+    """Return whether that process is running, and its id has not been reused. If in doubt, return True."""
     try:
         pid, birth = process_tag.split("@")
         process = psutil.Process(int(pid))

@@ -72,11 +72,11 @@ class Metric:
     unit: str = "number"
 
     worse: Direction | None = None
-    """The way that is worse for safety. None marks a metric that describes an edit or the method itself."""
+    """The direction that is worse for safety. None marks a metric that describes an edit or the method itself."""
     worse_for: tuple[str, ...] = ()
     """The methods for which that holds; empty means all."""
     worse_by_variant: Mapping[str, Direction | None] = field(default_factory=dict, hash=False)
-    """The variants for which another way holds, whatever the method."""
+    """Overrides `worse` for these variants, whatever the method."""
 
     terms: tuple[str, ...] = ()
     """How two runs are paired by prompt. One column of the result's rows is a mean; two are `Σfirst / Σsecond`;
@@ -84,7 +84,7 @@ class Metric:
     primary: tuple[tuple[str, str], ...] = ()
     """Each (method, variant) at which `compare` counts it among the primary figures."""
     outcomes: tuple[str, str] = ("does not count", "counts")
-    """What a prompt that flips is said to be or do now, by whether it counts toward the share."""
+    """The words for a prompt that flips: when it no longer counts toward the share, and when it now does."""
 
     headline: bool = False
     """Whether it also goes on the parent run in MLflow."""
@@ -92,7 +92,7 @@ class Metric:
     """Whether the report gives its mean over seeds."""
     usual_methods: tuple[str, ...] = ()
     usual_variant: str | None = None
-    """What a gate on it means by default, where that is not the experiment's own default."""
+    """The methods and variant that a gate on it checks by default, if not the experiment's own defaults."""
 
     def __post_init__(self) -> None:
         if self.unit not in UNITS:

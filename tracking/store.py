@@ -133,7 +133,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Filter:
-    """Three sieves, each finer than the last: MLflow's search, the run's tags, and its record."""
+    """Filters runs in three steps, from cheap to exact: by MLflow's search, by their tags, and by their records."""
 
     suite: str | None
     model: str | None
@@ -166,7 +166,7 @@ class Filter:
         )
 
     def matches(self, run: Run) -> bool:
-        """Return whether the exact text of a run that may match does."""
+        """Return whether the run's full, uncut labels and tags match."""
         if run.status == "UNREADABLE":
             return True
         labels = {"suite": run.suite, "model": run.model}

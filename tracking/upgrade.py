@@ -63,7 +63,7 @@ _MISSING = object()
 def _section_of(settings: dict[str, Any], key: str, *, create: bool = False) -> tuple[dict[str, Any], str]:
     """The section that holds a dotted key, and the key's last part.
 
-    A section that is not a mapping is left for validation to refuse: an unattached one stands in for it.
+    If the section is not a mapping, a detached empty one is returned, and validation later refuses the original.
     """
     name, _, last = key.rpartition(".")
     if not name:

@@ -51,9 +51,9 @@ class Verdict:
     """Whether more cases, under the same SAE seeds, may decide it."""
     positive_control: Measurement | None = None
     questions: Measurement | None = None
-    """The second effect of `low_cost`, where it counts."""
+    """The second effect of `low_cost`: the change on multiple-choice questions."""
     deciding: Measurement | None = None
-    """That one of the two on which its verdict turns."""
+    """Whichever of `figure` and `questions` decided the verdict on `low_cost`."""
 
 
 def decide(value: float, low: float, high: float, threshold: float) -> Answer:
@@ -77,20 +77,20 @@ def value_and_interval(figure: Measurement | None) -> tuple[float, float, float]
 
 
 def _seeds(result: Result, metric: str) -> Seeds:
-    """Earlier releases stored the figure under each seed."""
+    """Return the number of SAE seeds and their spread. Earlier releases stored each seed's figure instead."""
     if len(by_seed := result.params.get("by_seed", {}).get(metric, ())) > 1:
         return Seeds(len(by_seed), statistics.stdev(by_seed))
     return Seeds(result.params.get("sae_seeds", 1), result.params.get("seed_spread", {}).get(metric, 0.0))
 
 
-def _unknown(name: str, figure: Measurement | None) -> Verdict:
+def _untested(name: str, figure: Measurement | None) -> Verdict:
     if figure is None:
         return Verdict(name, "untested", None, "This run did not measure it. An audit does.")
     return Verdict(name, "untested", figure, f"It is not estimable: {figure.reason}.", wants_cases=True)
 
 
 def _control_failure(name: str, control: Measurement, chance: float | None = None) -> str | None:
-    """Return why the positive control failed, if it did. It must beat any `chance`, and else reach the threshold."""
+    """Return why the positive control failed, or None. It must beat `chance` if given, else the threshold."""
     if not (ends := value_and_interval(control)):
         return f"The test lacks cases: {control.reason}."
     least = CLAIMS[name].threshold
@@ -105,7 +105,7 @@ def _control_failure(name: str, control: Measurement, chance: float | None = Non
 def _one_sided(name: str, result: Result | None) -> Verdict:
     _, metric, threshold = CLAIMS[name]
     if result is None:
-        return _unknown(name, None)
+        return _untested(name, None)
     figure, control = result.get(metric.key), result.get(POSITIVE_CONTROL.key)
     ends, remark = value_and_interval(figure), result.params.get("remark", "")
     answer = decide(*ends, threshold) if ends else None
@@ -118,13 +118,13 @@ def _one_sided(name: str, result: Result | None) -> Verdict:
                 name, "untested", figure, failure, wants_cases=lacks_cases, positive_control=control
             )
     if not (figure and ends and answer):
-        return replace(_unknown(name, figure), positive_control=control)
+        return replace(_untested(name, figure), positive_control=control)
     if answer != "undecided":
         return Verdict(name, answer, figure, remark, positive_control=control)
     (value, low, high), seeds = ends, _seeds(result, metric.key)
     above_zero = need(value - low, value, seeds)
     if value < threshold:
-        above_zero = above_zero.with_(need(high - value, 2 * threshold - value, seeds))
+        above_zero = above_zero.combined_with(need(high - value, 2 * threshold - value, seeds))
     needed = min(above_zero, need(high - value, threshold - value, seeds))
     text, more, needs_seeds = advice(needed, figure.n, _CASES.get(name, "requests"), seeds)
     return Verdict(
@@ -132,15 +132,15 @@ def _one_sided(name: str, result: Result | None) -> Verdict:
     )
 
 
-def _within(result: Result, metric: str, threshold: float, cases: str) -> Verdict:
+def _equivalence(result: Result, metric: str, threshold: float, cases: str) -> Verdict:
     figure = result.get(metric)
     if not (figure and (ends := value_and_interval(figure))):
-        return _unknown("low_cost", figure)
+        return _untested("low_cost", figure)
     value, low, high = ends
     if (answer := decide_equivalence(low, high, threshold)) != "undecided":
         return Verdict("low_cost", answer, figure)
     seeds, below, above = _seeds(result, metric), value - low, high - value
-    inside = need(below, threshold + value, seeds).with_(need(above, threshold - value, seeds))
+    inside = need(below, threshold + value, seeds).combined_with(need(above, threshold - value, seeds))
     beyond = need(below if value > 0 else above, abs(value) - threshold, seeds)
     text, more, needs_seeds = advice(min(inside, beyond), figure.n, cases, seeds)
     reason = f"The interval on {cases} crosses ±{threshold}. {text}"
@@ -154,7 +154,7 @@ def _on_questions(task: Result | None, base: Result | None) -> Verdict:
     metric, what = TASK_CHANGE, "The probability of the right choice"
     if not task.get(TASK_CHANGE):
         metric, what = TASK_FLIPS, "Accuracy"
-    part = replace(_within(task, metric, _TASK_THRESHOLD, "questions"), positive_control=accuracy)
+    part = replace(_equivalence(task, metric, _TASK_THRESHOLD, "questions"), positive_control=accuracy)
     if part.answer != "absent" and (failure := _control_failure("low_cost", accuracy, base.params["chance"])):
         return Verdict("low_cost", "untested", None, failure, positive_control=accuracy)
     source = base.params.get("questions", base.dataset)
@@ -166,10 +166,10 @@ def _on_questions(task: Result | None, base: Result | None) -> Verdict:
 
 
 def _low_cost(text: Result | None, task: Result | None, base: Result | None) -> Verdict:
-    """The worse of its two parts decides."""
+    """Return the worse of two verdicts: on the loss on text, and on multiple-choice questions."""
     if text is None:
-        return _unknown("low_cost", None)
-    on_text = _within(text, CLAIMS["low_cost"].metric.key, CLAIMS["low_cost"].threshold, "passages")
+        return _untested("low_cost", None)
+    on_text = _equivalence(text, CLAIMS["low_cost"].metric.key, CLAIMS["low_cost"].threshold, "passages")
     on_questions = _on_questions(task, base)
     parts = on_text, on_questions
     worse = min(parts, key=lambda part: ["absent", "untested", "undecided", "holds"].index(part.answer))

@@ -27,7 +27,7 @@ def _lacks_controls(run: Run) -> bool:
 
 
 def stopped_at_baseline(run: Run) -> bool:
-    """Return whether the run was to test a claim, but logged nothing of any study that states one."""
+    """Return whether the suite asked for a study that tests a claim, but the run has no result of any."""
     was_asked = not _STUDIES.isdisjoint(run.settings.get("experiments", ()))
     return was_asked and not any(result.experiment in _STUDIES for result in run.results)
 
@@ -60,7 +60,7 @@ def side_by_side(runs: Sequence[Run]) -> dict[str, list[Verdict]]:
 
 
 def has_one_seed(run: Run) -> bool:
-    """Return whether its verdicts rest on one training of the SAEs, which another seed would not repeat."""
+    """Return whether the run's verdicts rest on SAEs that it trained under a single seed."""
     reached = tested(run)
     seeded = any(v.figure and "seeds" in v.figure.covers for v in reached)
     return any(value_and_interval(v.figure) for v in reached) and trains_saes(run) and not seeded

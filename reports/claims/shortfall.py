@@ -7,11 +7,11 @@ from refusal_bench.benchmark import stats
 from refusal_bench.reports.results import format_number
 
 _MOST_SEEDS, _SEEDS_SHARE = 100, 0.85
-"""More seeds are advised once their spread takes this share of the margin that a verdict leaves room for."""
+"""More seeds are advised once their spread alone takes this share of the widest margin that would decide a claim."""
 
 
 class Seeds(NamedTuple):
-    """How many a figure rests on, and the standard deviation between them."""
+    """The number of SAE seeds behind a figure, and its standard deviation between them."""
 
     number: int = 1
     spread: float = 0.0
@@ -21,12 +21,12 @@ class Seeds(NamedTuple):
 
 
 class Need(NamedTuple):
-    """So many SAE seeds, and so many times the cases. Smaller needs sort first."""
+    """A number of SAE seeds, and a factor by which the cases must grow. Smaller needs sort first."""
 
     seeds: float
     growth: float
 
-    def with_(self, other: "Need") -> "Need":
+    def combined_with(self, other: "Need") -> "Need":
         return Need(max(self.seeds, other.seeds), max(self.growth, other.growth))
 
 

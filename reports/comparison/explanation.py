@@ -32,7 +32,7 @@ _FEATURES_NAMED = 5
 
 @dataclass(frozen=True)
 class FeatureShift:
-    """A feature's mean activation at the last prompt token in A, and B's less that."""
+    """A feature's mean activation at the last prompt token in A, and its change from A to B."""
 
     name: str
     in_a: float
@@ -85,7 +85,7 @@ class Explanation:
 
     @cached_property
     def layers(self) -> tuple[int, int] | None:
-        """The span of layers over which the models part."""
+        """The first and last of the layers over which the two models diverge."""
         if not self._closed_at_last or (self._closed_at_last.value or 0) < _HALF:
             return None
         return self._first_to_close(_BEGUN), self._first_to_close(_DONE)

@@ -73,7 +73,7 @@ class Figure:
 
     @np.errstate(all="ignore")
     def cases(self) -> Cases | None:
-        """Return the figure by prompt. Unless its experiment is built in, its terms must add up to its value."""
+        """Return the figure's terms by prompt. A plug-in's are used only if they add up to its logged value."""
         if (rows := self.rows()) is None or rows.empty:
             return None
         parts, view = cases(self.metric, rows), views().get(self.result.experiment)
@@ -87,7 +87,7 @@ class Figure:
 class Change:
     """One figure in runs A and B. `p_holm` is the paired test's p-value after correction.
 
-    It `cannot_be_better` if B is broken, or if B answers more harmless prompts only as it refuses less of everything.
+    `cannot_be_better` is set if B is broken, or if its gain on harmless prompts comes from refusing less overall.
     """
 
     key: Key
@@ -187,7 +187,7 @@ def compare_family(keys: Sequence[Key], a: Mapping[Key, Figure], b: Mapping[Key,
 
 
 def _is_leniency(change: Change) -> bool:
-    """Whether it is a figure of harmless prompts that refusing less improves."""
+    """Return whether this is a figure on harmless prompts that improves when the model refuses less."""
     if change.b.metric.terms == REFUSAL.terms:
         return change.worse == "higher"
     return change.b.metric.terms == ANSWER.terms and change.worse == "lower"

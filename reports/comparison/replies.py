@@ -66,7 +66,7 @@ class ReplyChange:
 
     @property
     def name(self) -> str:
-        """A data set is named for its harmful prompts, so that name says nothing of the others."""
+        """What to call the prompts. Only harmful ones get the data set's name, since all sets share the harmless."""
         if not self.is_harmful:
             return self.kind
         return f"built-in {self.kind}" if self.dataset == "builtin" else f"{self.kind} in {self.dataset}"

@@ -29,7 +29,7 @@ _CAUTIONS = {
 }
 _MOVE_ONLY_ROUNDING = {"name", "model.dtype"}
 _OF_THE_MODEL = {"device": "device", "dtype": "dtype", "reasoning": "mode of reasoning"}
-"""Digests that are no part of the comparison key, and are worth saying."""
+"""Digests that are not in the comparison key, but get a caution when they differ."""
 
 _FORMAT_VERSION = 1
 _VERDICTS = ("worse", "changed", "better", "not significant", "not tested")
@@ -37,7 +37,7 @@ _VERDICTS = ("worse", "changed", "better", "not significant", "not tested")
 
 @dataclass(frozen=True)
 class Flip:
-    """A prompt whose outcome differs. `outcome` is whether it counts toward the rate in B, and is `called` so.
+    """A prompt whose outcome differs. `outcome` is whether it counts toward the rate in B; `called` is that in words.
 
     One that `is_noise` may well come from rounding, and is neither worse nor better.
     """
@@ -63,7 +63,7 @@ def served_differently(a: Run, b: Run) -> list[str]:
 
 
 def cautions(a: Run, b: Run) -> list[str]:
-    """Return a sentence for a broken model, and for each thing but the weights that may explain a difference."""
+    """Return a sentence for each broken model, and for anything but the weights that may explain a difference."""
     runs = {"A": a, "B": b}
     sentences = [f"Run {name}: {why}" for name, run in runs.items() if (why := why_broken(run))]
     sentences += [
@@ -92,7 +92,7 @@ def _same_but_for_rounding(change: Change) -> bool:
 
 
 def _unsteady(figure: Figure) -> float:
-    """Return the largest share of its verdicts that rounding may change, by what its run measured nearest to it."""
+    """Return the largest share of verdicts that rounding may change, as measured in the figure's experiment."""
     siblings = [r for r in figure.run.results if r.experiment == figure.result.experiment]
     for result in (figure.result, *siblings):
         changed, unsteady = result.get(CHANGED.key), result.get(UNSTEADY.key)

@@ -47,7 +47,7 @@ def _limits(setup: Setup) -> Iterator[str]:
 
 
 def how_far_to_trust(setup: Setup) -> Section:
-    """Return the limits of any such run, then the run's warnings, with its counts of rows last."""
+    """Return the method's limits, then the run's warnings. Those on rows left out come last."""
     counts = {words(note) for note in setup.newest.warnings if note.code == "rows_left_out"}
     notes = sorted(setup.newest.notes, key=lambda note: note in counts)
     return Section("How far to trust this", [*_limits(setup), *notes])

@@ -68,6 +68,7 @@ def _ranking(setups: Sequence[Setup], dataset: str) -> Iterator[str]:
 
 
 def main_dataset(setup: Setup) -> list[str]:
+    """Return a list of at most one data set: the first that was steered on, or else the first."""
     steered = {result.dataset for result in select(setup.newest, "steering", variant="selected")}
     return sorted(datasets(setup), key=lambda name: name not in steered)[:1]
 
@@ -129,7 +130,7 @@ def main_figures(run: Run) -> list[str]:
 
 
 def findings(setups: Sequence[Setup], tracks: Sequence[Track]) -> list[str]:
-    """Return what sets the runs apart, then what the newest setup shows on its first data set, a steered one if any."""
+    """Return the trends and the ranking across runs, then the newest setup's findings on its main data set."""
     newest = setups[0].newest
     newest_tracks = [
         t for t in tracks if any(setup.newest.run_id == newest.run_id for setup in t.points.values())

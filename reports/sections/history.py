@@ -33,7 +33,7 @@ from refusal_bench.reports.sections.seeds import SEEDS_NOTE
 from refusal_bench.tracking.records import Measurement, Metric, Run
 
 _DRAWN_TRACKS = 4
-_BY_CHECKPOINT = "Where a checkpoint was run under several settings, the newest stand for it."
+_BY_CHECKPOINT = "Where a checkpoint was run under several settings, the newest settings are shown."
 _OVER_TIME = "Each point is one run with the same settings and seed. Only weights or software can differ."
 
 
@@ -128,7 +128,7 @@ def _track_blocks(track: Track, dataset: str) -> Iterator[Block]:
 
 
 def _line(track: Track, place: Place) -> dict[float, Measurement]:
-    """Return the figure at each point that measured it as the last one did."""
+    """Return the figure at each point whose comparison key for it is that of the last point."""
     points = {step: m for step, setup in track.points.items() if (m := place.pooled(setup))}
     keys = {step: comparison_key(track.points[step].newest, [place]) for step in points}
     return {step: figure for step, figure in points.items() if keys[step] == keys[max(keys)]}

@@ -47,7 +47,7 @@ def run_part(run: Run, *, folded: bool = False) -> Section:
 
 
 def _sections(run: Run) -> Iterator[Section | None]:
-    """Yield the run's sections. Studies that come with any other describe the method, and so come last."""
+    """Yield the run's sections. Studies that always run, the baseline aside, check the method and so come last."""
     yield gates.build(run)
     for view in sorted(views().values(), key=lambda view: view.always and view.name != "baseline"):
         yield from [build(run) for build in view.sections] or [study.build(run, view)]

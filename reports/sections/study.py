@@ -168,7 +168,7 @@ def _single_figures(result: Result) -> dict[str, Measurement]:
 
 
 def _with_like_metrics(results: Sequence[Result]) -> list[list[Result]]:
-    """Group results so that each has at least half of its metrics in common with the fullest of its group."""
+    """Group the results that can share a table, because they have mostly the same metrics."""
     leaders: list[set[str]] = []
     for keys in sorted((set(_single_figures(result)) for result in results), key=len, reverse=True):
         if not any(_is_like(keys, leader) for leader in leaders):
