@@ -92,13 +92,9 @@ def _of_study(experiment: str, table: PaperTable, setups: Mapping[str, Setup]) -
         return place.pooled(setup), marked("", result) if result else ""
 
     rows = ((labels, [cell(place, setup) for setup in setups.values()]) for labels, place in places.items())
-    shown = [
-        result
-        for place in places.values()
-        for setup in setups.values()
-        if (result := place.result(setup.newest))
-    ]
-    return _figure_table(table.caption, [*table.headings.values(), *setups], rows, mark_notes(shown))
+    results = (place.result(setup.newest) for place in places.values() for setup in setups.values())
+    notes = mark_notes([result for result in results if result])
+    return _figure_table(table.caption, [*table.headings.values(), *setups], rows, notes)
 
 
 def _verdicts(setups: Mapping[str, Setup]) -> Table:
