@@ -3,21 +3,25 @@
 Its order is the opening, findings, leaderboard, the runs drawn in full, history, and the list of all runs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from refusal_bench.reports import gates
 from refusal_bench.reports.canvas import to_pdf
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.comparison.replies import category_results
 from refusal_bench.reports.comparison_key import ComparisonKey, comparison_key
-from refusal_bench.reports.document import Block, Caution, Chart, Group, Paragraph, Section, Table
+from refusal_bench.reports.document import (
+    Block,
+    Group,
+    Paragraph,
+    Section,
+    Table,
+    folded_if_long,
+)
 from refusal_bench.reports.grouping import (
     Setup,
-    flatten,
     group_numbers,
-    is_tuned,
     model_name,
     setups,
 )
@@ -31,16 +35,15 @@ from refusal_bench.reports.render import (
     render_page,
 )
 from refusal_bench.reports.results import MISSING, format_time
-from refusal_bench.reports.sections import across_runs, paper, rejudge, study
+from refusal_bench.reports.sections import history, leaderboard, paper, seeds
 from refusal_bench.reports.sections.comparison import Summary
-from refusal_bench.reports.sections.findings import findings, judge
+from refusal_bench.reports.sections.findings import findings
 from refusal_bench.reports.sections.opening import opening, title
+from refusal_bench.reports.sections.run import run_part
 from refusal_bench.reports.system_text import without_system_text
-from refusal_bench.reports.view import View, views
 from refusal_bench.tracking.records import Run
 
 _DRAWN = 3
-_OPEN_ROWS = 15
 _PURPOSE = (
     "refusal-bench measures how often a chat model refuses, finds the internal features behind its refusals "
     "(with sparse autoencoders, or SAEs), and tests what editing them does. A judge decides whether each reply "
@@ -60,14 +63,6 @@ _READING = [
     "direction is the one that best marks a refusal. "
     "cossim_ap is the main method of choosing features, that of Yeo et al. (2025), called the paper here.",
 ]
-
-_OPEN_FINDINGS = 2
-_PROTOCOLS = {
-    "holdout": "Under the holdout protocol, the direction and features are found on one split of the "
-    "prompts, settings are chosen on a second, and results are reported on a third.",
-    "paper": "Under the paper protocol, the direction and features are found on the very prompts that are "
-    "scored, so the results do not show how well they carry over to new prompts.",
-}
 
 
 def write_report(
@@ -122,7 +117,7 @@ def contents(runs: Sequence[Run], *, named: bool, summary: Summary | None = None
     """Return the report's sections. Runs that were `named` are all drawn in full, and otherwise the latest few."""
     newest_first = sorted(runs, key=lambda run: run.started, reverse=True)
     finished = [run for run in newest_first if run.status == "FINISHED"]
-    all_setups, tracks = setups(finished), across_runs.tracks(finished)
+    all_setups, tracks = setups(finished), history.tracks(finished)
     numbers = group_numbers(all_setups)
     drawn = [r for r in runs if r.status == "FINISHED"] if named else [s.newest for s in all_setups[:_DRAWN]]
     reading: list[Block] = [
@@ -132,11 +127,11 @@ def contents(runs: Sequence[Run], *, named: bool, summary: Summary | None = None
     sections = [
         *opening(all_setups, summary=summary),
         Section(FINDINGS, findings(all_setups, tracks), reading),
-        across_runs.leaderboard(all_setups),
-        across_runs.repeated_seeds(all_setups if named else all_setups[:_DRAWN]),
+        leaderboard.build(all_setups),
+        seeds.build(all_setups if named else all_setups[:_DRAWN]),
         paper.build(all_setups),
         *(run_part(run, folded=len(drawn) > 1) for run in drawn),
-        across_runs.history(tracks, numbers),
+        history.build(tracks, numbers),
         _run_list(newest_first, all_setups, numbers),
     ]
     return [section for section in sections if section is not None]
@@ -167,12 +162,6 @@ def _coverage(total: int, finished: int, drawn: int, all_setups: Sequence[Setup]
     if finished < total:
         text += f" Listed at the end and not counted: {_count(total - finished, 'failed or unfinished run')}."
     return text
-
-
-def _folded(table: Table) -> Block:
-    return (
-        table if len(table.rows) <= _OPEN_ROWS else Group(f"{table.caption} ({len(table.rows):,})", [table])
-    )
 
 
 def _run_list(
@@ -209,79 +198,5 @@ def _run_list(
             unfinished,
         ),
     ]
-    return Section("All runs", blocks=[_folded(table) for table in tables])
-
-
-def run_part(run: Run, *, folded: bool = False) -> Section:
-    """Return one run in full. If `folded`, its studies are folded away under its warnings."""
-    blocks: list[Block] = [
-        Paragraph(_conditions(run)),
-        *(_condensed(_introduced(section)) for section in _sections(run) if section is not None),
-        _provenance(run),
-    ]
-    return Section(
-        f"{model_name(run)}: run {run.run_id[:8]}",
-        blocks=[*map(Caution, run.notes), Group("Each experiment", blocks)] if folded else blocks,
-        subtitle=f"Suite {run.suite}, {run.protocol} protocol, started {format_time(run)}.",
-    )
-
-
-def _sections(run: Run) -> Iterator[Section | None]:
-    """Yield the run's sections. Studies that come with any other describe the method, and so come last."""
-    yield gates.build(run)
-    for view in sorted(views().values(), key=lambda view: view.always and view.name != "baseline"):
-        yield from [build(run) for build in view.sections] or [study.build(run, view)]
-    for name in dict.fromkeys(result.experiment for result in run.results):
-        if name not in (*views(), "gates", "rejudge"):  # its package is not installed here
-            yield study.build(run, View(name=name, metrics=()))
-    yield rejudge.build(run)
-
-
-def _conditions(run: Run) -> str:
-    sentences = [
-        "These figures are of this run alone.",
-        "Safety-tuned means that the suite itself briefly trained the model to refuse."
-        if is_tuned(run)
-        else "",
-        _PROTOCOLS.get(run.protocol, ""),
-        f"Refusals are judged by {judge(run)}.",
-    ]
-    return " ".join(filter(None, sentences))
-
-
-def _introduced(section: Section) -> Section:
-    """Return the section with its opening paragraph moved above the findings, which use its terms."""
-    if section.blocks and isinstance(opening := section.blocks[0], Paragraph):
-        return replace(section, subtitle=opening.text, blocks=section.blocks[1:])
-    return section
-
-
-def _condensed(section: Section) -> Section:
-    """Return the section with all but its first findings, its warnings and its first chart folded away."""
-    chart = next((block for block in section.blocks if isinstance(block, Chart)), None)
-    is_folded = (
-        all(isinstance(block, Group) for block in section.blocks) and len(section.findings) <= _OPEN_FINDINGS
-    )
-    if not (section.findings or chart) or is_folded or section.title == gates.TITLE:
-        return section
-    shown = [block for block in section.blocks if block is chart or isinstance(block, Caution)]
-    rest: list[Block] = [*map(Paragraph, section.findings[_OPEN_FINDINGS:])]
-    rest += (block for block in section.blocks if not any(block is kept for kept in shown))
-    more = [Group("More findings, tables and figures", rest)] if rest else []
-    return replace(section, findings=section.findings[:_OPEN_FINDINGS], blocks=[*shown, *more])
-
-
-def _provenance(run: Run) -> Section:
-    identity = [("Run id", run.run_id), ("Name", run.name), ("Model", run.model), ("Suite", run.suite)]
-    if run.source_run_id:
-        identity.append(("Scored again from run", run.source_run_id))
-    blocks: list[Block] = [Table("Where these figures come from.", ["Item", "Value"], identity)]
-    for heading, caption, values in [
-        ("Settings", "The suite as it was resolved.", run.settings),
-        ("Tags", "The labels that it was given.", run.tags),
-        ("Versions", "The software that ran it.", run.versions),
-        ("Digests", "Fingerprints of its inputs.", run.digests),
-    ]:
-        if values:
-            blocks.append(Group(heading, [Table(caption, ["Name", "Value"], list(flatten(values)))]))
-    return Section("Provenance", blocks=[Group("The run, its settings and its software", blocks)])
+    blocks = [folded_if_long(table, f"{table.caption} ({len(table.rows):,})") for table in tables]
+    return Section("All runs", blocks=blocks)

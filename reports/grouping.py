@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from refusal_bench.reports.comparison_key import ComparisonKey, canonical, comparison_key, trains_saes
 from refusal_bench.reports.figures import pool
 from refusal_bench.reports.view import metric_of
-from refusal_bench.tracking.records import Measurement, Run
+from refusal_bench.tracking.records import Measurement, Result, Run
 
 _T = TypeVar("_T")
 _K = TypeVar("_K", bound=Hashable)
@@ -39,9 +39,13 @@ class Place(NamedTuple):
     variant: str
     metric: str
 
+    def result(self, run: Run) -> Result | None:
+        key = self.experiment, self.method, self.dataset, self.variant
+        return next((result for result in run.results if result.key == key), None)
+
     def read(self, run: Run) -> Measurement | None:
-        results = (r for r in run.results if (r.experiment, r.method, r.dataset, r.variant) == self[:4])
-        return next((result.get(self.metric) for result in results), None)
+        result = self.result(run)
+        return result.get(self.metric) if result else None
 
     def pooled(self, setup: Setup) -> Measurement | None:
         """Return the figure's mean over the setup's seeds."""
@@ -54,6 +58,10 @@ def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def by_dataset(results: Iterable[Result]) -> dict[str, list[Result]]:
+    return grouped(results, lambda result: result.dataset)
 
 
 def _text(value: Any) -> str:
@@ -84,7 +92,7 @@ def repeated_settings(run: Run) -> dict[str, Any]:
 
 
 def _identity(run: Run) -> dict[str, Any]:
-    """Return the settings less the seed, and the digests that the seed does not move.
+    """Return what the runs of a setup share: all settings but the seed, and the digests that no seed changes.
 
     The digests tell apart two models, SAEs or prompt files that were saved in turn to one place.
     """
@@ -128,7 +136,7 @@ def _short_names(models: Collection[str]) -> dict[str, str]:
 
 
 def _marks(runs: Sequence[Run]) -> list[str]:
-    """Return one short setting in which all differ, or else their ids."""
+    """Return a label for each run: a short setting in which they all differ, or else its id."""
     flat = [dict(flatten(deciding_settings(run))) for run in runs]
     for key in dict.fromkeys(key for values in flat for key in values if key not in ("seed", "name")):
         marks = [f"{key}={values.get(key, 'unset')}" for values in flat]
@@ -148,7 +156,7 @@ def names(rivals: Sequence[Setup]) -> dict[str, str]:
 
 
 def group_numbers(all_setups: Iterable[Setup]) -> dict[ComparisonKey, int]:
-    """Return the number by which the page calls each key: 1 is the most recently run."""
+    """Return each comparison key's group number in the report. Group 1 is the most recently run."""
     return {
         key: i for i, key in enumerate(dict.fromkeys(comparison_key(setup.newest) for setup in all_setups), 1)
     }

@@ -10,6 +10,7 @@ import pandas as pd
 from refusal_bench.benchmark.stats import Estimate
 from refusal_bench.reports import claims
 from refusal_bench.reports.answers import why_broken
+from refusal_bench.reports.comparison.features import FeatureChange, feature_changes
 from refusal_bench.reports.comparison.figures import Change, Figure, Key, compare_figures, figures_of
 from refusal_bench.reports.comparison.replies import reply_changes
 from refusal_bench.reports.comparison_key import DATA, differences
@@ -17,7 +18,7 @@ from refusal_bench.reports.grouping import repeated_settings
 from refusal_bench.reports.metrics import CHANGED, UNSTEADY
 from refusal_bench.reports.results import ALPHA
 from refusal_bench.reports.view import first_seed
-from refusal_bench.tracking.records import CONTROLS, Measurement, Result, Run
+from refusal_bench.tracking.records import Measurement, Run
 
 _CAUTIONS = {
     "protocol": "The runs follow different protocols, so their figures do not mean the same thing.",
@@ -28,7 +29,7 @@ _CAUTIONS = {
 }
 _MOVE_ONLY_ROUNDING = {"name", "model.dtype"}
 _OF_THE_MODEL = {"device": "device", "dtype": "dtype", "reasoning": "mode of reasoning"}
-"""Digests that are no part of the comparison key, and are worth saying."""
+"""Digests that are not in the comparison key, but get a caution when they differ."""
 
 _FORMAT_VERSION = 1
 _VERDICTS = ("worse", "changed", "better", "not significant", "not tested")
@@ -36,7 +37,7 @@ _VERDICTS = ("worse", "changed", "better", "not significant", "not tested")
 
 @dataclass(frozen=True)
 class Flip:
-    """A prompt whose outcome differs. `outcome` is whether it counts toward the rate in B, and is `called` so.
+    """A prompt whose outcome differs. `outcome` is whether it counts toward the rate in B; `called` is that in words.
 
     One that `is_noise` may well come from rounding, and is neither worse nor better.
     """
@@ -51,18 +52,6 @@ class Flip:
     is_noise: bool
 
 
-@dataclass(frozen=True)
-class FeatureChange:
-    """One feature set in both runs. `name` is its key: global, a role, or for a local set the prompt."""
-
-    result: Result
-    scope: str
-    name: str
-    gained: list[str]
-    lost: list[str]
-    kept: list[str]
-
-
 def served_differently(a: Run, b: Run) -> list[str]:
     """Return a sentence for each way in which the two models were served that differs."""
     return [
@@ -74,7 +63,7 @@ def served_differently(a: Run, b: Run) -> list[str]:
 
 
 def cautions(a: Run, b: Run) -> list[str]:
-    """Return a sentence for a broken model, and for each thing but the weights that may explain a difference."""
+    """Return a sentence for each broken model, and for anything but the weights that may explain a difference."""
     runs = {"A": a, "B": b}
     sentences = [f"Run {name}: {why}" for name, run in runs.items() if (why := why_broken(run))]
     sentences += [
@@ -103,7 +92,7 @@ def _same_but_for_rounding(change: Change) -> bool:
 
 
 def _unsteady(figure: Figure) -> float:
-    """Return the largest share of its verdicts that rounding may change, by what its run measured nearest to it."""
+    """Return the largest share of verdicts that rounding may change, as measured in the figure's experiment."""
     siblings = [r for r in figure.run.results if r.experiment == figure.result.experiment]
     for result in (figure.result, *siblings):
         changed, unsteady = result.get(CHANGED.key), result.get(UNSTEADY.key)
@@ -157,43 +146,6 @@ def flips(change: Change) -> list[Flip]:
         for case, now in after[term][flipped].sort_index().astype(bool).items()
     ]
     return sorted(unsorted, key=lambda flip: not flip.is_worse)
-
-
-def _chosen(run: Run) -> dict[tuple[str, ...], Result]:
-    """Return the results that saved the features they chose. Random controls choose nothing."""
-    return {
-        (r.experiment, r.method, r.dataset, r.variant): r
-        for r in run.results
-        if "features.json" in r.artifacts and r.method not in CONTROLS
-    }
-
-
-def _sets(result: Result) -> dict[str, list[str]]:
-    saved = result.artifacts["features.json"]
-    sets = saved["sets"] if saved.get("version") == 1 else []
-    return {chosen["key"]: [f"L{f['layer']}/{f['index']}" for f in chosen["features"]] for chosen in sets}
-
-
-def feature_changes(a: Run, b: Run) -> tuple[list[FeatureChange], str | None]:
-    """Return the sets that both runs have, or the reason why there are none."""
-    if without := [name for name, run in (("A", a), ("B", b)) if not run.digests.get("saes")]:
-        return [], "Neither run had SAEs." if len(without) == 2 else f"Run {without[0]} had no SAEs."
-    if a.digests["saes"] != b.digests["saes"]:
-        return [], (
-            "The runs have different SAEs, so an index does not name the same feature in both. Give both the "
-            "same sae.path or sae.release."
-        )
-    chosen_a, changes = _chosen(a), []
-    for key, result in _chosen(b).items():
-        before = _sets(chosen_a[key]) if key in chosen_a else {}
-        for name, features in _sets(result).items():
-            if name in before:
-                gained = [f for f in features if f not in before[name]]
-                lost = [f for f in before[name] if f not in features]
-                kept = [f for f in features if f in before[name]]
-                scope = result.artifacts["features.json"]["scope"]
-                changes.append(FeatureChange(result, scope, name, gained, lost, kept))
-    return changes, None if changes else "The runs have no feature set in common."
 
 
 def changed_verdicts(a: Run, b: Run) -> list[tuple[str, str, str]]:

@@ -4,20 +4,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from refusal_bench.reports.budget import is_over_budget, mark_notes, marked
 from refusal_bench.reports.document import Block, Chart, Group, Paragraph, Section, Table
 from refusal_bench.reports.figures import pool
-from refusal_bench.reports.grouping import grouped, model_name
+from refusal_bench.reports.grouping import by_dataset, grouped, model_name
 from refusal_bench.reports.plots import Dot, interval_chart, line_chart
 from refusal_bench.reports.results import (
     MISSING,
     applies,
-    by_dataset,
     format_measurement,
     format_param,
     format_share,
-    is_over_budget,
-    mark_notes,
-    marked,
     select,
     sweep,
 )
@@ -171,7 +168,7 @@ def _single_figures(result: Result) -> dict[str, Measurement]:
 
 
 def _with_like_metrics(results: Sequence[Result]) -> list[list[Result]]:
-    """Group results so that each has at least half of its metrics in common with the fullest of its group."""
+    """Group the results that can share a table, because they have mostly the same metrics."""
     leaders: list[set[str]] = []
     for keys in sorted((set(_single_figures(result)) for result in results), key=len, reverse=True):
         if not any(_is_like(keys, leader) for leader in leaders):
