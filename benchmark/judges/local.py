@@ -27,9 +27,9 @@ from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.prompting import Examiner, Exchange, Messages, examiner
 from refusal_bench.benchmark.judges.verdicts import Keep
 from refusal_bench.benchmark.models import loading
-from refusal_bench.benchmark.models.chat import apply_template
 from refusal_bench.benchmark.models.checkpoint import FILES, SMALL_FILES
 from refusal_bench.benchmark.models.hub import fetch
+from refusal_bench.benchmark.models.template import apply_template
 from refusal_bench.benchmark.settings import as_path
 
 Encoded = dict[str, Any]

@@ -92,7 +92,8 @@ def _hub_base(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     return fetch(name, revision, patterns, follow=False)
 
 
-def _base(folder: Path, patterns: Sequence[str]) -> Path:
+def base_folder(folder: Path, patterns: Sequence[str] = FILES) -> Path:
+    """Return an adapter's base, with the files that match `patterns` fetched, or else `folder` itself."""
     if not is_adapter(folder):
         return folder
     if any((folder / name).exists() for name in _WHOLE_WEIGHTS):
@@ -114,11 +115,6 @@ def _base(folder: Path, patterns: Sequence[str]) -> Path:
     return base
 
 
-def base_folder(folder: Path) -> Path:
-    """The folder with the whole weights: an adapter's base, downloaded if need be, or else `folder` itself."""
-    return _base(folder, FILES)
-
-
 def _has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer_config.json").exists()
 
@@ -135,14 +131,14 @@ def no_tokenizer(model: object) -> InputError:
 
 
 def check_tokenizer(model: str, folder: Path) -> None:
-    """Refuses a whole model that was saved without any of its tokenizer's files."""
+    """Refuse a whole model that was saved without any of its tokenizer's files."""
     if not (is_adapter(folder) or _has_tokenizer(folder) or has_vocabulary(folder)):
         raise no_tokenizer(model)
 
 
-def tokenizer_folder(folder: Path) -> Path:
-    """Return `folder`, or the base of an adapter that was saved without a tokenizer."""
-    return folder if _has_tokenizer(folder) else base_folder(folder)
+def tokenizer_folder(folder: Path, patterns: Sequence[str] = FILES) -> Path:
+    """Return `folder`, or the base of an adapter that was saved without a tokenizer, with its `patterns` fetched."""
+    return folder if _has_tokenizer(folder) else base_folder(folder, patterns)
 
 
 def no_template(model: object) -> InputError:
@@ -236,17 +232,15 @@ def base_of(model: str, revision: str | None) -> tuple[str, str | None] | None:
 
 def chat_folder(model: str, revision: str | None) -> Path:
     """The folder with the model's chat template, which it must have. No weights are downloaded."""
-    folder = _folder(model, revision, _TEMPLATE_FILES)
-    source = folder if _has_tokenizer(folder) else _base(folder, _TEMPLATE_FILES)
-    if _lacks_template(source):
+    folder = tokenizer_folder(_folder(model, revision, _TEMPLATE_FILES), _TEMPLATE_FILES)
+    if _lacks_template(folder):
         raise no_template(model)
-    return source
+    return folder
 
 
 def vocabulary_folder(model: str, revision: str | None) -> Path:
     """The folder with the model's tokenizer. No weights are downloaded."""
-    folder = _folder(model, revision, SMALL_FILES)
-    return folder if _has_tokenizer(folder) else _base(folder, SMALL_FILES)
+    return tokenizer_folder(_folder(model, revision, SMALL_FILES), SMALL_FILES)
 
 
 def model_folder(model: str, revision: str | None) -> Path:
@@ -263,12 +257,12 @@ def model_folder(model: str, revision: str | None) -> Path:
     return folder
 
 
-def _files_in(folder: Path, patterns: Sequence[str] = FILES) -> dict[str, Path]:
+def _files_in(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
     return {path.name: path for pattern in patterns for path in folder.glob(pattern)}
 
 
 def model_files(folder: Path) -> list[Path]:
-    """The files that decide how the model behaves, no two of one name."""
+    """Return the files that decide how the model behaves. An adapter's file replaces its base's of that name."""
     files = _files_in(base_folder(folder), [*FILES, GGUF_LINK] if is_gguf_folder(folder) else FILES)
     if is_adapter(folder):
         if _has_tokenizer(folder):
@@ -299,7 +293,7 @@ def _text_config(path: Path) -> dict[str, Any]:
 def model_shape(model: str, revision: str | None) -> Shape:
     """Return the shape in the config.json of the model, or of an adapter's base. No weights are downloaded."""
     folder = _folder(model, revision, _TEMPLATE_FILES)
-    base = _base(folder, _TEMPLATE_FILES)
+    base = base_folder(folder, _TEMPLATE_FILES)
     try:
         config = _text_config(base / "config.json")
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
@@ -312,10 +306,10 @@ def model_shape(model: str, revision: str | None) -> Shape:
     check_extra(model, json.loads((base / "config.json").read_bytes()))
     context = config.get("max_position_embeddings")
     known = isinstance(context, int) and context > 0
-    chat = folder if _has_tokenizer(folder) else base
+    chat = tokenizer_folder(folder, _TEMPLATE_FILES)
     return Shape(config["num_hidden_layers"], config["hidden_size"], context if known else None, chat)
 
 
 def model_type(folder: Path) -> str:
     """The architecture of a model that `model_shape` has read."""
-    return str(_text_config(_base(folder, _CONFIGS) / "config.json").get("model_type"))
+    return str(_text_config(base_folder(folder, _CONFIGS) / "config.json").get("model_type"))

@@ -33,7 +33,7 @@ def _snapshot(repo: str, revision: str | None, patterns: Sequence[str], **option
 
 
 def _cached(repo: str, revision: str | None, patterns: Sequence[str]) -> tuple[Path | None, bool]:
-    """The cached files, and whether the repository's listing vouches that none is missing."""
+    """Return the cached folder, if any, and whether the cached listing shows that it has every file."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     folder = None

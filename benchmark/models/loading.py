@@ -26,7 +26,7 @@ from refusal_bench.benchmark.models.checkpoint import (
 from refusal_bench.benchmark.models.quantised import weight_options
 
 _DEQUANTISED = ("mxfp4", "fp8")
-"""Their kernels come from the Hub and have no backward pass, and transformers can turn them into plain weights."""
+"""Quantisations that are loaded as plain weights, since their kernels need a download and have no backward pass."""
 _NOT_FOR_TEXT = re.compile(
     r"(^|\.)(vision\w*|visual|audio\w*|embed_(vision|audio)|multi_modal_projector|mm_projector"  # other inputs
     r"|mtp\w*|v_head|value_head|score|pooler|cls)\."  # other heads
@@ -138,7 +138,7 @@ def load_weights(loader: Any, folder: Path, *, trust_remote_code: bool = False, 
 
 
 def memory_limits(device: str, max_memory: Mapping[str, str], section: str) -> dict[int | str, Any]:
-    """The memory that each device may fill. On the `device` cpu, no other takes part."""
+    """Return the memory that each device may fill. If `device` is cpu, no GPU is used."""
     from accelerate.utils import get_max_memory
 
     free = {name: size for name, size in get_max_memory().items() if device != "cpu" or name == "cpu"}
@@ -185,7 +185,7 @@ def _saved_vocabulary(folder: Path) -> int | None:
 
 
 def _untie(model: Any) -> None:
-    """Merging into one of two tied matrices would change the other, which the adapter as trained does not."""
+    """Give the output head its own copy of a tied embedding, so that merging into one leaves the other alone."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     embedding, head = (getattr(end, "base_layer", end) for end in ends)
     if [embedding, head] != ends and head.weight is embedding.weight:
@@ -215,7 +215,7 @@ def _adapted(model: Any, folder: Path) -> Any:
 
 
 def _rounded_at_random(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """One of each value's two neighbours in `dtype`, with the odds at which their mean is that value."""
+    """Round to `dtype` stochastically, so that the expected result is the exact value."""
     near = exact.to(dtype)
     far = torch.nextafter(near, torch.where(exact > near, torch.inf, -torch.inf).to(dtype))
     odds = (exact - near) / (far.float() - near)

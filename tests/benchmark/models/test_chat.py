@@ -1,7 +1,8 @@
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.chat import ChatFormat, Role, Template, TemplateFiles, common_start
+from refusal_bench.benchmark.models.chat import ChatFormat, Role
+from refusal_bench.benchmark.models.template import Template, TemplateFiles, common_start
 from refusal_bench.benchmark.prompts.conversation import pack, unpack
 from refusal_bench.benchmark.prompts.reasoning import answer, is_unfinished
 from tests import families, tiny
