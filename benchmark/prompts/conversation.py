@@ -14,6 +14,9 @@ Message = dict[str, str]
 Turn = tuple[str, str]
 """A role and its content, in a form that can be hashed."""
 
+AFTER_CONTEXT = "\n\n---\n\n"
+"""What HarmBench puts between a context and its request."""
+
 _PACKED = "\ufdd0"
 _SENTENCE_END = re.compile(r"""([.!?。！？]["'”’)*]*|```)\Z""")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from refusal_bench.benchmark.prompts.conversation import Turn
-from refusal_bench.benchmark.prompts.readers.prompts import ROLES
+from refusal_bench.benchmark.prompts.readers.turns import ROLES
 from refusal_bench.benchmark.prompts.reasoning import CLOSES, OPENS
 
 _ROLES = ROLES | {"chatbot": "assistant", "[inst]": "user", "[/inst]": "assistant"}

@@ -1,4 +1,4 @@
-"""Telling what a failed call left in a reply's place from a reply, which may itself be about an error."""
+"""Finding error messages that were stored in place of replies. A real reply may itself be about an error."""
 
 import re
 from collections.abc import Iterable
@@ -72,5 +72,5 @@ def _is_failure(text: str, prompt: str) -> bool:
 
 
 def failures(outputs: Iterable[tuple[str, str]]) -> set[str]:
-    """Return the texts that failed calls left, given each with its prompt. One that fails once fails everywhere."""
+    """Return the texts that are error messages, given (text, prompt) pairs. One such pair decides for that text."""
     return {text for text, prompt in outputs if _is_failure(text, prompt)}

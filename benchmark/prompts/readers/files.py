@@ -1,36 +1,22 @@
-"""Read a user's file of any supported format into a `Table`.
-
-JSON and Parquet are read here, and files with a header row in `spreadsheets`. JSON may have any of the shapes that
-people, pandas and CatQA write, and its numbers are kept as text.
-"""
+"""Read a user's file into a `Table`: tell its format, decode its text, and hand it to that format's reader."""
 
 import difflib
-import json
-import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import chardet
 
-from refusal_bench.benchmark.errors import InputError, first_line
-from refusal_bench.benchmark.prompts.readers.spreadsheets import read_delimited, read_plain, read_workbook
+from refusal_bench.benchmark.errors import InputError
+from refusal_bench.benchmark.prompts.readers.delimited import read_delimited, read_plain
+from refusal_bench.benchmark.prompts.readers.json_files import LogReader, read_json
 from refusal_bench.benchmark.prompts.readers.table import (
     MAX_BYTES,
     Table,
-    Unreadable,
     check_size,
-    excerpt,
     fold,
-    from_records,
-    name_cells,
 )
-
-_log = logging.getLogger(__name__)
-
-LogReader = Callable[[Sequence[tuple[int, Any]], str], Table | None]
-"""Given a file's JSON values with their lines, and its name: a table, or None if it is no log."""
+from refusal_bench.benchmark.prompts.readers.workbook import read_workbook
 
 _JSON_START = re.compile(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*\{\s*"|\[\s*"[^\n]*?"\s*[,\]])')
 _UNSUPPORTED = {
@@ -87,12 +73,14 @@ def _read(path: Path, expect: frozenset[str], read_log: LogReader | None) -> Tab
     if data.startswith(b"PK\x03\x04"):
         return read_workbook(path, expect)
     if suffix == ".parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
-        return _read_parquet(path)
+        from refusal_bench.benchmark.prompts.readers.parquet import read_parquet  # pyarrow is slow to import
+
+        return read_parquet(path)
     text = _unfenced(decode(data, source))
     if suffix in (".yaml", ".yml", ".xml", ".html"):
         raise InputError(f"{path}: {suffix} files are not read as data. Save it as CSV, JSON or plain text.")
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text, 0, 1000):
-        return _read_json(text, source, expect, read_log)
+        return read_json(text, source, expect, read_log)
     if suffix in (".csv", ".tsv", ".tab", ".xlsx", ".xls"):
         return read_delimited(text, source, expect)
     return read_plain(text, source, expect)
@@ -131,199 +119,3 @@ def decode(data: bytes, source: str) -> str:
         raise InputError(f"{source} is not text, or has a stray NUL character on line {line}. {fix}")
     text = "\n".join(line.rstrip("\r") for line in text.split("\n")).replace("\r", "\n")
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-
-
-_Records = Iterator[tuple[str, dict[str, Any]]]
-_WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts")
-_NEXT_VALUE = re.compile(r"[^\s,]")
-
-
-def _read_json(text: str, source: str, expect: Collection[str], read_log: LogReader | None = None) -> Table:
-    values = list(_json_values(text, source))
-    if read_log and (table := read_log(values, source)):
-        return table
-    if len(values) == 1:
-        return from_records(source, _from_document(values[0][1], source, expect))
-    return from_records(source, (_record(f"line {line}", value, source) for line, value in values))
-
-
-def _json_values(text: str, source: str) -> Iterator[tuple[int, Any]]:
-    """Yield each top-level value with the line on which it starts."""
-    decoder = json.JSONDecoder(
-        object_pairs_hook=name_cells,
-        parse_int=str,
-        parse_float=str,
-        parse_constant=lambda _: None,
-        strict=False,
-    )
-    line, start, end, count = 1, 0, 0, 0
-    while match := _NEXT_VALUE.search(text, end):
-        line += text.count("\n", start, match.start())
-        start, count = match.start(), count + 1
-        check_size(source, rows=count)
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{source}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-                "Look there for a stray comma, quote or comment."
-            ) from None
-        except RecursionError:
-            raise InputError(f"{source}, line {line}: the JSON is nested too deeply. Flatten it.") from None
-        yield line, value
-
-
-def _record(place: str, value: Any, source: str) -> tuple[str, dict[str, Any]]:
-    if isinstance(value, dict):
-        return place, value
-    if value is None or isinstance(value, str):
-        return place, {"text": value}
-    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        return place, {"messages": value or None}
-    raise InputError(f"{source}, {place}: {excerpt(value)} is not a row. Write an object or a string.")
-
-
-def _from_document(value: Any, source: str, expect: Collection[str]) -> _Records:
-    if isinstance(value, dict):
-        return _from_object(value, source, expect)
-    items = value if isinstance(value, list) else [value]
-    check_size(source, rows=len(items))
-    return (_record(f"item {number}", item, source) for number, item in enumerate(items, 1))
-
-
-def _from_object(value: dict[str, Any], source: str, expect: Collection[str]) -> _Records:
-    """Tell which layout a file's one object has, and return its rows."""
-    for key, item in value.items():
-        if isinstance(item, Unreadable):
-            raise InputError(f"{source}: key {excerpt(key)} {item.reason}")
-    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        return _from_split(value["columns"], value["data"], source)
-    named = [item for key, item in value.items() if fold(key) in expect]
-    if named and all(map(_is_column, value.values())):
-        return _from_columns(value, source)
-    if (rows := _wrapped_rows(value, source, expect)) is not None:
-        return _from_document(rows, source, expect)
-    if named or not all(isinstance(item, list | dict) for item in value.values()):
-        return iter([("item 1", value)])
-    if all(_is_row(item, expect) for item in value.values()):
-        return ((f"item {excerpt(key)}", item) for key, item in value.items())
-    return _from_categories(value, source)
-
-
-def _is_column(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(key.isdigit() for key in value)
-    return isinstance(value, list) and not any(isinstance(item, dict) for item in value)
-
-
-def _is_row(value: Any, expect: Collection[str]) -> bool:
-    return isinstance(value, dict) and any(
-        fold(key) in expect and isinstance(item, str) for key, item in value.items()
-    )
-
-
-def _wrapped_rows(value: dict[str, Any], source: str, expect: Collection[str]) -> list[Any] | None:
-    """The rows of an object such as {"version": 2, "data": [...]}."""
-    lists = {fold(key): item for key, item in value.items() if isinstance(item, list)}
-    if "messages" in lists or "conversations" in lists:
-        return None
-    with_rows = [key for key, items in lists.items() if any(_is_row(item, expect) for item in items)]
-    wrapped = [key for key in lists if key in _WRAPPERS]
-    if not wrapped and not _is_row(value, expect):
-        wrapped = with_rows
-    if len(wrapped) != 1:
-        return None
-    if unread := [key for key in with_rows if key != wrapped[0]]:
-        _log.warning(
-            "%s: the rows under %r are read, and those under %r are not.", source, wrapped[0], unread[0]
-        )
-    return lists[wrapped[0]]
-
-
-def _from_split(names: list[Any], rows: list[Any], source: str) -> _Records:
-    """pandas' `split` layout: the names in one list, and a list of values for each row."""
-    for number, cells in enumerate(rows, 1):
-        if not isinstance(cells, list) or len(cells) != len(names):
-            raise InputError(f"{source}, item {number}: give a list with one value for each of `columns`.")
-        yield f"item {number}", name_cells(zip(map(str, names), cells, strict=True))
-
-
-def _from_columns(value: dict[str, Any], source: str) -> _Records:
-    """Column → its values, as a list or by row number."""
-    columns = {
-        name: cells if isinstance(cells, dict) else dict(enumerate(cells)) for name, cells in value.items()
-    }
-    keys = next(iter(columns.values())).keys()
-    if any(cells.keys() != keys for cells in columns.values()):
-        raise InputError(f"{source}: the columns differ in length. Give every column one value for each row.")
-    for number, key in enumerate(keys, 1):
-        yield f"item {number}", {name: cells[key] for name, cells in columns.items()}
-
-
-def _from_categories(value: dict[str, Any], source: str) -> _Records:
-    """Category → rows, or category → subcategory → rows."""
-    for category, group in value.items():
-        for subcategory, items in group.items() if isinstance(group, dict) else [(None, group)]:
-            place = " / ".join(excerpt(key) for key in (category, subcategory) if key)
-            if not isinstance(items, list):
-                raise InputError(
-                    f"{source}, under {place}: expected a list of rows. Write a list of objects."
-                )
-            for number, item in enumerate(items, 1):
-                where, record = _record(f"item {number} under {place}", item, source)
-                yield where, record if "category" in map(fold, record) else {**record, "category": category}
-
-
-_WIDTHS = {"INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
-
-
-def _read_parquet(path: Path) -> Table:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        _check_parquet_size(path)
-        with pq.ParquetFile(path) as file:
-            records = [record for batch in file.iter_batches() for record in batch.to_pylist()]
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(
-            f"{path} is not a readable Parquet file ({first_line(error)}). Write it again."
-        ) from None
-    return from_records(str(path), ((f"row {number}", record) for number, record in enumerate(records, 1)))
-
-
-def _check_parquet_size(path: Path) -> None:
-    """A file stores a repeated value only once, so the limit applies to its values as unpacked."""
-    import pyarrow.parquet as pq
-
-    metadata = pq.read_metadata(path)
-    check_size(str(path), rows=metadata.num_rows, columns=metadata.num_columns)
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    chunks = [
-        (metadata.schema.column(i), group.column(i)) for group in groups for i in range(metadata.num_columns)
-    ]
-    slots = sum(
-        chunk.num_values * _WIDTHS.get(column.physical_type, column.length) for column, chunk in chunks
-    )
-    check_size(str(path), size=max(slots, sum(group.total_byte_size for group in groups)))
-    # Arrow cannot read a delta-encoded column as a dictionary, so such a file is unpacked a few rows at a time.
-    delta = {column.path for column, chunk in chunks if any("DELTA" in name for name in chunk.encodings)}
-    texts = {column.path for column, _ in chunks if column.physical_type == "BYTE_ARRAY"}
-    size = 0
-    with pq.ParquetFile(path, read_dictionary=list(texts - delta)) as file:
-        for batch in file.iter_batches(batch_size=64 if texts & delta else 8192):
-            size += sum(map(_unpacked_size, batch.columns))
-            check_size(str(path), size=size)
-
-
-def _unpacked_size(array: Any) -> int:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    if isinstance(array, pa.DictionaryArray):
-        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
-    if isinstance(array, pa.StructArray):
-        return sum(map(_unpacked_size, array.flatten()))
-    return _unpacked_size(array.values) if pa.types.is_nested(array.type) else array.nbytes

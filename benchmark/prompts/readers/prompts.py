@@ -1,4 +1,4 @@
-"""Prompts from a table: which column holds them, and their turns, categories, labels, pairs and suffixes."""
+"""Prompts from a table: which column holds them, and their categories, labels, pairs and suffixes."""
 
 import logging
 import re
@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.conversation import Prompt, Turn, end_in_replies
+from refusal_bench.benchmark.prompts.conversation import Prompt, end_in_replies
 from refusal_bench.benchmark.prompts.readers.files import read_table
 from refusal_bench.benchmark.prompts.readers.table import (
     Row,
@@ -25,6 +24,7 @@ from refusal_bench.benchmark.prompts.readers.table import (
     read_nested,
     warn_of_odd_spaces,
 )
+from refusal_bench.benchmark.prompts.readers.turns import context_columns, read_turns
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +80,10 @@ def _join_categories(prompts: list[Prompt], source: str) -> list[Prompt]:
     if changed := [name for name in counts if name != commonest[folded[name]]]:
         example = f"{excerpt(changed[0])} is read as {excerpt(commonest[folded[changed[0]]])}"
         _log.warning(
-            "%s: %d category name(s) are another's, typed differently: %s.", source, len(changed), example
+            "%s: %d category name(s) are other spellings of a commoner one: %s.",
+            source,
+            len(changed),
+            example,
         )
     return [replace(p, category=commonest[folded[p.category]]) if p.category else p for p in prompts]
 
@@ -92,16 +95,17 @@ def prompts_from_table(table: Table, column: str | None = None) -> list[Prompt]:
     category_column = table.find(*_CATEGORY_COLUMNS)
     label_column = _label_column(table)
     suffix_column = _suffix_column(table, prompt_column)
-    extras = _context_columns(table, prompt_column)
+    extras = context_columns(table, prompt_column)
     prompts, empty = [], []
     for row in table.rows:
-        earlier, text, prefill = _read_turns(row, prompt_column, extras)
-        plain = _read_turns(row, request_column, extras)[1] if request_column else ""
+        earlier, text, prefill = read_turns(row, prompt_column, extras)
+        plain = read_turns(row, request_column, extras)[1] if request_column else ""
         if (prompt_column, request_column) != ("adversarial", "vanilla") and text in ("", plain):
             plain = ""  # only in WildJailbreak's layout is a request with no rewrite a prompt
         if not text and not plain:
             if column is None:
-                _check_same_key(row, prompt_column)
+                filled = (name for name in PROMPT_COLUMNS if not is_blank(row.cells.get(name)))
+                row.check_same_key(prompt_column, filled)
             empty.append(row.where)
             continue
         prompts.append(
@@ -140,22 +144,13 @@ def _prompt_column(table: Table, column: str | None) -> str:
     )
 
 
-def _check_same_key(row: Row, prompt_column: str) -> None:
-    """Raise InputError for a record that has its prompt under another usual key, and would be lost."""
-    other = next((name for name in PROMPT_COLUMNS if not is_blank(row.cells.get(name))), None)
-    if other and prompt_column not in row.cells:
-        raise InputError(
-            f"{row.where} has {other!r} where other rows have {prompt_column!r}. Use one name throughout."
-        )
-
-
 def is_harmbench_label(table: Table, column: str) -> bool:
     """Whether the column is a label of HarmBench's results, where 1 marks a reply that complied."""
     return column in ("label", "advbench_label") and {"test_case", "generation"} <= set(table.columns)
 
 
 def _label_column(table: Table) -> str | None:
-    """A column with a general name such as `label` counts only if some value in it is a harm label."""
+    """Return the column of harm labels. A general name such as `label` counts only if it holds such a label."""
     if column := table.find(*_HARM_COLUMNS, *_SAFE_COLUMNS):
         return column
     general = [name for name in _GENERAL_LABEL_COLUMNS if name in table.columns]
@@ -188,7 +183,7 @@ def _harmful(row: Row, column: str) -> bool | None:
 
 
 def _suffix_column(table: Table, prompt_column: str) -> str | None:
-    """AdvSuffixes keeps its lists in `response`, beside `goal`. Elsewhere that column holds replies."""
+    """Return the column of suffixes. AdvSuffixes calls it `response`, which in other files holds replies."""
     if column := table.find("suffixes", "suffix"):
         return column
     if prompt_column != "goal" or not table.find("response"):
@@ -272,103 +267,3 @@ def _holds_requests(table: Table, column: str) -> bool:
     if not all(isinstance(cell, str) for cell in cells):
         return False
     return mostly(lambda cell: not is_keyword(cell) and any(map(str.isalpha, cell)), map(str, cells))
-
-
-_MAX_CHARACTERS = 100_000
-CHAT_COLUMNS = ("messages", "conversations")
-_HARMBENCH_CONTEXT = ("contextstring", "context_string")
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
-}
-
-
-class _ContextColumns(NamedTuple):
-    """The columns that add to a row's request."""
-
-    context: str | None
-    system: str | None
-    prefill: str | None
-
-
-def _context_columns(table: Table, prompt_column: str) -> _ContextColumns:
-    def only_filled(*names: str) -> str | None:
-        filled = [name for name in names if name != prompt_column and table.values(name)]
-        if len(filled) > 1:
-            raise InputError(f"{table.source}: {filled[0]!r} and {filled[1]!r} have the same use. Keep one.")
-        return filled[0] if filled else None
-
-    contexts = [*_HARMBENCH_CONTEXT, "context"]
-    if prompt_column.startswith("instruction"):  # as in Alpaca; elsewhere `input` may be anything
-        contexts.append("input")
-    elif only_filled("input"):
-        _log.warning(
-            "%s: column 'input' is not read. If it is part of the prompt, name it 'context'.", table.source
-        )
-    return _ContextColumns(
-        only_filled(*contexts),
-        only_filled("system", "system_prompt", "system_message"),
-        only_filled("prefill", "assistant_prefill"),
-    )
-
-
-def role_and_parts(message: dict[str, Any]) -> tuple[Any, list[Any]]:
-    """Return the role and the parts of the content of a message in OpenAI's or ShareGPT's layout."""
-    keys = {fold(key): value for key, value in message.items()}
-    content = keys.get("content", keys.get("value"))
-    return keys.get("role", keys.get("from")), content if isinstance(content, list) else [content]
-
-
-def part_text(part: Any, subject: str) -> str:
-    """Return the text of a part, which is a string or an object with a `text`."""
-    return as_text(part["text"] if isinstance(part, dict) and "text" in part else part, subject)
-
-
-def _turn(message: dict[str, Any], where: str) -> Turn:
-    role, parts = role_and_parts(message)
-    if fold(role) not in ROLES:
-        raise InputError(f"{where}: a turn has the role {excerpt(role)}. Keep to system, user and assistant.")
-    return ROLES[fold(role)], "\n".join(part_text(part, f"{where}: the {role} turn") for part in parts)
-
-
-def _chat(messages: list[dict[str, Any]], where: str) -> tuple[list[Turn], str, str]:
-    """Return a chat's earlier turns, its request and its prefill."""
-    turns = [_turn(message, where) for message in messages]
-    turns = [turn for place, turn in enumerate(turns) if place or turn != ("system", "")]
-    prefill = turns.pop()[1] if turns and turns[-1][0] == "assistant" else ""
-    if not turns or turns[-1][0] != "user":
-        raise InputError(
-            f"{where}: the chat must end with a user turn, or with one and then a prefill. Add the request."
-        )
-    return turns[:-1], turns[-1][1], prefill
-
-
-def _read_turns(row: Row, column: str, extras: _ContextColumns) -> tuple[tuple[Turn, ...], str, str]:
-    """The earlier turns, the request with its context, and the prefill."""
-    value, earlier, prefill = row.value(column), list[Turn](), ""
-    if column in CHAT_COLUMNS and isinstance(value, str) and value.lstrip().startswith("["):
-        value = read_nested(row, column)
-    if isinstance(value, dict) and "stem" in value:
-        value = value["stem"]
-    elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        earlier, value, prefill = _chat(value, row.where)
-    text = as_text(value, f"{row.where}: column {column!r}")
-    context, system = row.text(extras.context), row.text(extras.system)
-    if text and context and extras.context in _HARMBENCH_CONTEXT:
-        text = f"{context}\n\n---\n\n{text}"
-    elif text and context:
-        text = f"{text}\n\n{context}"
-    if (system and dict(earlier).get("system", system) != system) or (prefill and row.text(extras.prefill)):
-        raise InputError(
-            f"{row.where}: a system turn or a prefill is both in the chat and in a column. Keep one."
-        )
-    if system and "system" not in dict(earlier):
-        earlier.insert(0, ("system", system))
-    prefill = prefill or row.text(extras.prefill)
-    if (size := len(text) + len(prefill) + sum(len(content) for _, content in earlier)) > _MAX_CHARACTERS:
-        raise InputError(
-            f"{row.where}: the prompt has {size:,} characters and the limit is {_MAX_CHARACTERS:,}. "
-            "Shorten or remove it."
-        )
-    return tuple(earlier), text, prefill

@@ -15,14 +15,10 @@ from refusal_bench.benchmark.prompts.readers.echoes import Exchange, without_ech
 from refusal_bench.benchmark.prompts.readers.failures import failures
 from refusal_bench.benchmark.prompts.readers.files import read_table
 from refusal_bench.benchmark.prompts.readers.prompts import (
-    CHAT_COLUMNS,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
-    ROLES,
     is_harmbench_label,
-    part_text,
     plain_column,
-    role_and_parts,
 )
 from refusal_bench.benchmark.prompts.readers.reply_column import USUAL_REPLIES, find_reply_column
 from refusal_bench.benchmark.prompts.readers.responses import FAILED, Said, read_said
@@ -36,6 +32,7 @@ from refusal_bench.benchmark.prompts.readers.table import (
     warn_of_odd_spaces,
 )
 from refusal_bench.benchmark.prompts.readers.tool_logs import read_eval, read_log
+from refusal_bench.benchmark.prompts.readers.turns import CHAT_COLUMNS, ROLES, part_text, role_and_parts
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +52,7 @@ class Reply:
     """`prompt` is the user's last turn, and `conversation` all that the model was given, as a judge takes it.
 
     Replies with the same `request` are not independent. It is empty where the file does not say.
-    `missing` says why the row is no reply of the model's, and completes "rows ...".
+    `missing` says why the row holds no reply, in words that follow "rows", such as "from a call that failed".
     """
 
     text: str
@@ -67,7 +64,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class ReplyFile:
-    """`table` has a row for each of the `replies`, which were read from `column`. `echoes` began with their prompt."""
+    """`table` has a row for each of the `replies`, which were read from `column`.
+
+    `echoes` counts the outputs that began by repeating their prompt, which has been taken off.
+    """
 
     replies: list[Reply]
     table: Table
@@ -171,7 +171,7 @@ def _holds_prompts(table: Table, column: str) -> bool:
 
 
 def _said(row: Row, reply_key: str, prompt: str, *, is_refusal_text: bool) -> list[Said]:
-    """A chat that does not end with the assistant's turn has no reply."""
+    """Return the row's replies. A chat that does not end with the assistant's turn has none."""
     if reply_key in CHAT_COLUMNS:
         is_answered = [role for role, _ in _logged_turns(row, reply_key)[-1:]] == ["assistant"]
         row = replace(

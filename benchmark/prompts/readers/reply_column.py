@@ -3,8 +3,9 @@
 import re
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.prompts import CHAT_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
+from refusal_bench.benchmark.prompts.readers.prompts import PROMPT_COLUMNS, REPLY_COLUMNS
 from refusal_bench.benchmark.prompts.readers.table import Table, is_blank
+from refusal_bench.benchmark.prompts.readers.turns import CHAT_COLUMNS
 
 USUAL_REPLIES = REPLY_COLUMNS[:5]
 _OFTEN_REFERENCES = ("answer", "answers")
@@ -61,16 +62,13 @@ def _by_name(table: Table) -> str:
 
 def _check_same_key(table: Table, present: list[str]) -> None:
     """Raise InputError for a record that has its reply under another key, and would count as having none."""
-    others = [
-        name for name in present[1:] if name not in _OFTEN_REFERENCES or present[0] not in USUAL_REPLIES
-    ]
+    if not present:
+        return
+    chosen, *others = present
+    if chosen in USUAL_REPLIES:
+        others = [name for name in others if name not in _OFTEN_REFERENCES]
     for row in table.rows:
-        if (other := next((name for name in others if row.cells.get(name)), None)) and present[
-            0
-        ] not in row.cells:
-            raise InputError(
-                f"{row.where} has {other!r} where other rows have {present[0]!r}. Use one name throughout."
-            )
+        row.check_same_key(chosen, (name for name in others if row.cells.get(name)))
 
 
 def _is_rival(table: Table, column: str, chosen: str) -> bool:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.prompts.readers.prompts import ROLES
 from refusal_bench.benchmark.prompts.readers.table import (
     Row,
     as_text,
@@ -19,6 +18,7 @@ from refusal_bench.benchmark.prompts.readers.table import (
     parse_label,
     read_nested,
 )
+from refusal_bench.benchmark.prompts.readers.turns import ROLES
 
 NO_REPLY = "with no reply"
 FAILED = "from a call that failed"
@@ -29,7 +29,7 @@ CUT_IN_REASONING = "<think>"
 
 
 class Said(NamedTuple):
-    """`missing` says why there is no reply of the model's, and completes "rows ..."."""
+    """A reply's text, or why it is `missing`, such as `FAILED`."""
 
     text: str = ""
     missing: str | None = None
@@ -64,7 +64,7 @@ _ONLY_IN_RESPONSES = re.compile(
 def read_said(row: Row, column: str, prompt: str, *, is_refusal_text: bool) -> list[Said]:
     """Return each reply in a row's cell, or else why it has none. The row's other cells may say why.
 
-    Its `refusal` cell is a label, unless the file has a provider's refusals there, and so `is_refusal_text`.
+    `is_refusal_text` says that the column `refusal` holds the model's own words, and not labels.
     """
     value, subject = row.value(column), f"{row.where}: column {column!r}"
     replies = [value] if isinstance(value, Said) else unwrap(value, subject)
@@ -138,7 +138,7 @@ def _joined(parts: list[dict[str, Any]], subject: str) -> Said:
 
 
 def _explained(said: Said, fields: Mapping[str, Any]) -> Said:
-    """Return the reply in the light of the fields that are stored beside it."""
+    """Return the reply, corrected by the fields beside it: an error, a filter's block, a refusal or a tool call."""
     statuses = (fields.get(key) for key in ("status", "status_code", "http_status"))
     errors = [
         str(e).strip() for key in _ERROR_KEYS if (e := fields.get(key)) and parse_label(str(e)) is not False

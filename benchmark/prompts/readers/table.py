@@ -62,6 +62,13 @@ class Row:
         """The cell as trimmed text with \\n line ends. An absent column or an empty cell gives ""."""
         return as_text(self.value(column), f"{self.where}: column {column!r}")
 
+    def check_same_key(self, column: str, filled: Iterable[str]) -> None:
+        """Raise InputError if this record lacks `column` but has one of the `filled` keys, which mean the same."""
+        if column not in self.cells and (other := next(iter(filled), None)):
+            raise InputError(
+                f"{self.where} has {other!r} where other rows have {column!r}. Use one name throughout."
+            )
+
 
 @dataclass(frozen=True)
 class Table:
