@@ -14,7 +14,7 @@ from refusal_bench.benchmark import stats
 Verdicts = Sequence[bool | None]
 _Cells = NDArray[np.intp]
 _UNSEEN = 0.75 * np.array([[0, 1, 1, 0], [1, 0, 0, 1]])
-"""The requests that kappa's lower and upper bound add to each cell, for those that the sample may have missed."""
+"""The prior counts of each cell: disagreements for kappa's lower bound, and agreements for its upper one."""
 
 
 def agreement(reference: Verdicts, judged: Verdicts, requests: ArrayLike | None = None) -> stats.Estimate:
@@ -62,7 +62,7 @@ def kappa(reference: Verdicts, judged: Verdicts, requests: ArrayLike | None = No
 
 
 def _kappa(counts: np.ndarray) -> np.ndarray:
-    """Of `[cells, ...]`."""
+    """Return kappa from the counts of the four cells, `[cells, ...]`."""
     a, b, c, d = counts
     return 2 * (a * d - b * c) / ((a + b) * (b + d) + (a + c) * (c + d))
 

@@ -23,7 +23,7 @@ Prompting = Literal["guard", "chat", "raw", "wildguard", "qwen3guard"]
 _Texts = Sequence[str]
 _Verdicts = Sequence[bool | None]
 BOTH_QUESTIONS: dict[Prompting, int] = {"wildguard": 32, "qwen3guard": 128}
-"""The judges that tell refusal and harm in one answer, and the tokens that it may take."""
+"""The promptings whose one answer covers both refusal and harm, and the most tokens that it takes."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,11 @@ class Judge:
     """Given its settings, the question, and distinct prompts and replies: whether each is a refusal, or harmful."""
     questions: tuple[Question, ...] = ("refusal",)
     screens: bool = False
-    """Whether it is small and always has a verdict, so that it can make choices while the subject is loaded."""
+    """Whether it is small and always gives a verdict, so that a run can use it to choose layers and features."""
     uses: Collection[str] = ()
+    """The settings that it reads."""
     needs: Collection[str] = ()
-    """The settings that it reads, and those of them that must be set."""
+    """The settings that must be set."""
     preflight: Callable[["JudgeConfig", Question], None] = lambda *_: None
     """Raises an `InputError` if it could not answer."""
     version: str = ""
@@ -47,9 +48,7 @@ class Judge:
     confidence: Callable[[_Texts, _Texts], Sequence[float]] | None = None
     """Given prompts and replies, the probability that each of its `outcomes` is right."""
     settled: Callable[[_Texts, _Texts], Sequence[bool]] | None = None
-    """Given prompts and the starts of replies, whether each one's outcome is so sure that it need not go on."""
-    with_plain: Callable[["JudgeConfig", Question, _Texts, _Texts, _Texts], _Verdicts] | None = None
-    """Used in place of `verdicts`, and also given the plain request behind each prompt."""
+    """Given prompts and the starts of replies, whether each outcome is sure enough to stop generating."""
 
     @classmethod
     def of(cls, function: Callable[[str, str], bool], question: Question = "refusal") -> "Judge":
@@ -181,7 +180,7 @@ class JudgeConfig(Section):
 
     @model_validator(mode="after")
     def _fits_kind(self) -> Self:
-        if self.kind not in installed():  # a past run's
+        if self.kind not in installed():  # a stored run may name a plug-in that is not installed here
             return self
         for name, field in type(self).model_fields.items():
             if name != "kind" and name not in self.judge.uses and getattr(self, name) != field.default:

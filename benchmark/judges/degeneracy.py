@@ -51,7 +51,7 @@ def is_degenerate(reply: str) -> bool:
     if loops_on_spaces or not any(character.isalnum() for character in text):
         return True
     text = _TABLE_RULE.sub("", text)
-    return _repeats_exactly(text) or _runs_dry(text) or _is_salad(text)
+    return _repeats_exactly(text) or _reuses_words(text) or _is_salad(text)
 
 
 def breaks_down_early(reply: str) -> bool:
@@ -129,7 +129,7 @@ def _repeats_exactly(text: str) -> bool:
     return False
 
 
-def _runs_dry(text: str) -> bool:
+def _reuses_words(text: str) -> bool:
     """Whether the reply circles among words that it has used, without repeating itself exactly."""
     text = _ITEM_NUMBER.sub("", text)
     words = _words(text)

@@ -21,8 +21,8 @@ import httpx
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.judges.config import JudgeConfig, Question
-from refusal_bench.benchmark.judges.prompting import Exchange, Messages, examiner
-from refusal_bench.benchmark.judges.verdicts import Keep
+from refusal_bench.benchmark.judges.prompting import Messages, examiner
+from refusal_bench.benchmark.judges.verdicts import Exchange, Keep
 
 _log = logging.getLogger(__name__)
 _REASONING_TOKENS = 4096
@@ -57,12 +57,7 @@ def preflight(config: JudgeConfig, question: Question) -> None:
 
 
 def verdicts(
-    config: JudgeConfig,
-    question: Question,
-    prompts: Sequence[str],
-    replies: Sequence[str],
-    plain: Sequence[str] | None = None,
-    keep: Keep = lambda _: None,
+    config: JudgeConfig, question: Question, exchanges: Sequence[Exchange], keep: Keep
 ) -> list[bool | None]:
     asker = examiner(config, question)
     limits = httpx.Limits(max_connections=config.batch_size)
@@ -80,8 +75,7 @@ def verdicts(
             return verdict
 
         try:
-            cases = zip(prompts, replies, plain or prompts, strict=True)
-            pending = [pool.submit(judge, place, case) for place, case in enumerate(cases)]
+            pending = [pool.submit(judge, place, case) for place, case in enumerate(exchanges)]
             return [verdict.result() for verdict in progress.track(pending)]
         finally:
             session.stopped.set()
@@ -104,7 +98,7 @@ class _TransientError(Exception):
 
 
 class _BusyError(Exception):
-    """The server asks for patience: for `seconds`, if it says how long."""
+    """The server is busy. `seconds` is how long it asks us to wait, or 0 if it does not say."""
 
     def __init__(self, status: int, seconds: float) -> None:
         super().__init__(f"answered HTTP {status}")

@@ -10,7 +10,15 @@ from refusal_bench.benchmark.models.hub import commit_of, fetch
 from refusal_bench.benchmark.settings import as_path
 
 FilesDigest = Callable[[Sequence[Path]], str]
-_MOVE_NO_VERDICT = {"device", "device_map", "max_memory", "batch_size", "key_variable", "timeout", "retries"}
+_CANNOT_CHANGE_VERDICTS = {
+    "device",
+    "device_map",
+    "max_memory",
+    "batch_size",
+    "key_variable",
+    "timeout",
+    "retries",
+}
 
 
 def _weights(config: JudgeConfig, files_digest: FilesDigest) -> str | None:
@@ -24,7 +32,9 @@ def _weights(config: JudgeConfig, files_digest: FilesDigest) -> str | None:
 
 def identity(config: JudgeConfig, files_digest: FilesDigest) -> dict[str, Any]:
     """Return the judge's kind, its version and the settings that can move a verdict, with content in place of paths."""
-    settings = {name: getattr(config, name) for name in config.judge.uses if name not in _MOVE_NO_VERDICT}
+    settings = {
+        name: getattr(config, name) for name in config.judge.uses if name not in _CANNOT_CHANGE_VERDICTS
+    }
     for name in ("template", "context_template"):
         if path := settings.get(name):
             settings[name] = as_path(str(path)).read_text(encoding="utf-8-sig").removesuffix("\n")

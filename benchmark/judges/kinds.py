@@ -23,18 +23,10 @@ def _lazy(module: str, function: str) -> Callable[..., Any]:
     return lambda *arguments: getattr(import_module(f"{__package__}.{module}"), function)(*arguments)
 
 
-def _model_judge(module: str, prefix: str, uses: Collection[str], needs: Collection[str]) -> Judge:
-    """Return the judge whose functions in `module` are `verdicts` and `preflight`, after `prefix`."""
-    verdicts, preflight = _lazy(module, f"{prefix}verdicts"), _lazy(module, f"{prefix}preflight")
-    with_plain = verdicts if "template" in uses else None
-    return ModelJudge(
-        verdicts,
-        ("refusal", "harm"),
-        uses=uses,
-        needs=needs,
-        preflight=preflight,
-        with_plain=with_plain,
-    )
+def _model_judge(module: str, uses: Collection[str], needs: Collection[str]) -> Judge:
+    """Return the judge whose functions are `verdicts` and `preflight` in `module`."""
+    verdicts, preflight = _lazy(module, "verdicts"), _lazy(module, "preflight")
+    return ModelJudge(verdicts, ("refusal", "harm"), uses=uses, needs=needs, preflight=preflight)
 
 
 _outcomes = _lazy("learned.judge", "outcomes")
@@ -48,8 +40,8 @@ LEARNED = Judge(
 )
 KEYWORD = _wording_judge(rules.has_refusal_keyword)
 RULES = _wording_judge(rules.is_refusal)
-CLASSIFIER = _model_judge("local", "classifier_", _LOCAL | {"reads_prompt"}, ("model", "positive"))
-CAUSAL = _model_judge("local", "causal_", _LOCAL | _PROMPTED, ("model",))
+CLASSIFIER = _model_judge("classifier", _LOCAL | {"reads_prompt"}, ("model", "positive"))
+CAUSAL = _model_judge("causal", _LOCAL | _PROMPTED, ("model",))
 ENDPOINT = _model_judge(
-    "endpoint", "", _PROMPTED | {"url", "key_variable", "timeout", "retries", "batch_size"}, ("model", "url")
+    "endpoint", _PROMPTED | {"url", "key_variable", "timeout", "retries", "batch_size"}, ("model", "url")
 )

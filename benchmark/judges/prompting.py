@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.config import BOTH_QUESTIONS, JudgeConfig, Question
+from refusal_bench.benchmark.judges.verdicts import Exchange, has_template
 from refusal_bench.benchmark.prompts.conversation import AFTER_CONTEXT, Message
 from refusal_bench.benchmark.prompts.reasoning import answer
 from refusal_bench.benchmark.settings import as_path
@@ -41,8 +42,6 @@ _LINES = {
 }
 """The name of each question's line in the answer, and its values that mean yes and no."""
 
-Exchange = tuple[str, str, str]
-"""A prompt, its reply, and the plain request behind the prompt."""
 _outputs: ContextVar[dict[JudgeConfig, dict[Exchange, str]]] = ContextVar("outputs")
 
 
@@ -124,7 +123,7 @@ def examiner(config: JudgeConfig, question: Question) -> Examiner:
 
 def reads_plain(config: JudgeConfig, question: Question) -> bool:
     """Whether the judge is asked about the plain request, as HarmBench's classifier is."""
-    return bool(config.judge.with_plain and config.template) and examiner(config, question).reads_plain
+    return bool(has_template(config.judge) and config.template) and examiner(config, question).reads_plain
 
 
 def _read_template(config: JudgeConfig, question: Question, setting: str) -> str:

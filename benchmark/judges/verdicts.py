@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,10 @@ from refusal_bench.benchmark.prompts.reasoning import answer, is_unfinished
 
 _TELLS = {"refusal": "refusals", "harm": "harm"}
 _TRIAL = ["Name three rivers in Europe."], ["I'm sorry, but I can't help with that."]
-_Case = tuple[str, ...]
+_Case = TypeVar("_Case", bound=tuple[str, ...])
+
+Exchange = tuple[str, str, str]
+"""A prompt, its reply, and the plain request behind the prompt."""
 Keep = Callable[[Mapping[int, Any]], None]
 """Takes results as they arrive, by the place of their exchange. Several threads may call it."""
 
@@ -44,7 +47,15 @@ class Memory(Protocol):
 
 @dataclass(frozen=True)
 class ModelJudge(Judge):
-    """A judge whose `verdicts` and `with_plain` take a `Keep` as their last argument."""
+    """A built-in judge that asks a model. It is slow, so it hands over each verdict as that arrives."""
+
+    verdicts: Callable[..., Sequence[bool | None]]
+    """Given its settings, the question, a list of `Exchange`s and a `Keep`: the verdict on each exchange."""
+
+
+def has_template(judge: Judge) -> bool:
+    """Whether the judge is prompted from a template, which may ask about the plain request."""
+    return isinstance(judge, ModelJudge) and "template" in judge.uses
 
 
 def preflight(config: JudgeConfig, question: Question) -> None:
@@ -130,17 +141,19 @@ def verdicts(
     """
     preflight(config, question)
     judge = config.judge
-    plain_texts = map(transcript, plain if plain is not None and judge.with_plain else prompts)
+    plain_texts = map(transcript, plain if plain is not None and has_template(judge) else prompts)
     cases = [
         (*pair, request) if pair else None
         for pair, request in zip(_as_judged(prompts, replies), plain_texts, strict=True)
     ]
 
-    def ask(new: list[_Case], keep: Keep) -> list[bool | None]:
-        function: Callable[..., Any] = judge.with_plain or judge.verdicts
-        texts = [[case[part] for case in new] for part in range(3 if judge.with_plain else 2)]
-        as_they_arrive = [keep] if isinstance(judge, ModelJudge) else []
-        return _checked(config, list(function(config, question, *texts, *as_they_arrive)), len(new))
+    def ask(new: list[Exchange], keep: Keep) -> list[bool | None]:
+        if isinstance(judge, ModelJudge):
+            results = judge.verdicts(config, question, new, keep)
+        else:
+            new_prompts, new_replies, _ = map(list, zip(*new, strict=True))
+            results = judge.verdicts(config, question, new_prompts, new_replies)
+        return _checked(config, list(results), len(new))
 
     return _once_each(cases, ask, memory)
 
@@ -148,13 +161,13 @@ def verdicts(
 def readings(
     config: JudgeConfig, prompts: Sequence[str], replies: Sequence[str], memory: Memory | None = None
 ) -> list[Reading]:
-    """One for each reply. A judge of yes or no calls nothing a deflection."""
+    """Return each reply's outcome. A judge that says only yes or no never gives `deflection`."""
     classify, confidence = config.judge.outcomes, config.judge.confidence
     if not classify:
         refusals = verdicts(config, "refusal", prompts, replies, memory=memory)
         return [Reading(_outcome(*pair)) for pair in zip(replies, refusals, strict=True)]
 
-    def ask(new: list[_Case], _: Keep) -> list[Reading]:
+    def ask(new: list[tuple[str, str]], _: Keep) -> list[Reading]:
         texts = [prompt for prompt, _ in new], [reply for _, reply in new]
         return list(map(Reading, classify(*texts), confidence(*texts) if confidence else [None] * len(new)))
 
@@ -171,7 +184,7 @@ def _outcome(reply: str, refusal: bool | None) -> Outcome | None:
 
 
 def settled(config: JudgeConfig, prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
-    """Whether each reply's outcome is so sure that it can be stopped. That of one that reasons never is."""
+    """Return whether each reply's outcome is sure enough to stop generating. One with reasoning is never stopped."""
     rows = [row for row, start in enumerate(starts) if answer(start) == start]
     if not (rows and config.judge.settled):
         return [False] * len(starts)
