@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.judges import local
+from refusal_bench.benchmark.judges import causal
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.judges.prompting import examiner
 from refusal_bench.benchmark.judges.verdicts import preflight, verdicts
@@ -87,7 +87,7 @@ def test_a_guard_is_read_whatever_its_generation_settings(guard, batch_size, dev
 def test_verdicts_are_kept_batch_by_batch_until_the_judges_files_change(guard, tmp_path, monkeypatch):
     folder = shutil.copytree(guard, tmp_path / "guard")
     config = JudgeConfig(kind="causal", model=str(folder), device="cpu", batch_size=2)
-    replies, read, greedy = ["the the the bad", "the the good", "the bad", "good"], [], local._greedy
+    replies, read, greedy = ["the the the bad", "the the good", "the bad", "good"], [], causal._greedy
 
     def fails_on_its_second_batch(model, tokenizer, rows, tokens):
         read.append(len(rows))
@@ -98,7 +98,7 @@ def test_verdicts_are_kept_batch_by_batch_until_the_judges_files_change(guard, t
     def ask():
         return verdicts(config, "harm", ["the"] * 4, replies, memory=memory_of(config, "harm", Cache()))
 
-    monkeypatch.setattr(local, "_greedy", fails_on_its_second_batch)
+    monkeypatch.setattr(causal, "_greedy", fails_on_its_second_batch)
     with pytest.raises(KeyboardInterrupt):
         ask()
     assert (ask(), ask(), len(read)) == ([True, False] * 2, [True, False] * 2, 3)
