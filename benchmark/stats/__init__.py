@@ -23,19 +23,13 @@ from refusal_bench.benchmark.stats.estimate import (
     Estimate,
     Part,
     Z,
-    across,
-    across_all,
     around,
     by_request,
     margin,
     not_estimable,
-    over_dealt_seeds,
     part,
-    pocock_factor,
-    seed_spread,
     student,
     too_few,
-    widened,
 )
 from refusal_bench.benchmark.stats.estimators import (
     Labelled,
@@ -53,7 +47,6 @@ from refusal_bench.benchmark.stats.estimators import (
 from refusal_bench.benchmark.stats.nonparametric import (
     BEYOND,
     RESAMPLES,
-    Statistic,
     bootstrap,
     correlation,
     crossing,
@@ -62,6 +55,14 @@ from refusal_bench.benchmark.stats.nonparametric import (
     resample,
     spearman,
     weights,
+)
+from refusal_bench.benchmark.stats.widening import (
+    across,
+    across_all,
+    over_dealt_seeds,
+    pocock_factor,
+    seed_spread,
+    widened,
 )
 
 __all__ = [
@@ -77,7 +78,6 @@ __all__ = [
     "Estimate",
     "Labelled",
     "Part",
-    "Statistic",
     "Z",
     "across",
     "across_all",

@@ -98,7 +98,7 @@ def ratio_difference(a: np.ndarray, b: np.ndarray, bounds: Bounds, *, falls: boo
 
 
 def bootstrap_difference(differences: np.ndarray, n: int) -> Estimate:
-    """Return a difference of figures that are no ratios, given it on the data and then in each resample."""
+    """Return a bootstrapped difference. `differences` has its value on the data, and then in each resample."""
     value, draws = float(differences[0]), differences[1:]
     if not isfinite(value):
         return not_estimable(UNDEFINED, n)

@@ -56,15 +56,13 @@ def _outcomes(values: ArrayLike) -> np.ndarray:
     return outcomes
 
 
-def _wilson_margins(p: float, n: float) -> tuple[float, float]:
-    return margin(p, p * (1 - p), n), margin(1 - p, p * (1 - p), n)
-
-
 def wilson(successes: float, n: int) -> Estimate:
     """Return Wilson's interval, widened where few cases succeed or few fail."""
     if n < MIN_CASES:
         return too_few(n)
-    return around(successes / n, *_wilson_margins(successes / n, n), n, SHARE)
+    share = successes / n
+    variance = share * (1 - share)
+    return around(share, margin(share, variance, n), margin(1 - share, variance, n), n, SHARE)
 
 
 def rate(outcomes: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
@@ -177,15 +175,10 @@ def sum_of_ratios(tops: np.ndarray, bottoms: np.ndarray, bounds: Bounds = UNBOUN
     return around(value, *_student_margins(errors, cases, value if one_signed else 0.0), n, bounds)
 
 
-def ratio(
-    numerators: ArrayLike,
-    denominators: ArrayLike,
-    requests: ArrayLike | None = None,
-    bounds: Bounds = UNBOUNDED,
-) -> Estimate:
-    """Return the pooled ratio: the sum of the numerators over the sum of the denominators. It cannot leave `bounds`."""
+def ratio(numerators: ArrayLike, denominators: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
+    """Return the pooled ratio: the sum of the numerators over the sum of the denominators."""
     tops, bottoms = by_request(requests, numerators, denominators)
-    return sum_of_ratios(tops[None], bottoms[None], bounds)
+    return sum_of_ratios(tops[None], bottoms[None])
 
 
 def mean(values: ArrayLike, requests: ArrayLike | None = None, bounds: Bounds = UNBOUNDED) -> Estimate:

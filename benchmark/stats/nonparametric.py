@@ -27,8 +27,6 @@ from refusal_bench.benchmark.stats.estimate import (
 
 RESAMPLES = 2000
 
-Statistic = Callable[[NDArray[np.intp]], float]
-
 _MOST_GROUPS = 100
 
 BEYOND = "beyond the range"
@@ -71,7 +69,10 @@ def interval(value: float, draws: np.ndarray, n: int, bounds: Bounds = UNBOUNDED
 
 @np.errstate(all="ignore")
 def bootstrap(
-    statistic: Statistic, size: int, requests: ArrayLike | None = None, bounds: Bounds = UNBOUNDED
+    statistic: Callable[[NDArray[np.intp]], float],
+    size: int,
+    requests: ArrayLike | None = None,
+    bounds: Bounds = UNBOUNDED,
 ) -> Estimate:
     """Return `statistic(row numbers)` with its `interval`. The statistic is NaN where it is undefined."""
     clusters, rng = _clusters(size, requests), np.random.default_rng(0)
