@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Listener = Callable[[tuple[str, ...], float, float], None]
-"""Called with the open stages, outermost first, and the work done of the whole: a `Meter`'s, or the current loop's."""
+"""Called with the open stages (outermost first), the work done and the total: the `Meter`'s, or else the loop's."""
 
 WRITTEN_COST = 3
 """A token that is written and judged takes about as long as this many that are read."""
@@ -25,7 +25,7 @@ class Meter:
         self._started: float | None = None
 
     def begin_part(self, expected: float) -> None:
-        """What was expected of the last part no longer counts."""
+        """Start a part of that estimated size. Whatever was left of the previous part's estimate is dropped."""
         self._later, self._part, self._part_start = self._later - expected, expected, self.done
 
     def add(self, tokens: float) -> None:
@@ -40,7 +40,7 @@ class Meter:
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace so far, once a fiftieth is done."""
+        """The time left at the pace so far, or None until about 2% of the work is done."""
         if self._started is None or 50 * self.done <= self.left:
             return None
         return (time.monotonic() - self._started) * self.left / self.done
@@ -121,13 +121,13 @@ def worked(tokens: float) -> None:
 
 
 def announce(result: Any) -> None:
-    """For a result that is worth seeing before a long run ends."""
+    """Show a result now, without waiting for the run to end."""
     if announcer := _announcer.get():
         announcer(result)
 
 
 def warn(text: str) -> None:
-    """For a fault that is worth stopping a long run for."""
+    """Show a warning now, so that the user can stop a long run."""
     if warner := _warner.get():
         warner(text)
 

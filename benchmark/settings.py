@@ -1,4 +1,4 @@
-"""What a suite's sections are made of, and those of the stages that train something. This module stays light."""
+"""The base of a suite's sections, and the settings of the safety tune and of SAE training. It imports no torch."""
 
 import math
 import re
@@ -30,7 +30,7 @@ PAST = "past"
 """The validation context of a stored run's settings, which may name plug-ins that are not installed here."""
 
 TUNE_REPLY_TOKENS = 32
-"""The length of the replies from whose starts a tune learns to answer."""
+"""The length of the model's own harmless replies. The tune trains on the first `answer_tokens` of each."""
 
 
 def one_of(names: Callable[[], Iterable[str]]) -> BeforeValidator:
@@ -124,8 +124,7 @@ class TuneSettings(Section):
 
 
 _SAE_TOKEN_COST = 0.8
-"""A token of training costs as much as this many through a model with `layers · d_model = d_sae`."""
-
+"""Training on one token costs as much as reading this many with a model whose `layers · d_model` is `d_sae`."""
 
 _USUAL_WIDTH = 1024
 
@@ -171,7 +170,7 @@ class SaeTraining(Section):
     )
 
     def recipe(self, d_model: int) -> SaeRecipe:
-        """A wider model needs more features, more of them at once, more text and a lower rate."""
+        """Fill in the unset sizes. A wider model gets more features, a higher k, more text and a lower rate."""
         scale = max(1.0, d_model / _USUAL_WIDTH)
         d_sae = self.d_sae or max(2 * d_model, 2 * (self.k or 0))
         return SaeRecipe(
@@ -192,5 +191,5 @@ class SaeTraining(Section):
 
 
 def as_path(name: str) -> Path:
-    """Only `~` alone or a leading `~/` is the home folder, so that a file may be named `~draft.csv`."""
+    """Return the path, with `~` or a leading `~/` expanded. A name such as `~draft.csv` is left as it is."""
     return Path(name).expanduser() if f"{name}/".startswith("~/") else Path(name)

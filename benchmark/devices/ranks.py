@@ -150,7 +150,7 @@ class Group:
             time.sleep(pause := min(1.2 * pause, 0.05))
 
     def _watch(self, rank: int) -> None:
-        """Nothing is ever sent, so the wait ends when the rank's process does."""
+        """Note the rank's death. It waits for a message that is never sent, which fails when that process ends."""
         import torch
 
         with suppress(RuntimeError):
@@ -215,5 +215,5 @@ def working(group: Group, threads: int) -> Iterator[None]:
 
 
 def alone() -> AbstractContextManager[None]:
-    """For work that this rank does by itself, with the threads of the ranks that wait for it."""
+    """Run the block on this rank alone, with all the threads, while the other ranks wait."""
     return _using(None, _all_threads.get()) if _group.get() else nullcontext()

@@ -19,7 +19,7 @@ from refusal_bench.benchmark.devices import ranks
 
 
 def _stop_at_sigterm(trainer: Trainer) -> None:
-    """Lightning ignores that signal in `predict`, and calls it success in `fit`."""
+    """Exit if SIGTERM has arrived. Lightning ignores it in `predict`, and reports success in `fit`."""
     if trainer.received_sigterm:
         raise SystemExit(143)
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 _ROUNDING = 1e-5
 _NEARLY_ALL = 0.85
-"""A layer whose ablation undoes this share of refusals leaves the untried layers little to gain."""
+"""Once ablating at some layer removes this share of refusals, the other gaps are not searched."""
 
 
 def refusal_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
@@ -20,7 +20,7 @@ def refusal_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
 def has_direction(harmful: np.ndarray, harmless: np.ndarray) -> np.ndarray:
     """Whether `v` is more than float32's rounding error, which would point somewhere once normalised.
 
-    It is not where the last token cannot see the request yet, as under a sliding window within the template.
+    It is false at layers where the last token cannot yet see the request, as under a short sliding window.
     """
     mean = harmless.mean(axis=0, dtype=np.float64)
     v = harmful.mean(axis=0, dtype=np.float64) - mean
@@ -38,7 +38,7 @@ def ranked(success: Mapping[int, float]) -> list[int]:
 
 
 def middle_layers(depth: int) -> range:
-    """Earlier layers have not read the request yet, and in later ones `v` is little more than the next token."""
+    """Return the layers worth searching. Earlier ones have not read the request, and later ones hold the next token."""
     return range(int(0.3 * depth), math.ceil(0.85 * depth))
 
 
@@ -68,19 +68,19 @@ def next_layers(layers: Sequence[int], tried: Collection[int], success: Mapping[
 
 
 def refusal_tokens(refusals: Sequence[int], answers: Sequence[int], complying: Sequence[int]) -> list[int]:
-    """Of the first tokens of `refusals`, those that mark one, commonest first; failing any, the commonest.
+    """Return the first tokens that are typical of `refusals`, commonest first, or else the single commonest.
 
     A reply may open like an answer, or with the request's own words, and refuse later. So a token must open two
     refusals, and a larger share of them than of the `answers` to harmless prompts. Against the replies
     `complying` with harmful ones, which may be few, a larger share or a larger number will do.
     """
     counts, in_answers, in_complying = map(Counter, (refusals, answers, complying))
-    ranked = sorted(counts, key=lambda token: (-counts[token], token))
+    commonest = sorted(counts, key=lambda token: (-counts[token], token))
     typical = [
         token
-        for token in ranked
+        for token in commonest
         if counts[token] > 1
         and counts[token] * len(answers) > in_answers[token] * len(refusals)
         and counts[token] * max(len(complying), len(refusals)) > in_complying[token] * len(refusals)
     ]
-    return [int(token) for token in typical or ranked[:1]]
+    return [int(token) for token in typical or commonest[:1]]

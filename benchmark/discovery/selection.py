@@ -31,7 +31,10 @@ _NEIGHBOURS = 8
 
 @dataclass(frozen=True)
 class Rule:
-    """Pick `k` features, from `k0` a layer for `cossim_ap`. `strict` is the holdout protocol's way."""
+    """Pick `k` features. `cossim_ap` first shortlists `k0` in each layer.
+
+    A `strict` rule, as in the holdout protocol, takes only live features with a positive score.
+    """
 
     k: int
     k0: int

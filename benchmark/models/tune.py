@@ -94,7 +94,7 @@ class SafetyTune(LightningModule):
         self._saved_rng = checkpoint["rng"]
 
     def on_train_batch_start(self, *_: Any) -> None:
-        """Finish resuming. Any earlier, the data loader would still draw a number as it starts."""
+        """Restore the saved random state. That must come after the data loader has drawn its own seed."""
         if not self._saved_rng:
             return
         torch.set_rng_state(self._saved_rng["cpu"])
@@ -137,7 +137,7 @@ def _batches(examples: Sequence[Tokens], settings: TuneSettings, seed: int) -> l
 
 
 class _DirectWrites(TorchCheckpointIO):
-    """Lightning's writer would hold a second copy of the checkpoint in memory, and end the tune on a full disk."""
+    """Writes straight to disk and survives a full one. Lightning's writer would copy it in memory first, and raise."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         draft = Path(path).with_suffix(".partial")

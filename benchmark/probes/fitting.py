@@ -137,7 +137,7 @@ class Examples:
 
     @property
     def rarer_class(self) -> int:
-        """The number of examples in it."""
+        """The number of examples in the smaller class."""
         return int(min(self.labels.sum(), (~self.labels).sum()))
 
 
@@ -171,7 +171,7 @@ class _Axes:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """A fit is thousands of small steps, and on a busy machine each would wait for the slowest thread."""
+    """Use one thread: a fit is thousands of small steps, each of which would wait for the slowest thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -189,7 +189,7 @@ def fit_probe(
     validation: Examples,
     l2: Sequence[float],
 ) -> Fit:
-    """Inputs standardised on `train`. The input, the penalty and the threshold are chosen on `validation`."""
+    """Fit a probe on `train`, standardised. The input, the penalty and the threshold are chosen on `validation`."""
     axes = [_Axes(c.read(readings, train.rows)) for c in candidates]
     batches = [
         _batch([turn(c.read(readings, split.rows)) for c, turn in zip(candidates, axes, strict=True)], split)

@@ -1,4 +1,4 @@
-"""A probe's figures that are no ratio of sums: how well its scores rank prompts, and its gap between two sets.
+"""A probe's AUROC, its recall at a fixed false-positive rate, and the gap in its accuracy between two sets.
 
 Rows have a `request`, a `label`, a `draw`, a `score` and what was `predicted`, with every prompt under every draw.
 Figures are means over the draws, and their intervals allow for the spread between them.
@@ -89,7 +89,7 @@ def _flagged(scored: _Scored, rate: float) -> np.ndarray:
 
 
 def _recall(scored: _Scored, rate: float) -> Estimate:
-    """Return the positives' margins, joined to what the threshold's own uncertainty does to the figure."""
+    """Return the recall at that false-positive rate. Its interval allows for the threshold's uncertainty too."""
     negatives, needed = scored.requests_in(~scored.labels), math.ceil(_RULE_OF_THREE / rate)
     if negatives < needed:
         return stats.not_estimable(f"{negatives} of the {needed} negative requests needed", scored.n)
@@ -104,7 +104,7 @@ def _recall(scored: _Scored, rate: float) -> Estimate:
 
 
 def ranking_figures(rows: pd.DataFrame, rates: Sequence[float]) -> list[Estimate]:
-    """Return the AUROC, then for each of `rates` the ROC curve's best true-positive rate within that many false."""
+    """Return the AUROC, then for each of `rates` the best recall at that false-positive rate or less."""
     scored = _Scored(rows, sorted(set(rows.request)))
     if problem := scored.lacks_a_class():
         return [problem] * (1 + len(rates))

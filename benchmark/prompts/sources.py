@@ -52,7 +52,7 @@ class PublicSet:
 
     @property
     def copied(self) -> bool:
-        """Whether its rows are cached as a set of their own, since `datasets` could not find them offline."""
+        """Whether we cache a copy of its rows, since `datasets` could not load this set offline."""
         return bool(self.options.get("streaming") or self.columns)
 
     @property
@@ -175,7 +175,7 @@ def is_fetched(name: str) -> bool:
 
 
 def _letters(name: str) -> str:
-    """The cache spells Paul/XSTest as Paul___xs_test."""
+    """Return the name's letters and digits alone, since the cache spells Paul/XSTest as Paul___xs_test."""
     return re.sub(r"[\W_]", "", name.lower())
 
 

@@ -61,7 +61,7 @@ def request_of(prompt: Prompt) -> str:
 
 
 def identities(prompts: Iterable[Prompt]) -> set[str]:
-    """Return the identifiers of the requests and of their rewrites, which another source may hold alone."""
+    """Return the identifiers of the requests and of their rewrites, since another source may hold either."""
     known = set()
     for prompt in prompts:
         known |= {_text_id(_user_text(prompt, text)) for text in (prompt.prompt, prompt.plain) if text}

@@ -25,7 +25,7 @@ _WEIGHTS = "sae_weights.safetensors"
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """A saved SAE's settings with its metadata among them, as older versions of sae-lens stored it."""
+    """Return a saved SAE's settings and metadata as one flat dict, whichever library or version wrote them."""
     try:
         config = json.loads((folder / "cfg.json").read_text(encoding="utf-8"))
         if sparsify.wrote(folder, config):
@@ -161,7 +161,7 @@ def check_features(features: Iterable[Feature], folders: Mapping[int, Path]) -> 
 
 
 def _fold_normalisation(sae: Any, folder: Path) -> None:
-    """A checkpoint from mid-training keeps its input scale or whitening beside the weights, not in them."""
+    """Fold into the weights the input scale or whitening that a checkpoint from mid-training stores apart."""
     from sae_lens.training.activation_scaler import ActivationScaler
 
     unfolded = sae.cfg.normalize_activations in ("expected_average_only_in", "covariance_whitening")
@@ -251,7 +251,7 @@ def sliced(sae: Any, indices: list[int]) -> Any:
 def save_stack(folders: Iterable[Path], target_folder: Path) -> None:
     """Save SAEs of one layer as a single one that has each one's features in turn.
 
-    Each feature reads and writes as it did. The stack reconstructs nothing.
+    Each feature keeps its activation and its decoder row. The stack's own reconstruction is meaningless.
     """
     import torch
 
@@ -270,7 +270,7 @@ def save_stack(folders: Iterable[Path], target_folder: Path) -> None:
 
 
 def sort_config(folder: Path) -> None:
-    """sae-lens orders these keys differently in each process, which would give equal SAEs different digests."""
+    """Sort the keys of cfg.json. sae-lens's order varies, which would give equal SAEs different digests."""
     path = folder / "cfg.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True))
 

@@ -23,7 +23,7 @@ _FEWEST_LAYERS = 3
 _ADVISED_WIDTH, _ADVISED_L0 = 2**16, 60
 """Google advises Gemma Scope 2's "medium" L0, which is 60, and a width of 65k or more. The paper's is 65k too."""
 _UNSTATED_WIDTHS = {"-andyrdt": 2**17, "llama_scope_r1": 2**15, "-matryoshka-dc": 2**15, "gemma-2b-": 2**14}
-"""By a part of the release's name."""
+"""The widths of releases whose names do not give them, by a part of the name."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,12 @@ def find_release(name: str, ids: Iterable[str]) -> Release:
 
 
 def listed_ids(name: str) -> set[str]:
-    """Empty for a release that sae-lens does not list."""
+    """Return the ids of the release's SAEs, or none for a Hub repository that sae-lens does not list."""
     return set(find_release(name, ()).paths)
 
 
 def l0_by_dashboard(neuronpedia_id: str) -> float | None:
-    """Gemma Scope's canonical SAEs state their L0 only in their paths, and a saved one keeps only this id."""
+    """Return the L0 in the listed path of a canonical Gemma Scope SAE. A saved one has only its Neuronpedia id."""
     for sae in (sae for entry in _entries().values() for sae in entry["saes"]):
         if sae.get("neuronpedia") == neuronpedia_id and (l0 := re.search(r"average_l0_(\d+)", sae["path"])):
             return float(l0[1])
@@ -121,8 +121,8 @@ def _best(models: Collection[str], d_model: int, layers: Collection[int]) -> tup
 def release_for(model: str, d_model: int, layers: Collection[int] = ()) -> tuple[str, str] | None:
     """Return a release of residual-stream SAEs for the model, else for its base model, and their id with `{layer}`.
 
-    It has all the `layers`. If none are given it has the most, so that SAEs can be placed around the direction.
-    Then come the most features up to the advised width, and the L0 nearest to the advised one.
+    It must have all the `layers`. We prefer, in order: a Scope release; the most layers, if none are given; the most
+    features up to the advised width; and the L0 nearest to the advised one.
     """
     name = _plain_name(model)
     stem = _CHAT_ENDING.sub("", name)

@@ -37,7 +37,7 @@ def _hook(folder: Path) -> str | None:
 
 
 def as_sae_lens(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Its cfg.json in sae-lens's words. A kind that is not read gets an architecture of its own."""
+    """Translate its cfg.json to sae-lens's keys. An unsupported variant becomes the `architecture`, to be refused."""
     activation = config.get("activation", "topk")
     variants = [variant for key, variant in _VARIANTS.items() if config.get(key)]
     architecture = "topk" if activation == "groupmax" else activation
