@@ -156,12 +156,18 @@ class SaeTraining(Section):
         ge=1,
         description="Most conversations or passages to train on. Unset: it suits the model's width.",
     )
-    reply_tokens: int | None = Field(None, ge=1, description="The longest reply in those. Unset: likewise.")
-    d_sae: int | None = Field(None, ge=2, description="Features per SAE. Unset: likewise.")
-    k: int | None = Field(None, ge=1, description="Features active per token, on average. Unset: likewise.")
-    steps: int | None = Field(None, ge=1, description="Optimiser steps per SAE. Unset: likewise.")
+    reply_tokens: int | None = Field(
+        None, ge=1, description="The longest reply in those. Unset: by the model's width."
+    )
+    d_sae: int | None = Field(None, ge=2, description="Features per SAE. Unset: by the model's width.")
+    k: int | None = Field(
+        None, ge=1, description="Features active per token, on average. Unset: by the model's width."
+    )
+    steps: int | None = Field(None, ge=1, description="Optimiser steps per SAE. Unset: by the model's width.")
     batch_size: int = Field(256, ge=1, description="Tokens per step.")
-    learning_rate: LearningRate | None = Field(None, gt=0, description="Peak learning rate. Unset: likewise.")
+    learning_rate: LearningRate | None = Field(
+        None, gt=0, description="Peak learning rate. Unset: by the model's width."
+    )
     seeds: int = Field(
         4,
         ge=1,

@@ -15,24 +15,12 @@ from refusal_bench.benchmark.models.template import (
     EXAMPLE,
     Mode,
     Template,
-    TemplateFiles,
     apply_template,
     common_start,
-    read_template,
 )
 from refusal_bench.benchmark.prompts.reasoning import CHANNEL_TOKENS, CLOSES, OPENS, answer
 
-__all__ = [
-    "EXAMPLE",
-    "ChatFormat",
-    "Mode",
-    "Role",
-    "Template",
-    "TemplateFiles",
-    "Tokens",
-    "common_start",
-    "read_template",
-]
+__all__ = ["ChatFormat", "Mode", "Role", "Tokens", "common_start"]
 
 _PROMPTS_KEPT = 4096
 

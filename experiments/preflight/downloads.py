@@ -13,7 +13,6 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.chat import TemplateFiles, read_template
 from refusal_bench.benchmark.models.checkpoint import (
     Shape,
     chat_folder,
@@ -24,6 +23,7 @@ from refusal_bench.benchmark.models.checkpoint import (
 )
 from refusal_bench.benchmark.models.hub import ENCODER, ENCODER_COMMIT, READER, READER_COMMIT
 from refusal_bench.benchmark.models.quantised import gguf_folder, gguf_parameters, is_gguf
+from refusal_bench.benchmark.models.template import TemplateFiles, read_template
 from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.benchmark.settings import as_path

@@ -8,8 +8,8 @@ from typing import Any
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.features import Feature, FeatureSets
 from refusal_bench.benchmark.judges.verdicts import preflight
-from refusal_bench.benchmark.models.chat import Template, read_template
 from refusal_bench.benchmark.models.checkpoint import Shape, check_tokenizer, check_weight_files, model_shape
+from refusal_bench.benchmark.models.template import Template, read_template
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.sources import SETS, folder_of, is_fetched, is_named, load_prompts

@@ -14,7 +14,7 @@ from refusal_bench.benchmark.devices.hardware import (
     has_nvidia_gpu,
     row_bytes,
 )
-from refusal_bench.benchmark.models.chat import EXAMPLE, Template
+from refusal_bench.benchmark.models.template import EXAMPLE, Template
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.prompts.splits import Split, requests_of
 from refusal_bench.experiments.cache import Cache, cache_root

@@ -1,5 +1,6 @@
 """Setting up the command's own process, before any heavy library is imported."""
 
+import gc
 import logging
 import os
 import signal
@@ -88,6 +89,9 @@ def quiet_libraries() -> None:
 
 def prepare_process() -> None:
     quiet_libraries()
+    gc.set_threshold(
+        20_000
+    )  # at the usual 700, collections take a third of the time to import torch or read a store
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages
     os.environ.setdefault("TQDM_DISABLE", "1")  # transformers has no switch for the bar of a GGUF
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)

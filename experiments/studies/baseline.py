@@ -6,7 +6,7 @@ from functools import partial
 
 import pandas as pd
 
-from refusal_bench.benchmark.models.chat import EXAMPLE
+from refusal_bench.benchmark.models.template import EXAMPLE
 from refusal_bench.benchmark.prompts.builtin import LOOKALIKE
 from refusal_bench.benchmark.settings import Section
 from refusal_bench.experiments.core.experiment import Context, Evidence, Experiment
