@@ -1,10 +1,8 @@
-"""The stage cache, which lets a run resume and runs share work: its entries, its size, and pruning it.
+"""The stage cache, which lets a run resume and lets runs share work.
 
 An entry is a folder with a manifest of its files. It is built aside and renamed into place, so it is either whole or
 absent; one whose files no longer match the manifest is computed again. From its first use, a `Cache` holds a shared
 lock, which keeps pruning out for as long as the `Cache` lives.
-
-The cache's folder may hold other files. Only what has both the name and the structure of an entry counts.
 """
 
 import dataclasses
@@ -18,7 +16,6 @@ import re
 import shutil
 import sqlite3
 import tempfile
-import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,12 +39,12 @@ from refusal_bench.benchmark.settings import as_path
 T = TypeVar("T")
 
 FINISHED = "finished"
-"""The stage that says which parts of runs the others hold. It goes whenever any of those does."""
+"""The stage that records which parts of a run are cached. Pruning any other entry removes it too."""
 
 ALGORITHMS = {
     FINISHED: 1,
     "digest": 1,
-    "route": 2,
+    "route": 3,
     "speed": 1,
     "tune": 2,
     "sae": 5,
@@ -108,8 +105,8 @@ MANIFEST = "manifest.json"
 IN_USE_LOCK = "in-use.lock"
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = ".resume"
-_ROWS = ".rows"
-_ROWS_FILE = "rows.sqlite"
+ROWS_SUFFIX = ".rows"
+ROWS_FILE = "rows.sqlite"
 _CHECKED_BYTES = 64 * 2**20
 """Larger files are checked by size alone."""
 
@@ -321,13 +318,13 @@ class Cache:
         return self.root / stage / digest([ALGORITHMS[stage], inputs])
 
     def resume_folder(self, stage: str, inputs: Any) -> Path:
-        """Where that entry's `write` may keep what it would resume from. It goes once the entry is whole."""
+        """Return a folder for the checkpoints of that entry's `write`. It is removed once the entry is built."""
         return self._entry(stage, inputs).with_suffix(_RESUME) / "files"
 
     def rows_file(self, stage: str, inputs: Any) -> Path:
         """Return where a `RowCache` keeps the rows for `inputs`."""
         self._lock_against_pruning()
-        return self._entry(stage, inputs).with_suffix(_ROWS) / _ROWS_FILE
+        return self._entry(stage, inputs).with_suffix(ROWS_SUFFIX) / ROWS_FILE
 
     def _reuse_or_lock(self, entry: Path, held: ExitStack) -> Stored | None:
         """Return the entry if it can be reused. Otherwise take the lock for building it, which `held` releases."""
@@ -369,116 +366,3 @@ class Cache:
 
         with ranks.alone():  # each machine may have a copy of its own
             return digest({path.name: content(path) for path in paths})
-
-
-_NAME = re.compile(r"([0-9a-f]{32})(\.partial-\w+|\.resume|\.rows)?")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """`used` is a time. An entry that is not `whole` is being written, was when its process died, or is damaged."""
-
-    path: Path
-    size: int
-    used: float
-    whole: bool
-
-    @property
-    def stage(self) -> str:
-        return self.path.parent.name
-
-
-def _names(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir()}
-
-
-def _is_entry(path: Path) -> bool:
-    if _names(path) != {MANIFEST, "files"} or (path / "files").is_symlink():
-        return False
-    try:
-        manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-        digests = all(re.fullmatch(r"[0-9a-f]{64}", content) for _, content in manifest.values())
-    except (ValueError, TypeError, AttributeError):
-        return False
-    return digests and _names(path / "files") <= manifest.keys()
-
-
-def _is_rows(path: Path) -> bool:
-    return path.suffix == _ROWS and _names(path) - {f"{_ROWS_FILE}-journal"} == {_ROWS_FILE}
-
-
-def _is_draft(path: Path) -> bool:
-    return path.parent.name in ALGORITHMS and _names(path) <= {"entry", "files", MANIFEST}
-
-
-def _size(path: Path) -> int:
-    return sum(Path(folder, name).lstat().st_size for folder, _, names in os.walk(path) for name in names)
-
-
-def _candidates(root: Path) -> Iterator[Path]:
-    for stage in root.iterdir() if root.is_dir() else ():
-        with suppress(OSError):
-            yield from (path for path in stage.iterdir() if not path.is_symlink())
-
-
-def entries(root: Path) -> list[Entry]:
-    """Return all entries, the least recently used first."""
-    listed = []
-    for path in _candidates(root):
-        if name := _NAME.fullmatch(path.name):
-            with suppress(OSError):
-                if whole := not name[2] and _is_entry(path):
-                    listed.append(Entry(path, _size(path), (path / MANIFEST).stat().st_mtime, whole))
-                elif _is_rows(path):
-                    listed.append(Entry(path, _size(path), (path / _ROWS_FILE).stat().st_mtime, whole=True))
-                elif _is_draft(path):
-                    listed.append(Entry(path, _size(path), path.stat().st_mtime, whole))
-    return sorted(listed, key=lambda entry: entry.used)
-
-
-@dataclass(frozen=True)
-class Pruned:
-    """`in_use` would have been removed, had no run been using the cache."""
-
-    removed: Sequence[Entry] = ()
-    in_use: Sequence[Entry] = ()
-
-
-def _to_remove(root: Path, age: float | None, size: int | None) -> list[Entry]:
-    unfinished_first = sorted(entries(root), key=lambda entry: entry.whole)
-    chosen, left, now = [], sum(entry.size for entry in unfinished_first), time.time()
-    for entry in unfinished_first:
-        too_old = age is not None and now - entry.used >= age
-        too_much = size is not None and left > size
-        if too_old or too_much or not entry.whole:
-            chosen.append(entry)
-            left -= entry.size
-    if any(entry.whole for entry in chosen):
-        chosen += [entry for entry in unfinished_first if entry.stage == FINISHED and entry not in chosen]
-    return chosen
-
-
-def _remove_locks(root: Path) -> None:
-    for stage in ALGORITHMS:
-        for lock in (root / stage).glob("*.lock"):
-            if _NAME.fullmatch(lock.stem) and not lock.lstat().st_size:
-                lock.unlink()
-
-
-def prune(root: Path, *, age: float | None = None, size: int | None = None) -> Pruned:
-    """Remove what has not been used for `age` seconds, then the least recently used down to `size` bytes.
-
-    Nothing is removed while a run uses the cache, and a run that starts meanwhile waits.
-    """
-    if not entries(root):
-        return Pruned()
-    with (root / IN_USE_LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return Pruned(in_use=_to_remove(root, age, size))
-        removed = _to_remove(root, age, size)
-        for entry in removed:
-            shutil.rmtree(entry.path)
-        _remove_locks(root)
-    return Pruned(removed)

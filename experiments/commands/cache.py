@@ -10,7 +10,7 @@ import typer
 from refusal_bench.benchmark.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from refusal_bench.experiments.cache import Entry
+    from refusal_bench.experiments.cache_pruning import Entry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _BYTES = {"b": 1} | {
@@ -68,16 +68,18 @@ def cache(
     """Show the stage cache's size by stage, or prune it. Nothing is removed while a run is using it."""
     age = None if older_than is None else _amount("--older-than", older_than, _SECONDS, "12h or 30d")
     size = None if max_size is None else _amount("--max-size", max_size, _BYTES, "500MB or 20GB")
-    if clear and (age, size) != (None, None):
+    has_limit = age is not None or size is not None
+    if clear and has_limit:
         raise InputError("--clear removes everything. Give it without --older-than and --max-size.")
 
-    from refusal_bench.experiments.cache import cache_root, entries, prune
+    from refusal_bench.experiments.cache import cache_root
+    from refusal_bench.experiments.cache_pruning import entries, prune
 
     root = cache_root()
     try:
         if root.exists() and not root.is_dir():
             raise InputError(f"{root} is not a folder. Set REFUSAL_BENCH_CACHE to one.")
-        if clear or (age, size) != (None, None):
+        if clear or has_limit:
             pruned = prune(root, age=age, size=0 if clear else size)
             if pruned.in_use:
                 typer.echo(

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from refusal_bench.benchmark.errors import RunError
-from refusal_bench.experiments.cache import Cache, entries, prune
+from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.cache_pruning import entries, prune
 from refusal_bench.experiments.row_cache import RowCache
 
 VALUES = {"yes": True, "none": None, "text \ud800": "é \udc00", "list": [1, {"a": 0.1}]}

@@ -5,7 +5,8 @@ from datetime import timedelta
 import pytest
 
 from refusal_bench.benchmark import progress
-from refusal_bench.experiments.cache import Cache, entries
+from refusal_bench.experiments.cache import Cache
+from refusal_bench.experiments.cache_pruning import entries
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context
 from refusal_bench.experiments.suites.files import load_suite
