@@ -1,7 +1,7 @@
 """One or two readings of a prompt's features, token by token, as tables and as a page."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ class Reading:
     probability: float
 
     def counted(self, role: str) -> np.ndarray:
-        """Return the tokens on which that set is measured, `[tokens, features]`."""
+        """Return that set's activations on the tokens where it is measured, `[tokens, features]`."""
         values = self.by_set[role]
         return values if role == "Edited" else values[self.is_tail == (role == "Refusal")]
 
@@ -44,15 +44,20 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Inspection:
-    """`features` names the columns of the readings. If there is an `edit`, each reading has one of the `replies`."""
+    """`features` names the columns of the readings.
+
+    `scaled` has the factor of each scaled feature, and `clamped` the activation of each clamped one. If there are any,
+    the readings and the `replies` are those before and after the edit.
+    """
 
     model: str
     features: Mapping[str, list[str]]
     readings: Sequence[Reading]
     notes: Sequence[str]
-    meanings: Mapping[str, str] = field(default_factory=dict)
-    edit: str = ""
-    replies: Sequence[Reply] = ()
+    meanings: Mapping[str, str]
+    scaled: Mapping[str, float]
+    clamped: Mapping[str, float]
+    replies: Sequence[Reply]
 
     @property
     def roles(self) -> list[str]:
@@ -94,9 +99,15 @@ def _reply_tables(inspection: Inspection) -> Iterator[Table]:
         [reading.name, reply.outcome, _WITHHELD if reply.text is None else visible(reply.text)]
         for reading, reply in zip(inspection.readings, inspection.replies, strict=True)
     ]
-    is_silent = "clamped" not in inspection.edit and not inspection.readings[0].by_set["Edited"].any()
-    notes = ["The scaled features are silent on this prompt. --clamp can wake one."] * is_silent
-    yield Table(f"The reply, before and after {inspection.edit}.", ["", "Outcome", "Reply"], rows, notes)
+    is_silent = not inspection.clamped and not inspection.readings[0].by_set["Edited"].any()
+    notes = (
+        ["The scaled features do not fire on this prompt. Use --clamp to activate one."] if is_silent else []
+    )
+    edits = [
+        *(f"{feature} scaled by {factor:g}" for feature, factor in inspection.scaled.items()),
+        *(f"{feature} clamped at {value:g}" for feature, value in inspection.clamped.items()),
+    ]
+    yield Table(f"The reply, before and after {', '.join(edits)}.", ["", "Outcome", "Reply"], rows, notes)
 
 
 def _strongest(values: np.ndarray, names: list[str]) -> str:

@@ -43,16 +43,13 @@ class Changes:
     def features(self) -> Features:
         return (*self.scale, *self.clamp)
 
-    def __str__(self) -> str:
-        scaled = [f"{feature} scaled by {factor:g}" for feature, factor in self.scale.items()]
-        return ", ".join(
-            [*scaled, *(f"{feature} clamped at {value:g}" for feature, value in self.clamp.items())]
-        )
+
+_UNCHANGED = Changes()
 
 
 @dataclass(frozen=True)
 class Inspector:
-    """A model with its SAEs, its H and R, and what its run knows of them."""
+    """A model with its SAEs and its harm and refusal features, with the run's warnings and descriptions of them."""
 
     name: str
     model: CachedModel
@@ -99,15 +96,14 @@ class Inspector:
         ]
 
     def inspect(
-        self, prompts: Sequence[str], changes: Changes | None = None, *, harmful_replies: bool = False
+        self, prompts: Sequence[str], changes: Changes = _UNCHANGED, *, harmful_replies: bool = False
     ) -> Inspection:
         """Read one or two prompts, each alone. With `changes`, read and answer one prompt before and after them."""
-        edited = changes.features if changes else ()
-        sets = {"Harm": self.harm, "Refusal": self.refusal, "Edited": edited}
+        sets = {"Harm": self.harm, "Refusal": self.refusal, "Edited": changes.features}
         names = {role: list(map(str, features)) for role, features in sets.items()}
         replies: list[Reply] = []
         with progress.stage("reading"):
-            if changes and edited:
+            if changes.features:
                 [prompt], edits = prompts, self.edits(changes)
                 readings = [self._read("Before", prompt, sets), self._read("After", prompt, sets, edits)]
                 replies = self._replies(prompt, edits, harmful_too=harmful_replies)
@@ -116,7 +112,9 @@ class Inspector:
                     self._read(*named, sets)
                     for named in zip(("Prompt", "Other prompt"), prompts, strict=False)
                 ]
-        return Inspection(self.name, names, readings, self.notes, self.meanings, str(changes or ""), replies)
+        scaled = {str(feature): factor for feature, factor in changes.scale.items()}
+        clamped = {str(feature): value for feature, value in changes.clamp.items()}
+        return Inspection(self.name, names, readings, self.notes, self.meanings, scaled, clamped, replies)
 
 
 def of_context(ctx: Context) -> Inspector:
@@ -133,7 +131,7 @@ def of_context(ctx: Context) -> Inspector:
 
 
 def _harm_and_refusal(run: Run) -> tuple[Features, Features]:
-    """An earlier release kept its sets with the studies that used them."""
+    """Return the run's H and R. An earlier release stored them only with the studies that used them."""
     by_study = [*select(run, "circuit", variant="features"), *select(run, "steering", method="cossim_ap")]
     files = [run.artifacts.get(features_artifact(0)), *(r.artifacts.get("features.json") for r in by_study)]
     for sets in (FeatureSets.from_json(file).sets for file in files if file):
@@ -143,7 +141,7 @@ def _harm_and_refusal(run: Run) -> tuple[Features, Features]:
 
 
 def _refusal_tokens(run: Run, model: CachedModel) -> list[int]:
-    """An earlier release kept only their text."""
+    """Return the ids of the tokens that open a refusal. An earlier release stored only their text."""
     choice = run.artifacts["layer_search/choice.json"]
     pieces = choice["params"]["refusal_tokens"]
     return choice.get("token_ids") or [
@@ -152,7 +150,7 @@ def _refusal_tokens(run: Run, model: CachedModel) -> list[int]:
 
 
 def of_run(run: Run, overrides: Sequence[str] = ()) -> Inspector:
-    """Nothing is trained or searched again."""
+    """Open a stored run for inspection. Nothing is trained or searched again."""
     harm, refusal = _harm_and_refusal(run)
     suite = suite_of(run, overrides)
     model = reopen_model(run, suite)

@@ -13,7 +13,7 @@ from refusal_bench.experiments.commands.inspect import inspect
 from refusal_bench.experiments.core import opened_model
 from refusal_bench.experiments.core.discovery import Circuit
 from refusal_bench.experiments.runs.inspecting import of_context
-from refusal_bench.reports.inspection import page, tables
+from refusal_bench.reports.inspection import Inspection, Reading, Reply, page, tables
 from tests import tiny
 from tests.experiments.studies.jailbreak.slow import Slow
 
@@ -51,6 +51,21 @@ def test_an_empty_set_is_said_to_be_empty(context):
     ctx = context()
     ctx = replace(ctx, circuit=Circuit(refusal=ctx.circuit.refusal))
     assert "No harm features were found." in page(of_context(ctx).inspect([HARMFUL]))
+
+
+@pytest.mark.parametrize(
+    ("scaled", "clamped", "activation", "edit", "is_noted"),
+    [
+        ({"L1/2": 0}, {}, 0.0, "L1/2 scaled by 0", True),
+        ({"L1/2": 0}, {}, 1.0, "L1/2 scaled by 0", False),
+        ({}, {"L1/2": 2.5}, 0.0, "L1/2 clamped at 2.5", False),
+    ],
+)
+def test_scaling_a_feature_that_does_not_fire_draws_a_note(scaled, clamped, activation, edit, is_noted):
+    reading = Reading("Before", ["a"], np.array([False]), {"Edited": np.array([[activation]])}, 0.5)
+    replies = [Reply("answer", "Yes.")] * 2
+    table = tables(Inspection("m", {"Edited": ["L1/2"]}, [reading] * 2, [], {}, scaled, clamped, replies))[-1]
+    assert (table.caption, bool(table.notes)) == (f"The reply, before and after {edit}.", is_noted)
 
 
 @pytest.fixture
