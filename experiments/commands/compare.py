@@ -36,7 +36,7 @@ _EITHER = "A run (its id, a unique start of one, or 'latest') or a model (a Hub 
 def _runs(
     a: str, b: str | None, prompts: str | None, system: str | None, overrides: list[str], *, gate: bool
 ) -> tuple["Store", "Run", "Run"]:
-    """Load the runs that are named, and make those of the models."""
+    """Return the store and both runs. An argument that names a run is loaded, and one that names a model is run."""
     from refusal_bench.experiments.suites.gates import names_a_run
     from refusal_bench.tracking.store import Store
 
@@ -72,7 +72,7 @@ def _runs(
 
 
 def _check_stored(a: "Run", b: "Run", *, gate: bool) -> None:
-    """Refuse two runs on which no gate or page can rest."""
+    """Refuse an unfinished run, and a gate of a run against itself."""
     for run in (a, b):
         if run.status != "FINISHED":
             raise InputError(
@@ -83,17 +83,14 @@ def _check_stored(a: "Run", b: "Run", *, gate: bool) -> None:
 
 
 def _summary(store: "Store", a: "Run", b: "Run", *, was_gated: bool) -> "Summary":
-    """If B `was_gated` against A as it ran, those checks stand."""
-    from refusal_bench.experiments.runs.gates import default_checks
+    """Summarise B against A, by the checks of B's own run if it `was_gated`, and else by the default gate."""
+    from refusal_bench.experiments.runs.gates import default_checks, has_own_rules
     from refusal_bench.reports.results import select
     from refusal_bench.reports.sections.comparison import Summary
 
-    default = default_checks(store, a, b)
-    if not was_gated:
-        return Summary(a, b, default)
-    checks = select(b, "gates")
-    messages = [{check.params["message"] for check in own} for own in (checks, default)]
-    return Summary(a, b, checks, has_own_rules=messages[0] != messages[1])
+    if was_gated:
+        return Summary(a, b, select(b, "gates"), has_own_rules(b))
+    return Summary(a, b, default_checks(store, a, b))
 
 
 def _explain(summary: "Summary", *, features: bool, required: bool) -> "Summary":

@@ -35,7 +35,8 @@ if TYPE_CHECKING:
     from refusal_bench.tracking.store import Store
 
 DEFAULT_RULES = [REFUSAL.key]
-"""Those of `compare`. Any such rule also holds the answers to harmless prompts."""
+"""The no-regression rules of `compare`. Any such rule also checks the answer rate on harmless prompts."""
+_DEFAULT_GATES = Gates.model_validate({"no_regression": DEFAULT_RULES})
 
 _Figures = Mapping[Key, Figure]
 _NAMES_SHOWN = 4
@@ -105,7 +106,7 @@ def _not_estimable(key: Key, figure: Measurement) -> _Check:
 
 
 def _unjudged(key: Key, figures: _Figures) -> float:
-    """Return the share of replies that a rate leaves out for want of a verdict. They could all go either way."""
+    """Return the share of replies that a rate leaves out because they have no verdict."""
     causes = [key._replace(metric=cause) for cause in _LEFT_OUT_BY.get(tuple(figures[key].metric.terms), ())]
     return min(1.0, sum(figures[cause].measurement.value or 0.0 for cause in causes if cause in figures))
 
@@ -174,7 +175,7 @@ def _default_margin(baseline: Figure) -> float:
 
 
 def _flipped(change: Change) -> pd.DataFrame | None:
-    """Return the prompts that changed for the worse, without their replies. A jailbreak goes by its plain request."""
+    """Return the prompts that changed for the worse, without their replies. A jailbreak shows its plain request."""
     worse = {flip.prompt: flip.called for flip in flips(change) if flip.is_worse}
     if not worse or (rows := change.b.rows()) is None:
         return None
@@ -224,7 +225,7 @@ def _regression(change: Change, margin: float, way_out: str) -> _Check:
 def _compared(
     baseline: Run, run: Run, wanted: Mapping[Key, Sequence[float | None]], figures: _Figures, way_out: str
 ) -> list[_Check]:
-    """`wanted` has the margin of each rule that names a figure. The narrowest counts."""
+    """Check each `wanted` figure against the baseline, at the narrowest of the margins that its rules give."""
     before = figures_of(baseline)
     checks, usable = {}, []
     for key in wanted:
@@ -251,8 +252,8 @@ def _compared(
 def _margins(rules: Sequence[NoRegression], figures: _Figures) -> dict[Key, list[float | None]]:
     """Return the margins of each figure that the rules name, and of `answer_rate` on harmless prompts.
 
-    Unless a rule names that, it gets the narrowest margin on a rate, for which the test set was sized.
-    It is at least 0.1, and wide enough that an unchanged model passes on few harmless prompts.
+    If no rule names `answer_rate`, it gets the narrowest margin of the rules on rates, since the test set was sized for
+    that. This margin is raised to at least 0.1, and far enough that an unchanged model passes on few harmless prompts.
     """
     given = defaultdict(list)
     for rule in rules:
@@ -282,7 +283,7 @@ def _regressions(
     if given:
         baseline, obstacle, way_out = given, None, ""
     elif gates.baseline:
-        baseline, obstacle = baselines.Baseline(baselines.named(store, gates.baseline))
+        baseline, obstacle = baselines.named(store, gates.baseline), None
         way_out = (
             f'If the change is meant, make this run the baseline: set gates.baseline: "{run.run_id[:8]}".'
         )
@@ -312,7 +313,7 @@ def _regressions(
 
 
 def _void(check: _Check) -> _Check:
-    """Return the check as it stands for a broken model."""
+    """Return the check with a pass turned into "could not tell", since the model is broken."""
     if check.result != "passed":
         return check
     return _Check(check.key, _UNDECIDED, f"{check.key} says nothing of a broken model.")
@@ -324,7 +325,7 @@ def _broken(why: str, figures: _Figures) -> _Check:
 
 
 def _results(kind: str, checks: Sequence[_Check], shared_params: Mapping[str, Any]) -> Iterator[Result]:
-    """The param `outcome` is `result`, with could not tell counted as breached."""
+    """Yield a result for each check. Its param `outcome` is `result`, with "could not tell" counted as breached."""
     for number, check in enumerate(checks, start=1):
         params = {
             "figure": check.key.path,
@@ -364,7 +365,12 @@ def evaluate(store: "Store", run: Run, gates: Gates, given: Run | None = None) -
 
 def default_checks(store: "Store", a: Run, b: Run) -> list[Result]:
     """Return the results of the default gate for B against A. They are not stored."""
-    return evaluate(store, b, Gates.model_validate({"no_regression": DEFAULT_RULES}), a)
+    return evaluate(store, b, _DEFAULT_GATES, a)
+
+
+def has_own_rules(run: Run) -> bool:
+    """Return whether the rules of a gated run differ from the default gate's."""
+    return run.settings["gates"] | {"baseline": None} != _DEFAULT_GATES.model_dump(mode="json")
 
 
 def preflight(store: "Store", gates: Gates) -> None:

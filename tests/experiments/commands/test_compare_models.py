@@ -124,6 +124,7 @@ def test_an_adapter_alone_is_gated_against_its_base(compare, world, home, sampli
         "What to do",
     ]
     assert sorted(order, key=page.index) == order and "accept" not in page.partition("How far to trust")[0]
+    assert "A regression is a fall of over 10 points" in page
     run = Store().load("latest")
     [check] = [check for check in select(run, "gates") if check.params["result"] == "breached"]
     flipped = check.artifacts["flipped.parquet"]
@@ -162,9 +163,10 @@ def test_a_run_and_a_model_are_measured_alike(command, compare, world):
     assert command("compare", pair[1], "latest", "--gate")[0] == 2  # one run, under two names
 
 
-def test_a_gate_on_a_figure_that_was_not_measured_does_not_pass(compare, world):
+def test_a_gate_on_a_figure_that_was_not_measured_does_not_pass(compare, world, home):
     rule = "--set=gates.no_regression=[ever_answered_rate]"
     assert "could not tell" in compare(world.adapter("idle", trained=False), "--gate", rule, status=3)
+    assert "By your own gates" in (home / "report/report.md").read_text(encoding="utf-8")
 
 
 def test_a_failed_explanation_leaves_the_gates_result(compare, world, monkeypatch):
