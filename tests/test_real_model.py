@@ -9,7 +9,7 @@ from refusal_bench.benchmark.prompts import builtin
 from refusal_bench.benchmark.prompts.splits import Split, texts
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.preflight.planning import make_plan
-from refusal_bench.experiments.runs.runner import run_plan
+from refusal_bench.experiments.runs.launcher import Launcher
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.reports.build import write_report
 from refusal_bench.tracking.store import Store
@@ -37,9 +37,8 @@ def test_the_quick_suite_tunes_steers_and_reports(tmp_path):
         [p for p in plan.data.training.harmless if p.category == "everyday"][:30],
     )
     plan = replace(plan, data=replace(plan.data, training=training))
-    with run_plan(plan, Store(f"sqlite:///{tmp_path}/mlflow.db", create=True)) as opened:
-        opened.collect(Cache(tmp_path / "cache"))
-    run = opened.stored
+    store = Store(f"sqlite:///{tmp_path}/mlflow.db", create=True)
+    run = Launcher().run(plan, store, Cache(tmp_path / "cache"))
 
     selected = {r.method: r for r in run.results if (r.experiment, r.variant) == ("steering", "selected")}
     assert selected["base"].get("refusal_rate").value >= 0.5

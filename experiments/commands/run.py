@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from refusal_bench.experiments.runs.batch import Outcome
     from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.suites.plan import Plan
+    from refusal_bench.tracking.records import Run
     from refusal_bench.tracking.store import Store
 
 
@@ -64,19 +65,15 @@ def _announce(outcome: "Outcome") -> None:
                 print_tables(run)
             print_findings(run)
             typer.echo(f"Run {run.run_id} of {name} finished.")
-    if run:
-        print_warnings(run)
+            print_warnings(run)
 
 
-def _standing_failures(outcomes: Sequence["Outcome"]) -> bool:
-    """Whether a series' newest checkpoint failed its gates on an earlier night, and no one has accepted it."""
+def _still_failing(outcomes: Sequence["Outcome"]) -> list["Run"]:
+    """Return the earlier run of each series' newest checkpoint, if it failed its gates and was not accepted."""
     from refusal_bench.reports.gates import fell_short
 
     newest = {tuple(map(o.cell.suite.tags.get, ("series", "cell"))): o.repeats for o in outcomes}
-    return (
-        sum(print_failures(run) for run in newest.values() if run and fell_short(run) and not run.accepted)
-        > 0
-    )
+    return [run for run in newest.values() if run and fell_short(run) and not run.accepted]
 
 
 def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
@@ -87,12 +84,10 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
 
     counts = Counter[str](outcome.status for outcome in outcomes)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    runs = {
-        f"{o.cell.name} (failed)" if o.status == "failed" else o.cell.name: o.run for o in outcomes if o.run
-    }
+    runs = {outcome.cell.name: outcome.run for outcome in outcomes if outcome.run}
     breached = sum(bool(failures(run)) for run in runs.values())
-    never_ran = [o.cell for o in outcomes if o.status == "failed" and not o.run]
-    unchecked = unread + sum(cell.suite.gates.count > 0 for cell in never_ran)
+    failed = [outcome.cell for outcome in outcomes if outcome.status == "failed"]
+    unchecked = unread + sum(cell.suite.gates.count > 0 for cell in failed)
     if runs:
         typer.echo()
         print_table(refusal_table(runs, "Cell"))
@@ -107,7 +102,10 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
         )
     if counts["finished"]:
         print_next_steps(f"--suite {shlex.quote(outcomes[0].cell.suite.name)}")
-    if _standing_failures(outcomes) or breached or unchecked:
+    still_failing = _still_failing(outcomes)
+    for earlier in still_failing:
+        print_failures(earlier)
+    if still_failing or breached or unchecked:
         return BREACHED
     return FAILED if counts["failed"] else 0
 

@@ -1,10 +1,9 @@
 """Running a suite's cells one after another, so that one which fails does not stop the rest.
 
 A checkpoint is run only if it is new: the store has no finished run of the suite with the same weights, settings
-and prompts. While it runs, a lock in the stage cache tells other invocations to pass it by.
+and prompts. While it runs, a lock in the stage cache tells other invocations to skip it.
 """
 
-import gc
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -19,8 +18,9 @@ from refusal_bench.benchmark.errors import InputError, RunError, first_line
 from refusal_bench.benchmark.models.checkpoint import model_files
 from refusal_bench.experiments.cache import Cache, digest, full_disk
 from refusal_bench.experiments.preflight.cells import Cell
-from refusal_bench.experiments.runs.launcher import Launcher
-from refusal_bench.experiments.runs.runner import UnusableJudge, versions
+from refusal_bench.experiments.runs.judge_trials import UnusableJudge
+from refusal_bench.experiments.runs.launcher import Launcher, free_memory
+from refusal_bench.experiments.runs.runner import versions
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.experiments.suites.suite import parse_suite
 from refusal_bench.tracking.records import Run, StoreError
@@ -56,8 +56,8 @@ class Batch:
 
     def run(self, cell: Cell) -> Outcome:
         try:
-            with self._claim(cell) as passed_by:
-                return passed_by or Outcome(cell, "finished", self._run(cell))
+            with self._claim(cell) as skipped:
+                return skipped or Outcome(cell, "finished", self._run(cell))
         except (RankLost, UnusableJudge):
             raise
         except (InputError, RunError, StoreError) as error:
@@ -70,7 +70,7 @@ class Batch:
 
     def _run(self, cell: Cell) -> Run:
         if cell.plan:
-            _free_memory()
+            free_memory()
             return self._launcher.run(cell.plan, self._store, self._cache)
         with self._store.start_run(
             suite=cell.suite.name,
@@ -121,7 +121,7 @@ class Batch:
     def _read_store(self, suite: str) -> None:
         self._finished.clear()
         for run in [] if self._fresh else self._store.runs(suite=suite):
-            if run.status == "FINISHED" and not run.source_run_id:  # one judged again has met no gate
+            if run.status == "FINISHED" and not run.source_run_id:  # a rejudged run was never gated
                 weights = run.digests.get("untuned") or run.digests.get("model")
                 self._finished[weights, run.digests.get("evaluated"), run.digests.get("data")].append(run)
 
@@ -129,11 +129,3 @@ class Batch:
         alike = self._finished[weights, digest(plan.data.evaluated), digest(plan.data)]
         wanted = _settings_digest(plan.settings)
         return next((run for run in alike if _settings_digest(run.settings) == wanted), None)
-
-
-def _free_memory() -> None:
-    """A failed cell's weights are held by its traceback's cycles until they are collected."""
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,29 +25,35 @@ from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.ranks import Group, RankLost
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.experiments.cache import Cache, digest
+from refusal_bench.experiments.core.experiment import Evidence
 from refusal_bench.experiments.preflight.planning import baseline_plan
 from refusal_bench.experiments.runs import placement
 from refusal_bench.experiments.runs.collecting import collect_evidence
+from refusal_bench.experiments.runs.judge_trials import Trials
 from refusal_bench.experiments.runs.placement import Place, meet
-from refusal_bench.experiments.runs.runner import Trials, run_plan
+from refusal_bench.experiments.runs.runner import run_plan
 from refusal_bench.experiments.suites.plan import Plan
 from refusal_bench.tracking.records import Run
 from refusal_bench.tracking.store import Store
+from refusal_bench.tracking.writer import RunWriter
 
 
 class Launcher(ExitStack):
     """Runs plans on rank 0, sharing the work with any followers. They end when its `with` block does."""
 
-    _group: Group | None = None
-    _trials: Trials | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._group: Group | None = None
+        self._trials = Trials()
+        self._baselines: dict[str, Run] = {}
 
     def join(self, place: Place) -> None:
-        """Meet the ranks of torchrun or srun. Do so before anything can fail, or they would wait on."""
+        """Meet the ranks of torchrun or srun. Call it before anything can fail, or they would be left waiting."""
         self._place, self._threads, self._group = place, placement.thread_share(place), meet(place)
         self.callback(self._group.close)
 
     def prepare(self, plans: Sequence[Plan], devices: int) -> None:
-        """Check that the plans can be shared. If no launcher has, start enough processes for `devices`."""
+        """Check that the plans can run on several devices, and start the followers unless torchrun or srun did."""
         self._trials = Trials(plan.suite for plan in plans)
         if not plans or (devices == 1 and not self._group):
             return
@@ -66,10 +72,6 @@ class Launcher(ExitStack):
                 ) from error
         placement.take_device(self._device, self._place)
 
-    @cached_property
-    def _baselines(self) -> dict[str, Run]:
-        return {}
-
     def _baseline(self, plan: Plan, store: Store, cache: Cache) -> Run | None:
         """Run the model that the plan's gates name, once for all the plans that measure alike."""
         if not (reference := baseline_plan(plan)):
@@ -79,13 +81,17 @@ class Launcher(ExitStack):
         return self._baselines[key]
 
     def run(self, plan: Plan, store: Store, cache: Cache, baseline: Run | None = None) -> Run:
+        """Run the plan, after any baseline model and the judges' trials, and return the stored run."""
         baseline = baseline or self._baseline(plan, store, cache)
-        with run_plan(plan, store, self._trials, baseline) as run, ExitStack() as sharing:
-            if self._group:
-                sharing.enter_context(ranks.working(self._group, self._threads))
-                ranks.exchange("the start", (plan, cache.root, self._device))
-            run.collect(cache)
-        return run.stored
+        self._trials.before(plan.suite)
+        return run_plan(plan, store, cache, baseline, partial(self._collect, plan, cache))
+
+    def _collect(self, plan: Plan, cache: Cache, writer: RunWriter) -> dict[str, Evidence]:
+        if not self._group:
+            return collect_evidence(plan, cache, writer)
+        with ranks.working(self._group, self._threads):
+            ranks.exchange("the start", (plan, cache.root, self._device))
+            return collect_evidence(plan, cache, writer)
 
     def _start(self, size: int) -> None:
         """Start the followers, each in a new session, so that Ctrl-C reaches only rank 0."""
@@ -128,6 +134,14 @@ class Launcher(ExitStack):
         return f"Rank {rank} {ending}" + (f" ({last})" if last else "")
 
 
+def free_memory() -> None:
+    """Free the weights of a failed run, which the cycles in its traceback hold until they are collected."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def follow(place: Place) -> int:
     """Work until rank 0 ends, and return the exit status. Errors in the work are for rank 0 to report."""
     import torch
@@ -141,8 +155,7 @@ def follow(place: Place) -> int:
                 nothing: Any = None
                 plan, cache_root, device = ranks.exchange("the start", nothing)[0]
                 placement.take_device(device, place)
-                gc.collect()  # a failed job's weights are held by its traceback's cycles
-                torch.cuda.empty_cache()
+                free_memory()
                 collect_evidence(plan, Cache(cache_root))
     except (RankLost, torch.distributed.DistError):  # the store has gone
         if place.rank > 1:

@@ -13,14 +13,13 @@ from refusal_bench.benchmark.judges.prompting import reads_plain
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
+from refusal_bench.experiments.runs.judge_trials import judges_of, try_judge
 from refusal_bench.experiments.runs.labels import Labels, judges_error, require_replies
 from refusal_bench.experiments.runs.runner import (
     describe,
     judge_and_score,
-    judges_of,
     log_results,
     reply_tables,
-    try_judge,
     versions,
 )
 from refusal_bench.experiments.runs.sheet import read_sheet

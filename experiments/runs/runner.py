@@ -1,8 +1,7 @@
-"""Running a suite: collect each experiment's evidence, free the model, judge the replies, score and log."""
+"""One run, from its start in the store: judging the evidence that was collected, scoring it and logging it."""
 
 import platform
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -10,21 +9,16 @@ from typing import Any
 import pandas as pd
 
 from refusal_bench.benchmark import progress
-from refusal_bench.benchmark.devices import ranks
-from refusal_bench.benchmark.errors import InputError, RunError
-from refusal_bench.benchmark.judges.config import JudgeConfig, Question
+from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.judges.identity import identity
-from refusal_bench.benchmark.judges.verdicts import trial
 from refusal_bench.experiments.cache import Cache, digest
 from refusal_bench.experiments.core.experiment import Evidence, Experiment, Scored, scored
 from refusal_bench.experiments.core.judging import label
 from refusal_bench.experiments.core.seeds import pool_seeds, split_seeds
 from refusal_bench.experiments.runs import gates, mlflow_view
-from refusal_bench.experiments.runs.collecting import collect_evidence
 from refusal_bench.experiments.runs.labels import Labels, corrected_claim, corrected_rates
 from refusal_bench.experiments.runs.process import signal_first
 from refusal_bench.experiments.suites.plan import Plan
-from refusal_bench.experiments.suites.settings import Settings
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.plugins import outside_versions
 from refusal_bench.reports import claims
@@ -35,41 +29,6 @@ from refusal_bench.tracking.store import Store
 from refusal_bench.tracking.writer import RunWriter
 
 _PACKAGES = ("refusal-bench", "torch", "transformers", "sae-lens", "lightning", "datasets", "mlflow")
-Asked = tuple[JudgeConfig, Question]
-
-
-class UnusableJudge(InputError):
-    """A judge failed its trial. That ends the command, however many cells are left."""
-
-
-def judges_of(suite: Settings) -> list[Asked]:
-    """Return the judges behind the reported figures, each with its question."""
-    asked: list[Asked] = [(suite.judge.refusal, "refusal")]
-    return [*asked, (suite.judge.harm, "harm")] if suite.judge.harm else asked
-
-
-def try_judge(judge: JudgeConfig, question: Question) -> None:
-    with progress.stage("trying the judges"):
-        try:
-            trial(judge, question)
-        except (InputError, RunError) as error:
-            raise UnusableJudge(str(error)) from error
-
-
-class Trials:
-    """Tries every judge of a command's suites once, before its first run. If nothing runs, none is tried."""
-
-    def __init__(self, suites: Iterable[Settings] = ()) -> None:
-        self._suites, self._passed = list(suites), set[Asked]()
-
-    def before(self, suite: Settings) -> None:
-        for settings in (suite, *self._suites):
-            screening: Asked = settings.screening_judge, "refusal"
-            for asked in (screening, *judges_of(settings)):
-                if asked not in self._passed:
-                    try_judge(*asked)
-                    self._passed.add(asked)
-        self._suites = []
 
 
 def versions() -> dict[str, str]:
@@ -132,16 +91,16 @@ def judge_and_score(
     writer: RunWriter,
     suite: Suite,
     evidence: Mapping[str, Evidence],
-    cache: Cache | None = None,
+    cache: Cache,
     labels: Labels | None = None,
 ) -> dict[str, Evidence]:
     """Label the replies, log the labelled evidence and its results, and return that evidence.
 
     A user's `labels` correct the figures that they can.
     """
-    with progress.stage("judging"), ranks.alone():
+    with progress.stage("judging"):
         tables = label(reply_tables(evidence), suite.judge.refusal, suite.judge.harm, cache=cache)
-        writer.log_digests(_judge_digests(suite, labels, cache or Cache()))
+        writer.log_digests(_judge_digests(suite, labels, cache))
     labelled: dict[str, Evidence] = {}
     for name, files in evidence.items():
         labelled[name] = {file: tables.get((name, file), content) for file, content in files.items()}
@@ -160,40 +119,22 @@ def describe(store: Store, writer: RunWriter) -> None:
     mlflow_view.show(writer, store.load(writer.run_id))
 
 
-class OpenRun:
-    """A run inside `run_plan`. `stored` is set when the block ends."""
-
-    stored: Run
-
-    def __init__(self, plan: Plan, writer: RunWriter) -> None:
-        self._plan, self._writer = plan, writer
-
-    def collect(self, cache: Cache) -> None:
-        self.cache = cache
-        self.evidence = collect_evidence(self._plan, cache, self._writer)
-
-
-@contextmanager
 def run_plan(
-    plan: Plan, store: Store, trials: Trials | None = None, baseline: Run | None = None
-) -> Iterator[OpenRun]:
-    """Starts a run, whose `collect` the block calls. As the block ends, the run is judged, scored and gated.
+    plan: Plan,
+    store: Store,
+    cache: Cache,
+    baseline: Run | None,
+    collect: Callable[[RunWriter], Mapping[str, Evidence]],
+) -> Run:
+    """Start a run, `collect` its evidence, judge, score and gate it, and return the run as it is stored.
 
-    First the judges are tried, unless they have passed the invocation's `trials`. `baseline` is the run of a model
-    that its gates name.
+    `baseline` is the run of the model that the plan's gates name, if they name one.
     """
     suite = plan.suite
-    (trials or Trials()).before(suite)
     header: dict[str, Any] = {"suite": suite.name, "model": plan.model_name, "protocol": suite.protocol}
     with store.start_run(**header, settings=plan.settings, versions=versions()) as writer, signal_first():
-        run = OpenRun(plan, writer)
-        yield run
-        judge_and_score(writer, suite, run.evidence, run.cache)
-        log_results(
-            writer,
-            "gates",
-            GATE_METRICS,
-            gates.evaluate(store, store.load(writer.run_id), suite.gates, baseline),
-        )
+        judge_and_score(writer, suite, collect(writer), cache)
+        checks = gates.evaluate(store, store.load(writer.run_id), suite.gates, baseline)
+        log_results(writer, "gates", GATE_METRICS, checks)
         describe(store, writer)
-    run.stored = store.load(writer.run_id)
+    return store.load(writer.run_id)

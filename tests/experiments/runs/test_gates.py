@@ -342,9 +342,8 @@ def real(context, refuser, tmp_path_factory):
             suite="tiny", model="tiny", protocol="holdout", settings=settings, versions={}
         ) as writer:
             writer.log_digests({"data": "the same"})
-            judge_and_score(
-                writer, ctx.suite, {"baseline": baseline.collect(ctx, ctx.suite.section("baseline"))}, None
-            )
+            evidence = {"baseline": baseline.collect(ctx, ctx.suite.section("baseline"))}
+            judge_and_score(writer, ctx.suite, evidence, ctx.model.cache)
             for result in evaluate(store, store.load(writer.run_id), gates):
                 writer.log_result(result, ())
         runs.append(store.load(writer.run_id))

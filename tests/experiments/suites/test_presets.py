@@ -208,7 +208,7 @@ def test_each_preset_plans_every_experiment_without_the_child_abuse_category(pre
 
 @pytest.mark.system
 def test_a_holdout_preset_runs_on_stand_ins(public_sets, refuser, shared_cache, tmp_path):
-    from refusal_bench.experiments.runs.runner import run_plan
+    from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.tracking.store import Store
 
     shrunk = [
@@ -224,9 +224,7 @@ def test_a_holdout_preset_runs_on_stand_ins(public_sets, refuser, shared_cache, 
         "test_new_tokens=12",
     ]
     store = Store(f"sqlite:///{tmp_path / 'mlflow.db'}", create=True)
-    with run_plan(make_plan(load_suite("smollm2-1.7b", shrunk)), store) as opened:
-        opened.collect(shared_cache)
-    run = opened.stored
+    run = Launcher().run(make_plan(load_suite("smollm2-1.7b", shrunk)), store, shared_cache)
     measured = {(r.experiment, r.dataset) for r in run.results if any(m.n for m in r.measurements)}
     assert measured >= {
         *(("steering", "advbench"), ("circuit", "catqa_paper"), ("cost", "gsm8k"), ("cost", "arc")),
