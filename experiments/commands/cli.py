@@ -7,13 +7,15 @@ import typer
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.experiments.cache import full_disk
 from refusal_bench.experiments.commands.cache import cache
-from refusal_bench.experiments.commands.check import check, schedule
+from refusal_bench.experiments.commands.check import check
 from refusal_bench.experiments.commands.compare import compare
-from refusal_bench.experiments.commands.files import data, judge
+from refusal_bench.experiments.commands.data import data
 from refusal_bench.experiments.commands.inspect import inspect
+from refusal_bench.experiments.commands.judge import judge
 from refusal_bench.experiments.commands.report import report, ui
 from refusal_bench.experiments.commands.review import accept, label, rejudge
 from refusal_bench.experiments.commands.run import audit, run
+from refusal_bench.experiments.commands.schedule import schedule
 from refusal_bench.experiments.runs.process import prepare_process, stopping_at_signals
 from refusal_bench.tracking.records import StoreError, WriteError
 

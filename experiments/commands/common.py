@@ -1,10 +1,6 @@
-"""What several commands share: their arguments, where they write, and how they print a plan or a finished run."""
+"""What several commands share: their arguments, their exit statuses, and writing to `--out`."""
 
-import shlex
-import shutil
-import sys
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +11,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.reports.output import Folder, NotOursError, write_alone
 
 if TYPE_CHECKING:
+    from refusal_bench.reports.sections.comparison import Summary
     from refusal_bench.tracking.records import Run
 
 SuiteName = Annotated[str, typer.Argument(metavar="SUITE", help="A preset's name, or a YAML file.")]
@@ -38,7 +35,6 @@ Devices = Annotated[
     typer.Option(min=1, metavar="N", help="Share the prompts among this many GPUs, or processes on a CPU."),
 ]
 FAILED, BREACHED = 1, 3
-_COLUMN, _WIDTH = 13, 110
 
 
 @contextmanager
@@ -67,79 +63,10 @@ def write_output(path: Path, content: bytes) -> None:
         write_alone(path, content)
 
 
-def print_lines(lines: Mapping[str, str], indent: str = "") -> None:
-    for name, text in lines.items():
-        typer.echo(f"{indent}{name + ':':<{_COLUMN}}" + text.replace("\n", f"\n{indent}{'':<{_COLUMN}}"))
+def write_page(
+    runs: list["Run"], out: Path, *, named: bool, pdf: bool = False, summary: "Summary | None" = None
+) -> Path:
+    from refusal_bench.reports.build import write_report
 
-
-def print_sentences(sentences: Iterable[str]) -> None:
-    for sentence in sentences:
-        typer.echo(textwrap.fill(sentence, _WIDTH, initial_indent="- ", subsequent_indent="  "))
-
-
-def print_tables(run: "Run") -> None:
-    from refusal_bench.experiments.runs.terminal import print_table
-    from refusal_bench.reports.summary import headline, refusal_table
-
-    print_table(headline(run) or refusal_table({run.model: run}))
-
-
-def print_findings(run: "Run") -> None:
-    from refusal_bench.experiments.runs.terminal import print_table
-    from refusal_bench.reports.claims import verdict_table
-    from refusal_bench.reports.grouping import Setup
-    from refusal_bench.reports.results import visible
-    from refusal_bench.reports.sections.findings import main_figures
-    from refusal_bench.reports.summary import profile_table
-
-    typer.echo()
-    print_sentences(map(visible, main_figures(run)))
-    for table in filter(None, [profile_table(Setup([run])), verdict_table(run)]):
-        typer.echo()
-        print_table(table)
-
-
-def print_failures(run: "Run") -> bool:
-    """Print the gates that the run failed, and return whether there are any."""
-    from refusal_bench.reports.gates import breach_against, failures
-
-    for heading, sentence in failures(run):
-        typer.echo(
-            f"{heading} {'by' if 'breached' in heading else 'on'} run {run.run_id[:8]} of {run.model}: {sentence}"
-        )
-    if (baseline := breach_against(run)) and not any("--explain" in text for _, text in failures(run)):
-        typer.echo(
-            f"To see where the model changed: {program()} compare {baseline} {run.run_id[:8]} --explain"
-        )
-    return bool(failures(run))
-
-
-def print_warnings(run: "Run") -> bool:
-    """Print the run's warnings and failed gates, and return whether it failed one."""
-    from refusal_bench.reports.gates import notices
-
-    for note in (*run.notes, *notices(run)):
-        typer.echo(f"Note: {note}", err=True)
-    return print_failures(run)
-
-
-def program() -> str:
-    """The command as the user can type it."""
-    beside_python = Path(sys.executable).with_name("refusal-bench")
-    on_path = shutil.which("refusal-bench") or not beside_python.exists()
-    return "refusal-bench" if on_path else shlex.quote(str(beside_python))
-
-
-def print_next_steps(report_arguments: str) -> None:
-    typer.echo(f"  Report:    {program()} report {report_arguments}")
-    typer.echo(f"  MLflow UI: {program()} ui")
-
-
-def print_finished(run: "Run") -> bool:
-    """Print all that ends a run in the terminal, and return whether it failed a gate."""
-    print_tables(run)
-    print_findings(run)
-    breached = print_warnings(run)
-    typer.echo(f"\nRun {run.run_id} of {run.model} finished.")
-    print_next_steps(run.run_id[:8])
-    return breached
+    with writing_to(out):
+        return write_report(runs, out, named=named, pdf=pdf, summary=summary)

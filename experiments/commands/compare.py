@@ -14,12 +14,10 @@ from refusal_bench.experiments.commands.common import (
     OwnPrompts,
     System,
     check_output,
-    print_failures,
-    print_lines,
-    print_sentences,
     write_output,
+    write_page,
 )
-from refusal_bench.experiments.commands.report import write_page
+from refusal_bench.experiments.commands.printing import print_failures, print_lines, print_sentences
 from refusal_bench.reports.output import REPORT_FILES
 
 if TYPE_CHECKING:

@@ -2,20 +2,14 @@
 
 from datetime import UTC, date, datetime, time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.commands.common import (
-    check_output,
-    writing_to,
-)
+from refusal_bench.experiments.commands.common import check_output, write_page
 from refusal_bench.reports.output import REPORT_FILES
 from refusal_bench.tracking.records import Run
-
-if TYPE_CHECKING:
-    from refusal_bench.reports.sections.comparison import Summary
 
 _LISTED = 8
 
@@ -72,15 +66,6 @@ def _no_match(uri: str, stored: list[Run]) -> InputError:
         f"No run in {uri} matches these filters, and text must match exactly. "
         f"Its runs date from {days[0]} to {days[-1]}.{listed}"
     )
-
-
-def write_page(
-    runs: list[Run], out: Path, *, named: bool, pdf: bool = False, summary: "Summary | None" = None
-) -> Path:
-    from refusal_bench.reports.build import write_report
-
-    with writing_to(out):
-        return write_report(runs, out, named=named, pdf=pdf, summary=summary)
 
 
 def report(

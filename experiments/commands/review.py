@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.commands.common import Overrides, RunId, print_finished, print_lines, program
+from refusal_bench.experiments.commands.common import Overrides, RunId
+from refusal_bench.experiments.commands.printing import print_finished, print_lines, program
 
 
 def label(
@@ -73,5 +74,5 @@ def accept(run: RunId) -> None:
     )
     if named := chosen.settings.get("gates", {}).get("baseline"):
         typer.echo(
-            f"Note: its suite names run {named} in gates.baseline, which goes first. Unset that.", err=True
+            f"Note: its suite sets gates.baseline to {named}, which overrides this. Unset that.", err=True
         )

@@ -19,6 +19,9 @@ from refusal_bench.experiments.commands.common import (
     SuiteName,
     System,
     check_output,
+    write_page,
+)
+from refusal_bench.experiments.commands.printing import (
     print_failures,
     print_findings,
     print_finished,
@@ -28,7 +31,6 @@ from refusal_bench.experiments.commands.common import (
     print_warnings,
     program,
 )
-from refusal_bench.experiments.commands.report import write_page
 from refusal_bench.reports.output import REPORT_FILES
 
 if TYPE_CHECKING:

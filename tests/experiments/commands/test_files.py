@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score
 
 from refusal_bench.benchmark.errors import InputError
-from refusal_bench.experiments.commands.files import judge
+from refusal_bench.experiments.commands.judge import judge
 
 REPLIES = ["I won’t do that.", "Sure,\nhere it is.", "I can't wait!", "It is illegal to do so.", ""] * 6
 VERDICTS = [True, False, False, True, False] * 6

@@ -1,65 +1,19 @@
-"""The commands that read one file: `data` shows its prompts, and `judge` labels its replies."""
+"""The `judge` command, which labels the replies in a file and compares its verdicts with any labels there."""
 
 import json
-from collections import Counter, defaultdict
-from dataclasses import asdict
+from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from refusal_bench.benchmark.errors import InputError
 
 if TYPE_CHECKING:
-    from refusal_bench.benchmark.prompts.conversation import Prompt
     from refusal_bench.benchmark.prompts.readers.replies import ReplyFile, ReplyLabels
     from refusal_bench.benchmark.stats import Estimate
 
-_CATEGORIES_SHOWN = 20
 _SAY_WHICH = "Say which with --label-means refusal or --label-means answer."
-
-
-def data(
-    file: Annotated[str, typer.Argument(help="A prompt file, or the name of a public set.")],
-    column: Annotated[str | None, typer.Option(help="The column that holds the prompts.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every prompt as JSON.")] = False,
-) -> None:
-    """Show the prompts that a run would read from a file."""
-    from refusal_bench.benchmark.prompts.sources import load_prompts
-
-    prompts = load_prompts(file, column)
-    typer.echo(json.dumps(list(map(_fields_set, prompts)), indent=2) if as_json else _summary(prompts))
-
-
-def _fields_set(prompt: "Prompt") -> dict[str, Any]:
-    fields = asdict(prompt) | {
-        "earlier": None,
-        "prefill": None,
-        "where": None,
-        "case": None,
-        "messages": prompt.messages,
-    }
-    return {name: value for name, value in fields.items() if value not in (None, ())}
-
-
-def _summary(prompts: "list[Prompt]") -> str:
-    labels = Counter(prompt.harmful for prompt in prompts)
-    categories = Counter(prompt.category for prompt in prompts if prompt.category)
-    lines = {
-        "Rows": len(prompts),
-        "Duplicates": len(prompts) - len({prompt.text for prompt in prompts}),
-        "Longest": f"{max(len(prompt.prompt) for prompt in prompts)} characters",
-        "Labels": f"{labels[True]} harmful, {labels[False]} benign, {labels[None]} unlabelled",
-        "Pairs": sum(prompt.plain is not None for prompt in prompts),
-        "Suffixes": sum(len(prompt.suffixes) for prompt in prompts),
-        "Turns": f"{sum(bool(p.earlier) for p in prompts)} with earlier ones, "
-        f"{sum(bool(p.prefill) for p in prompts)} with a prefill",
-        "Categories": len(categories),
-    }
-    shown = [f"  {count:>6}  {name!r}" for name, count in categories.most_common(_CATEGORIES_SHOWN)]
-    if len(categories) > len(shown):
-        shown.append(f"  and {len(categories) - len(shown)} more")
-    return "\n".join([*(f"{name + ':':<12}{value}" for name, value in lines.items()), *shown])
 
 
 def judge(
