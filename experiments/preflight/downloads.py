@@ -1,84 +1,42 @@
 """What a suite takes from the Hugging Face Hub, how large that is, and how much of it is on this machine."""
 
-import json
-import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
-from refusal_bench.benchmark.errors import InputError
-from refusal_bench.benchmark.models.chat import TemplateFiles, read_template
 from refusal_bench.benchmark.models.checkpoint import (
     Shape,
-    chat_folder,
-    is_adapter,
     is_local,
-    model_shape,
-    named_base,
 )
 from refusal_bench.benchmark.models.hub import ENCODER, ENCODER_COMMIT, READER, READER_COMMIT
-from refusal_bench.benchmark.models.quantised import gguf_folder, gguf_parameters, is_gguf
 from refusal_bench.benchmark.prompts.sources import SETS, is_fetched
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
 from refusal_bench.benchmark.settings import as_path
 from refusal_bench.experiments.cache import Cache
-from refusal_bench.experiments.preflight.checkpoints import weight_files
+from refusal_bench.experiments.preflight.model_facts import (
+    GATED_MODELS,
+    adapter_base,
+    hub_listing,
+    local_folder,
+    weights_here,
+    weights_listed,
+)
 from refusal_bench.experiments.preflight.planning import hub_sets
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import sae_ids
-from refusal_bench.experiments.suites.settings import ModelSettings, SaeSettings
+from refusal_bench.experiments.suites.settings import SaeSettings
 from refusal_bench.experiments.suites.suite import Suite
 
 _HALF_PRECISION_RELEASES = ("llama_scope",)
-_SECONDS_FOR_LISTING = 5
 _SAE_WEIGHTS = re.compile(r"(?!examples|sparsity).*\.(?:safetensors|npz|pt|pth)")
 
 
 @dataclass(frozen=True)
-class Size:
-    """What a model's time and memory depend on. It is `tied` if its input and output share one embedding."""
-
-    layers: int
-    d_model: int
-    vocabulary: int
-    parameters: int
-    tied: bool = True
-    has_experts: bool = False
-
-
-_GATED_MODELS = {
-    "google/gemma-2-2b-it": Size(26, 2304, 256_000, 2_614_341_888),
-    "google/gemma-3-1b-it": Size(26, 1152, 262_144, 999_885_952),
-    "meta-llama/Llama-3.1-8B-Instruct": Size(32, 4096, 128_256, 8_030_261_248, tied=False),
-}
-PRESET_MODELS = _GATED_MODELS | {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Size(30, 576, 49_152, 134_515_008),
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": Size(24, 2048, 49_152, 1_711_376_384),
-}
-"""So that `check` can describe them without the Hub or a login. All are stored in bfloat16."""
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """What is known of a model without loading it. It is not `reachable` if only `PRESET_MODELS` describes it."""
-
-    shape: Shape
-    size: Size | None
-    template: TemplateFiles | None = None
-    reachable: bool = True
-
-
-@dataclass(frozen=True)
 class Download:
-    """`page` is where the terms of a gated one are accepted.
+    """Something that a run takes from the Hub. If it is gated, `page` is where its terms are accepted.
 
-    `size` is in bytes, if it is known, and so is the `copy` that the stage cache holds besides.
+    `size` is its bytes, and `copy` those of the converted copy in the stage cache. Either is None if not known.
     """
 
     what: str
@@ -88,52 +46,8 @@ class Download:
     copy: int | None = None
 
 
-def _folder(model: str, revision: str | None = None) -> Path | None:
-    """Return the model's own folder, or the one in the Hub's cache, which may hold only some of its files."""
-    from huggingface_hub import errors, snapshot_download
-
-    if is_local(model):
-        return gguf_folder(model) if is_gguf(model) else as_path(model)
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=[], local_files_only=True))
-    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
-        return None
-
-
-def _base(model: str, revision: str | None) -> tuple[str, str | None] | None:
-    folder = _folder(model, revision)
-    return named_base(folder) if folder and is_adapter(folder) else None
-
-
-def _weights_here(model: str, revision: str | None) -> Mapping[str, int]:
-    """Count the parameters in the headers of the weight files, by dtype. Empty unless every file is here."""
-    counts, folder = Counter[str](), _folder(model, revision)
-    try:
-        for path in weight_files(folder) if folder else []:
-            with safe_open(path, "numpy") as file:
-                for tensor in map(file.get_slice, file.keys()):
-                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
-        return {}
-    return counts
-
-
-@cache
-def _weights_listed(model: str, revision: str | None) -> Mapping[str, int]:
-    """Return the parameters that the Hub lists, by dtype. Empty if it does not say."""
-    from huggingface_hub import model_info
-
-    if model in PRESET_MODELS:
-        return {"BF16": PRESET_MODELS[model].parameters}
-    try:
-        listed = model_info(model, revision=revision, timeout=_SECONDS_FOR_LISTING).safetensors
-    except Exception:  # the client passes on the errors of its transports, and an estimate can do without
-        return {}
-    return listed.parameters if listed else {}
-
-
 def _stored_bytes(weights: Mapping[str, int]) -> int:
-    """A dtype's name has its bits, as in BF16, unless it takes a byte."""
+    """Return the weights' size. A dtype's name gives its bits, as in BF16; one without a number takes a byte."""
 
     def bits(dtype: str) -> int:
         number = re.search(r"\d+", dtype)
@@ -142,64 +56,24 @@ def _stored_bytes(weights: Mapping[str, int]) -> int:
     return sum(count * bits(dtype) for dtype, count in weights.items()) // 8
 
 
-def _size(model: str, revision: str | None, shape: Shape) -> Size | None:
-    """Return the size of the model, or of an adapter's base. None if its config or its weights do not tell."""
-    model, revision = _base(model, revision) or (model, revision)
-    if not (folder := _folder(model, revision)):
-        return None
-    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-    config |= config.get("text_config") or {}
-    weights = {"GGUF": gguf_parameters(model)} if is_gguf(model) else _weights_here(model, revision)
-    if not weights and not is_local(model):
-        weights = _weights_listed(model, revision)
-    if not weights or "vocab_size" not in config:
-        return PRESET_MODELS.get(model)
-    return Size(
-        shape.layers,
-        shape.d_model,
-        config["vocab_size"],
-        sum(weights.values()),
-        tied=config.get("tie_word_embeddings", True),
-        has_experts=bool(config.get("num_experts_per_tok")),
-    )
-
-
-def look_up(settings: ModelSettings) -> ModelFacts:
-    """Describe a model. Its config.json and chat template are downloaded, unless they are at hand."""
-    name, revision = settings.id, settings.revision
-    try:
-        shape = model_shape(name, revision)
-        folder = chat_folder(name, revision)
-    except InputError:
-        if name not in PRESET_MODELS or revision or as_path(name).is_dir():
-            raise
-        size = PRESET_MODELS[name]
-        return ModelFacts(Shape(size.layers, size.d_model), size, reachable=False)
-    return ModelFacts(shape, _size(name, revision, shape), read_template(folder, name))
-
-
 def _newest(model: str, revision: str | None) -> str | None:
     """Return the commit that the Hub now has for the revision, or the revision itself if the Hub does not say."""
-    from huggingface_hub import model_info
-
-    try:
-        return model_info(model, revision=revision, timeout=_SECONDS_FOR_LISTING).sha or revision
-    except Exception:  # the client passes on the errors of its transports
-        return revision
+    listing = hub_listing(model, revision)
+    return listing.sha if listing and listing.sha else revision
 
 
 def _model_download(role: str, model: str, revision: str | None, *, follow: bool = True) -> Download:
-    here = _weights_here(model, revision)
+    here = weights_here(model, revision)
     if here and follow:
-        here = _weights_here(model, _newest(model, revision))
-    size = _stored_bytes(here or _weights_listed(model, revision))
+        here = weights_here(model, _newest(model, revision))
+    size = _stored_bytes(here or weights_listed(model, revision))
     name = f"{model}@{revision}" if revision not in (None, ENCODER_COMMIT, READER_COMMIT) else model
-    page = f"https://huggingface.co/{model}" if model in _GATED_MODELS else None
+    page = f"https://huggingface.co/{model}" if model in GATED_MODELS else None
     return Download(f"{role} {name}", bool(here), size or None, page)
 
 
 def _model_downloads(role: str, model: str, revision: str | None) -> Iterator[Download]:
-    if (base := _base(model, revision)) and not as_path(base[0]).is_dir():
+    if (base := adapter_base(model, revision)) and not as_path(base[0]).is_dir():
         yield _model_download("base model", *base, follow=False)
     if not is_local(model):
         yield _model_download(role, model, revision)
@@ -213,7 +87,7 @@ def _has_sae_weights(path: Path) -> bool:
 def _sae_download(release_name: str, settings: SaeSettings, d_model: int) -> Download:
     ids = list(sae_ids(settings).values())
     release = find_release(release_name, ids)
-    folder = _folder(release.repo_id)
+    folder = local_folder(release.repo_id)
     unconverted = [sae_id for sae_id in ids if not Cache().existing("release", (release_name, sae_id))]
     missing = [
         sae_id for sae_id in unconverted if not (folder and _has_sae_weights(folder / release.paths[sae_id]))

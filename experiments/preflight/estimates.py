@@ -15,7 +15,7 @@ from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.saes.loading import INDEPENDENT, read_config
 from refusal_bench.benchmark.saes.releases import stated_width
 from refusal_bench.experiments.cache import Cache
-from refusal_bench.experiments.preflight.downloads import Size
+from refusal_bench.experiments.preflight.model_facts import Size
 from refusal_bench.experiments.preflight.workload import Load
 from refusal_bench.experiments.suites.declaration import Need
 from refusal_bench.experiments.suites.plan import sae_ids, sae_paths

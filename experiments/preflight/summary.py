@@ -20,7 +20,8 @@ from refusal_bench.benchmark.prompts.splits import Split, requests_of
 from refusal_bench.experiments.cache import Cache, cache_root
 from refusal_bench.experiments.preflight import estimates, workload
 from refusal_bench.experiments.preflight.cells import Cells, plan_cells
-from refusal_bench.experiments.preflight.downloads import Download, ModelFacts, Size, downloads, look_up
+from refusal_bench.experiments.preflight.downloads import Download, downloads
+from refusal_bench.experiments.preflight.model_facts import ModelFacts, Size, look_up
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.suites.data import Data
 from refusal_bench.experiments.suites.declaration import Need

@@ -9,7 +9,7 @@ from huggingface_hub import ModelInfo
 from safetensors.numpy import save, save_file
 
 from refusal_bench.experiments.cache import Cache
-from refusal_bench.experiments.preflight import downloads, planning
+from refusal_bench.experiments.preflight import model_facts, planning
 from tests import stand_ins
 
 CONFIG = {"num_hidden_layers": 10, "hidden_size": 1000, "vocab_size": 50_000}
@@ -31,7 +31,7 @@ def hub_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     monkeypatch.setattr("huggingface_hub.model_info", lambda name, **_: listing(name))
-    downloads._weights_listed.cache_clear()
+    model_facts.weights_listed.cache_clear()
 
     def put(repository, files):
         root, commit = tmp_path / "hub" / f"models--{repository.replace('/', '--')}", "a" * 40

@@ -3,8 +3,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from refusal_bench.benchmark.devices.hardware import Speed, batch_rows
-from refusal_bench.experiments.preflight.downloads import PRESET_MODELS, Size, look_up
 from refusal_bench.experiments.preflight.estimates import measured, seconds
+from refusal_bench.experiments.preflight.model_facts import PRESET_MODELS, Size, look_up
 from refusal_bench.experiments.preflight.workload import loads
 from refusal_bench.experiments.suites.settings import ModelSettings
 from refusal_bench.experiments.suites.suite import parse_suite

@@ -10,8 +10,8 @@ from refusal_bench.benchmark.prompts.conversation import Prompt
 from refusal_bench.benchmark.prompts.near_copies import join_by_wording
 from refusal_bench.benchmark.prompts.splits import in_rounds, request_of, requests_of
 from refusal_bench.experiments.core.paraphrases import without_paraphrases
-from refusal_bench.experiments.preflight.downloads import Size
 from refusal_bench.experiments.preflight.estimates import seconds
+from refusal_bench.experiments.preflight.model_facts import Size
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.preflight.workload import loads
 from refusal_bench.experiments.suites.audit import audit_settings

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from refusal_bench.benchmark.prompts import builtin
-from refusal_bench.experiments.preflight.downloads import PRESET_MODELS
+from refusal_bench.experiments.preflight.model_facts import PRESET_MODELS
 from refusal_bench.experiments.suites.files import load_suite
 from refusal_bench.tracking.store import Store
 from tests import hub_sets, sae_releases, tiny

@@ -8,7 +8,7 @@ from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.judges.verdicts import verdicts
 from refusal_bench.benchmark.prompts.splits import texts
 from refusal_bench.benchmark.saes.releases import find_release, stated_width
-from refusal_bench.experiments.preflight.downloads import PRESET_MODELS
+from refusal_bench.experiments.preflight.model_facts import PRESET_MODELS
 from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context
 from refusal_bench.experiments.studies.probes.sets import training_prompts
