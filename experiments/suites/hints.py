@@ -1,9 +1,11 @@
-"""Advice for a setting that is mistyped. A guess is offered only if it is a likely one."""
+"""The messages for a setting that is mistyped or invalid. A guess is offered only if it is a likely one."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from refusal_bench.benchmark.prompts.readers.table import fold
+from refusal_bench.tracking.upgrade import PAPER_KEYS
 
 _LIKENESS = 0.7
 _LISTED = 12
@@ -48,5 +50,51 @@ def choices(word: object, valid: Sequence[str]) -> str:
 
 
 def quoting(key: str) -> str:
-    """A shell removes the outer quotes, so one pair is not enough there."""
+    """Return advice on quoting a value. A shell removes the outer quotes, so it takes two pairs there."""
     return f"If it is meant as text, put it in quotes: in a shell, --set '{key}=\"...\"'."
+
+
+def _nearest_key(key: str, keys: Sequence[str]) -> str:
+    section, _, last = key.rpartition(".")
+    valid = [*keys, *PAPER_KEYS]
+    siblings = {k.rpartition(".")[2]: k for k in valid if k.rpartition(".")[0] == section}
+    namesakes = [k for k in valid if k.rpartition(".")[2] == last]
+    if sibling := closest(last, siblings):
+        return f"Did you mean {siblings[sibling]}?"
+    if meant := " or ".join(namesakes[:3]) or closest(key, valid):
+        return f"Did you mean {meant}?"
+    return f"{section or 'A suite'} takes {', '.join(siblings)}."
+
+
+def explain(error: Mapping[str, Any], keys: Sequence[str]) -> str:
+    """Put one of pydantic's errors into words that name the fix. `keys` are all the valid ones, dotted."""
+    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int) and part != "[key]")
+    given = error["input"]
+    match error["type"]:
+        case "extra_forbidden":
+            return f"{key} is not a setting. {_nearest_key(key, keys)}"
+        case "missing":
+            return f"{key} is not set. Set it, or start from a preset with `extends: quick`."
+        case "literal_error":
+            valid = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            return f"{key} cannot be {given!r}. {choices(given, valid)}"
+        case "model_type":
+            return f"{key} is a section. Set its keys, such as {next(k for k in keys if k.startswith(key + '.'))}."
+        case "value_error":
+            return f"{key or 'The suite'}: {error['ctx']['error']}."
+        case "truth_for_text":
+            return f"{key}: {error['msg']}. {quoting(key)}"
+        case "truth_for_other":
+            return f"{key}: {error['msg']}."
+    if given is None:
+        return f"{key} has no value. Give it one, or remove its line."
+    if error["type"] in ("string_type", "path_type"):
+        if isinstance(given, list | dict):
+            kind = "a list" if isinstance(given, list) else "keys and values"
+            return f"{key} takes one text, and YAML reads this as {kind}. Give one. {quoting(key)}"
+        return f"{key} takes text, and YAML reads this as a number, a date or a truth value. {quoting(key)}"
+    # A judge's settings are not echoed, as a key may have been pasted into one.
+    shown = "" if key.startswith("judge.") else f", not {str(given)[:60]!r}"
+    if error["type"] == "int_parsing":
+        return f"{key} takes a whole number in plain digits{shown}."
+    return f"{key}: {error['msg'].lower()}{shown}."

@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field, ValidationError, create_model, field_vali
 from refusal_bench.benchmark.errors import InputError
 from refusal_bench.benchmark.settings import PAST, OneOrMore, Section
 from refusal_bench.experiments.suites.declaration import STUDY_OF_CLAIM, ClaimSettings, Need, declared
-from refusal_bench.experiments.suites.hints import choices, closest, quoting
+from refusal_bench.experiments.suites.hints import choices, explain
 from refusal_bench.experiments.suites.settings import Settings
 from refusal_bench.reports.claims import EXPERIMENT as CLAIMS_EXPERIMENT
 from refusal_bench.reports.view import is_built_in
-from refusal_bench.tracking.upgrade import PAPER_KEYS, upgrade
+from refusal_bench.tracking.upgrade import upgrade
 
 
 def _unknown_experiment(names: Sequence[str]) -> str | None:
@@ -69,7 +69,7 @@ class Suite(Settings):
         return cast(ClaimSettings, self.section(CLAIMS_EXPERIMENT))
 
     def to_run(self, only: Sequence[str] = ()) -> list[str]:
-        """Return the suite's experiments, or `only` those, with the ones that come with any and need no more."""
+        """Return the suite's experiments, or `only` those, and each `always` one that needs no more than they do."""
         if problem := _unknown_experiment(only):
             raise InputError(f"--only: {problem}.")
         chosen = set(only or self.experiments)
@@ -119,63 +119,18 @@ def subsection(model: type[BaseModel], key: object) -> type[BaseModel] | None:
     return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)
 
 
-def keys(model: type[BaseModel] | None = None, prefix: str = "") -> list[str]:
+def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
     """Every valid key, dotted."""
-    dotted, model = [], model or schema()
+    dotted = []
     for key in model.model_fields:
         dotted.append(prefix + key)
         if inner := subsection(model, key):
-            dotted += keys(inner, f"{prefix}{key}.")
+            dotted += _keys(inner, f"{prefix}{key}.")
     return dotted
 
 
-def _nearest_key(key: str) -> str:
-    section, _, last = key.rpartition(".")
-    valid = [*keys(), *PAPER_KEYS]
-    siblings = {k.rpartition(".")[2]: k for k in valid if k.rpartition(".")[0] == section}
-    namesakes = [k for k in valid if k.rpartition(".")[2] == last]
-    if sibling := closest(last, siblings):
-        return f"Did you mean {siblings[sibling]}?"
-    if meant := " or ".join(namesakes[:3]) or closest(key, valid):
-        return f"Did you mean {meant}?"
-    return f"{section or 'A suite'} takes {', '.join(siblings)}."
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int) and part != "[key]")
-    given = error["input"]
-    match error["type"]:
-        case "extra_forbidden":
-            return f"{key} is not a setting. {_nearest_key(key)}"
-        case "missing":
-            return f"{key} is not set. Set it, or start from a preset with `extends: quick`."
-        case "literal_error":
-            valid = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-            return f"{key} cannot be {given!r}. {choices(given, valid)}"
-        case "model_type":
-            return f"{key} is a section. Set its keys, such as {next(k for k in keys() if k.startswith(key + '.'))}."
-        case "value_error":
-            return f"{key or 'The suite'}: {error['ctx']['error']}."
-        case "truth_for_text":
-            return f"{key}: {error['msg']}. {quoting(key)}"
-        case "truth_for_other":
-            return f"{key}: {error['msg']}."
-    if given is None:
-        return f"{key} has no value. Give it one, or remove its line."
-    if error["type"] in ("string_type", "path_type"):
-        if isinstance(given, list | dict):
-            kind = "a list" if isinstance(given, list) else "keys and values"
-            return f"{key} takes one text, and YAML reads this as {kind}. Give one. {quoting(key)}"
-        return f"{key} takes text, and YAML reads this as a number, a date or a truth value. {quoting(key)}"
-    # A judge's settings are not echoed, as a key may have been pasted into one.
-    shown = "" if key.startswith("judge.") else f", not {str(given)[:60]!r}"
-    if error["type"] == "int_parsing":
-        return f"{key} takes a whole number in plain digits{shown}."
-    return f"{key}: {error['msg'].lower()}{shown}."
-
-
 def parse_suite(settings: Mapping[str, Any], *, past: bool = False) -> Suite:
-    """The settings of a `past` run may name methods, judges and metrics that are not installed."""
+    """Upgrade and validate settings. A `past` run's may name methods, judges and metrics that are not installed."""
     try:
         upgraded = upgrade(settings)
     except ValueError as error:
@@ -185,7 +140,8 @@ def parse_suite(settings: Mapping[str, Any], *, past: bool = False) -> Suite:
     except ValidationError as error:
         # A mistyped key also leaves the right one unset, and is the better thing to report.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise InputError("\n".join(dict.fromkeys(_explain(problem) for problem in problems))) from None
+        keys = _keys(schema())
+        raise InputError("\n".join(dict.fromkeys(explain(problem, keys) for problem in problems))) from None
 
 
 def stored_suite(settings: Mapping[str, Any]) -> Suite:
