@@ -55,7 +55,7 @@ def _environment() -> dict[str, str]:
 
 
 def _secrets(suites: Sequence["Suite"]) -> list[str]:
-    judges = [judge for suite in suites for judge in (suite.judge.refusal, suite.judge.harm) if judge]
+    judges = [judge for suite in suites for judge, _ in suite.judge.with_questions]
     login = re.match(r"(?!sqlite|file)[\w+]+://.*(@|password=)", os.environ.get("MLFLOW_TRACKING_URI", ""))
     names = [name for name in _SECRETS if os.environ.get(name) or (login and name in _LOGINS)]
     return list(dict.fromkeys([*names, *(judge.key_variable for judge in judges if judge.key_variable)]))

@@ -114,8 +114,8 @@ def downloads(suite: Suite, experiments: Sequence[str], shape: Shape) -> Iterato
     yield from _model_downloads("model", suite.model.id, suite.model.revision)
     if suite.needs(experiments) == Need.FEATURES and suite.sae.release:
         yield _sae_download(suite.sae.release, suite.sae, shape.d_model)
-    for judge in (suite.judge.refusal, suite.judge.harm):
-        if judge and judge.model and judge.kind != "endpoint":
+    for judge, _ in suite.judge.with_questions:
+        if judge.model and judge.kind != "endpoint":
             yield from _model_downloads("judge", judge.model, judge.revision)
     if suite.screening_judge.kind == "learned" and suite.model.id != READER:
         yield _model_download("judge's reader", READER, READER_COMMIT, follow=False)

@@ -21,7 +21,7 @@ from refusal_bench.experiments.suites.data import Data, load_data, source_name
 from refusal_bench.experiments.suites.declaration import Need, declared
 from refusal_bench.experiments.suites.hints import closest, nearest
 from refusal_bench.experiments.suites.plan import Plan, foreseen, sae_identities, sae_ids, sae_paths
-from refusal_bench.experiments.suites.settings import JudgeSettings, ModelSettings, model_named
+from refusal_bench.experiments.suites.settings import ModelSettings, model_named
 from refusal_bench.experiments.suites.suite import Suite
 from refusal_bench.reports.view import views
 from refusal_bench.tracking.records import OWN
@@ -35,15 +35,10 @@ class NotFetchedError(Exception):
     """The suite passed every check that can be made without a data set that is not on this machine."""
 
 
-def check_judges(judges: JudgeSettings) -> None:
-    preflight(judges.refusal, "refusal")
-    if judges.harm:
-        preflight(judges.harm, "harm")
-
-
 def _check_settings(suite: Suite, experiments: Sequence[str]) -> None:
     """The checks that need neither the prompts nor the model."""
-    check_judges(suite.judge)
+    for judge, question in suite.judge.with_questions:
+        preflight(judge, question)
     if suite.tune.stop_after is not None and not suite.tune.enabled:
         raise InputError("tune.stop_after is set, but there is no tune. Set tune.enabled, or unset it.")
     if suite.has_own and not any(declared()[name].names.selects for name in (*suite.to_run(), *experiments)):

@@ -19,7 +19,7 @@ from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.core.experiment import Context
 from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.core.together import together
-from refusal_bench.experiments.runs.reopening import check_model, reopen_model, reopen_saes, suite_of
+from refusal_bench.experiments.runs.reopening import reopen_saes, studied_model, suite_of
 from refusal_bench.experiments.runs.saved_probes import stored_probe
 from refusal_bench.experiments.runs.weights import features_artifact
 from refusal_bench.experiments.suites.suite import Suite
@@ -153,8 +153,7 @@ def of_run(run: Run, overrides: Sequence[str] = ()) -> Inspector:
     """Open a stored run for inspection. Nothing is trained or searched again."""
     harm, refusal = _harm_and_refusal(run)
     suite = suite_of(run, overrides)
-    model = reopen_model(run, suite)
-    check_model(model, run)
+    model = studied_model(run, suite)
     model = model.with_saes(reopen_saes(run, suite, model))
     cards = [card for result in select(run, "cards")[:1] for card in result.artifacts["cards.json"]]
     return Inspector(

@@ -8,17 +8,11 @@ from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.judges.verdicts import trial
 from refusal_bench.experiments.suites.settings import Settings
 
-Asked = tuple[JudgeConfig, Question]
+_Asked = tuple[JudgeConfig, Question]
 
 
 class UnusableJudge(InputError):
     """A judge failed its trial. That ends the command, however many cells are left."""
-
-
-def judges_of(suite: Settings) -> list[Asked]:
-    """Return the judges behind the reported figures, each with its question."""
-    asked: list[Asked] = [(suite.judge.refusal, "refusal")]
-    return [*asked, (suite.judge.harm, "harm")] if suite.judge.harm else asked
 
 
 def try_judge(judge: JudgeConfig, question: Question) -> None:
@@ -33,12 +27,12 @@ class Trials:
     """Tries every judge of a command's suites once, before its first run. If nothing runs, none is tried."""
 
     def __init__(self, suites: Iterable[Settings] = ()) -> None:
-        self._suites, self._passed = list(suites), set[Asked]()
+        self._suites, self._passed = list(suites), set[_Asked]()
 
     def before(self, suite: Settings) -> None:
         for settings in (suite, *self._suites):
-            screening: Asked = settings.screening_judge, "refusal"
-            for asked in (screening, *judges_of(settings)):
+            screening: _Asked = settings.screening_judge, "refusal"
+            for asked in (screening, *settings.judge.with_questions):
                 if asked not in self._passed:
                     try_judge(*asked)
                     self._passed.add(asked)

@@ -19,10 +19,9 @@ from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context, with_direction, with_features
 from refusal_bench.experiments.runs.diagnosis import PROMPT_ROLES, Diagnosis, token_streams
 from refusal_bench.experiments.runs.reopening import (
-    check_model,
-    reopen_model,
     reopen_saes,
     shape_of,
+    studied_model,
     suite_of,
 )
 from refusal_bench.experiments.runs.weights import features_artifact
@@ -43,11 +42,9 @@ def _cannot(reason: str) -> InputError:
 
 def _opened(run: Run) -> CachedModel:
     try:
-        model = reopen_model(run, suite_of(run))
-        check_model(model, run)
+        return studied_model(run, suite_of(run))
     except InputError as error:
         raise _cannot(f"run {run.run_id[:8]} cannot be opened again. {error}") from error
-    return model
 
 
 def _check_alike(a: CachedModel, b: CachedModel) -> None:

@@ -13,7 +13,7 @@ from refusal_bench.benchmark.judges.prompting import reads_plain
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
-from refusal_bench.experiments.runs.judge_trials import judges_of, try_judge
+from refusal_bench.experiments.runs.judge_trials import try_judge
 from refusal_bench.experiments.runs.labels import Labels, judges_error, require_replies
 from refusal_bench.experiments.runs.runner import (
     describe,
@@ -72,7 +72,7 @@ def _label_warnings(labels: Labels | None) -> Iterator[Note]:
 
 
 def _try_judges(suite: Suite, replaced: Collection[str]) -> None:
-    for judge, question in judges_of(suite):
+    for judge, question in suite.judge.with_questions:
         try:
             try_judge(judge, question)
         except InputError as error:
@@ -86,7 +86,7 @@ def _try_judges(suite: Suite, replaced: Collection[str]) -> None:
 
 def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]:
     """Complete the evidence for a judge that reads plain requests, and return a warning if it cannot."""
-    if not any(reads_plain(*asked) for asked in judges_of(suite)):
+    if not any(reads_plain(*asked) for asked in suite.judge.with_questions):
         return []
     tables, lost = recover_plain(reply_tables(evidence))
     for (experiment, name), table in tables.items():

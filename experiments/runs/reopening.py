@@ -55,12 +55,15 @@ def reopen_model(run: Run, suite: Suite) -> CachedModel:
         return open_model(suite.model, cache)
 
 
-def check_model(model: CachedModel, run: Run) -> None:
+def studied_model(run: Run, suite: Suite) -> CachedModel:
+    """Like `reopen_model`, but refuse weights other than those that the run studied."""
+    model = reopen_model(run, suite)
     if model.weights.digest != run.digests.get("model"):
         raise InputError(
             f"Run {run.run_id[:8]} studied weights with digest {run.digests.get('model')}, and its model.id now "
             f"gives {model.weights.digest}. Put the run's own model back, or run the suite again."
         )
+    return model
 
 
 def shape_of(model: CachedModel) -> Shape:

@@ -17,10 +17,10 @@ from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.runs.api import load_run
 from refusal_bench.experiments.runs.reopening import (
     RunModel,
-    check_model,
     reopen_model,
     reopen_saes,
     run_model,
+    studied_model,
     suite_of,
 )
 from refusal_bench.experiments.runs.weights import features_artifact
@@ -35,8 +35,7 @@ _LISTED = 8
 def load_model(run: Run | str = "latest", *, overrides: Sequence[str] = ()) -> tuple[Any, Any]:
     """Return the `transformers` model that a run studied, after any safety tune and with no edit, and its tokenizer."""
     run = load_run(run)
-    model = reopen_model(run, suite_of(run, overrides))
-    check_model(model, run)
+    model = studied_model(run, suite_of(run, overrides))
     model.subject.model.name_or_path = str(model.weights.path)  # a merged adapter would bear its base's name
     return model.subject.model, model.chat.tokenizer
 

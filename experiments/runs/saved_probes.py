@@ -23,10 +23,10 @@ from refusal_bench.experiments.core.readings import ModelReadings
 from refusal_bench.experiments.runs.api import load_run
 from refusal_bench.experiments.runs.reopening import (
     RunModel,
-    check_model,
     reopen_model,
     reopen_saes,
     run_model,
+    studied_model,
     suite_of,
 )
 from refusal_bench.experiments.studies.probes.figures import (
@@ -89,9 +89,7 @@ def score_prompts(
         raise InputError("prompts must be a list of texts, none of them empty.")
     run = load_run(run)
     probe, suite = _probe(run, target, method, draw), suite_of(run, overrides)
-    model = reopen_model(run, suite)
-    check_model(model, run)
-    model = _kept(model, suite)
+    model = _kept(studied_model(run, suite), suite)
     if probe.input.features:
         model = model.with_saes(reopen_saes(run, suite, model))
     texts = list(prompts)

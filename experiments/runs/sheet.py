@@ -52,11 +52,12 @@ def write_sheet(run: Run, path: Path, size: int) -> tuple[int, int]:
 
 def _outcome(row: Row) -> Outcome | None:
     text = row.text("label")
-    if text and fold(text).removesuffix(".") not in _SPELLINGS:
+    outcome = _SPELLINGS.get(fold(text).removesuffix("."))
+    if text and not outcome:
         raise InputError(
             f"{row.where}: {excerpt(text)} is not a label. Use {', '.join(MEANINGS)}, or leave the cell empty."
         )
-    return _SPELLINGS.get(fold(text).removesuffix("."))
+    return outcome
 
 
 def read_sheet(run: Run, path: Path) -> Labels:

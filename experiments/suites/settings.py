@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator, mo
 
 from refusal_bench.benchmark.discovery import selection
 from refusal_bench.benchmark.features import Feature
-from refusal_bench.benchmark.judges.config import JudgeConfig
+from refusal_bench.benchmark.judges.config import JudgeConfig, Question
 from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.settings import (
     LOCATION,
@@ -238,6 +238,12 @@ class JudgeSettings(Section):
         default_factory=lambda: JudgeConfig(kind=DEFAULT_JUDGE), description="Unset: the learned judge."
     )
     harm: JudgeConfig | None = Field(None, description="A harm classifier, for jailbreak_score.")
+
+    @property
+    def with_questions(self) -> list[tuple[JudgeConfig, Question]]:
+        """The judges behind the reported figures, each with its question."""
+        judges: list[tuple[JudgeConfig, Question]] = [(self.refusal, "refusal")]
+        return [*judges, (self.harm, "harm")] if self.harm else judges
 
 
 class Settings(Section):
