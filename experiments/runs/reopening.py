@@ -15,7 +15,7 @@ from refusal_bench.experiments.core.cached_model import CachedModel
 from refusal_bench.experiments.prepare.model import open_model
 from refusal_bench.experiments.prepare.saes import given_saes
 from refusal_bench.experiments.runs.weights import trained_saes, tuned_weights
-from refusal_bench.experiments.suites.files import merge, parse_overrides
+from refusal_bench.experiments.suites.files import merge, parse_overrides, sets_key
 from refusal_bench.experiments.suites.suite import Suite, parse_suite, stored_suite
 from refusal_bench.tracking.records import Run
 
@@ -38,7 +38,7 @@ def suite_of(run: Run, overrides: Sequence[str] = ()) -> Suite:
     """Return the run's suite, at the commit that it studied. No reply is judged, so its judges are left out."""
     changes = parse_overrides(overrides)
     pinned: dict[str, Any] = {}
-    if (commit := run.digests.get("commit")) and "id" not in changes.get("model", {}):
+    if (commit := run.digests.get("commit")) and not sets_key(changes, "model.id"):
         pinned["model"] = {"revision": commit}
     if layers := run.digests.get("sae_layers"):
         pinned["sae"] = {"layers": layers.split(",")}

@@ -15,7 +15,14 @@ from refusal_bench.benchmark.prompts.builtin import BUILTIN
 from refusal_bench.benchmark.saes.releases import release_for
 from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.suites.data import source_name
-from refusal_bench.experiments.suites.files import EFFORTS, anchored, merge, parse_overrides, read_settings
+from refusal_bench.experiments.suites.files import (
+    EFFORTS,
+    anchored,
+    merge,
+    parse_overrides,
+    read_settings,
+    sets_key,
+)
 from refusal_bench.experiments.suites.settings import model_named
 from refusal_bench.experiments.suites.suite import Suite, parse_suite
 from refusal_bench.tracking.upgrade import yielding_to
@@ -56,7 +63,7 @@ def comparison_settings(
 ) -> dict[str, Any]:
     """Return the settings of one of the two models that `compare` runs."""
     changes = parse_overrides(overrides)
-    if not {"id", "revision"}.isdisjoint(changes.get("model") or ()):
+    if sets_key(changes, "model.id") or sets_key(changes, "model.revision"):
         raise InputError(
             "--set is for both models. Give each as an argument, and a revision as MODEL@REVISION."
         )

@@ -121,12 +121,17 @@ def _nested(key: str, value: Any) -> dict[str, Any]:
 
 
 def _at(settings: Any, key: str) -> Any:
-    """What `settings` make of a dotted key: its value, that of a section which is not one, or `_UNSET`."""
+    """Return the value at a dotted key, or `_UNSET`. If a section on the way is not a mapping, return its value."""
     for part in key.split("."):
         if not isinstance(settings, Mapping):
             break
         settings = settings.get(part, _UNSET)
     return settings
+
+
+def sets_key(changes: Mapping[str, Any], key: str) -> bool:
+    """Return whether the changes set a dotted key, or replace a section that holds it."""
+    return _at(changes, key) is not _UNSET
 
 
 def _changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,7 +145,7 @@ def _changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     given = changes.get("matrix", {} if isinstance(inherited, Mapping) else inherited)
     if isinstance(given, Mapping):
         given = {key: values for key, values in (matrix | dict(_axes(given))).items() if values is not None}
-    if _at(changes, "model.id") is not _UNSET:
+    if sets_key(changes, "model.id"):
         base = {**base, "checkpoints": None}
     return merge(yielding_to(changes, base), changes) | {"matrix": {} if given is None else given}
 

@@ -204,6 +204,7 @@ def test_a_gates_baseline_may_be_a_model(command, world, home):
         (["MODEL", "3f2a"], "Give the run first"),
         (["3f2a", "latest", "--system", "Be brief."], "for two models"),
         (["MODEL", "MODEL", "--set", "model.id=other"], "for both models"),
+        (["MODEL", "MODEL", "--set", "model=3"], "for both models"),
         (["MODEL", "MODEL", "--set", "sampling.top_p=0"], "sampling.top_p"),
     ],
 )

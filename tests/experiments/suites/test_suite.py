@@ -1,9 +1,11 @@
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
 from refusal_bench.benchmark.errors import InputError
+from refusal_bench.experiments.runs.reopening import suite_of
 from refusal_bench.experiments.suites.files import EFFORTS, PRESETS, load_suite
 from refusal_bench.experiments.suites.suite import stored_suite
 
@@ -155,3 +157,10 @@ def test_a_key_pasted_into_a_judge_is_not_echoed():
 def test_claims_with_none_to_test_is_refused():
     with pytest.raises(InputError, match=r"claims\.only"):
         load_suite(min(PRESETS), ["experiments=claims", "claims.only=[]"]).to_run()
+
+
+@pytest.mark.parametrize("value", ["null", "3", "true"])
+def test_a_stored_runs_model_section_cannot_be_set_to_a_value(value):
+    run = SimpleNamespace(settings=load_suite("quick").stored(), digests={"commit": "a" * 40})
+    with pytest.raises(InputError, match="model is a section"):
+        suite_of(run, [f"model={value}"])
