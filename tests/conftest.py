@@ -147,6 +147,34 @@ def context(tiny_suite, shared_cache):
     )
 
 
+@pytest.fixture(scope="module")
+def module_store(tmp_path_factory):
+    """The URI of a store that the tests of one module share."""
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@pytest.fixture(scope="module")
+def run_tiny_suite(tiny_suite, module_store, shared_cache):
+    """`run_tiny_suite(overrides, only=...)` runs the tiny suite into `module_store`, for a fixture of the module."""
+    from refusal_bench import run_suite
+
+    def run(overrides, only=()):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MLFLOW_TRACKING_URI", module_store)
+            patch.setenv("REFUSAL_BENCH_CACHE", str(shared_cache.root))
+            return run_suite(Path(tiny_suite), overrides, only=only, progress=False)
+
+    return run
+
+
+@pytest.fixture
+def with_module_store(module_store, shared_cache, _own_store_and_cache, monkeypatch, tmp_path):
+    """The test works in an empty folder, with the store and the cache of `run_tiny_suite`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", module_store)
+    monkeypatch.setenv("REFUSAL_BENCH_CACHE", str(shared_cache.root))
+
+
 @pytest.fixture
 def model_hub(monkeypatch, tmp_path):
     """See `tests.hub.Hub`."""

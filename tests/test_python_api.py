@@ -23,27 +23,12 @@ SMALL = [
     "claims.only=[]",
 ]
 
-
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory, shared_cache):
-    return {
-        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path_factory.mktemp('api')}/mlflow.db",
-        "REFUSAL_BENCH_CACHE": str(shared_cache.root),
-    }
-
-
-@pytest.fixture(autouse=True)
-def _same_store(environment, _own_store_and_cache, monkeypatch):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
+pytestmark = pytest.mark.usefixtures("with_module_store")
 
 
 @pytest.fixture(scope="module")
-def run(environment, tiny_suite):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        return rb.run_suite(Path(tiny_suite), SMALL, only="steering", progress=False)
+def run(run_tiny_suite):
+    return run_tiny_suite(SMALL, only="steering")
 
 
 def selected(run, method):

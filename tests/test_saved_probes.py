@@ -27,26 +27,12 @@ SMALL = [
     "sae.train.seeds=2",
 ]
 
-
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory, shared_cache):
-    store = f"sqlite:///{tmp_path_factory.mktemp('probes')}/mlflow.db"
-    return {"MLFLOW_TRACKING_URI": store, "REFUSAL_BENCH_CACHE": str(shared_cache.root)}
-
-
-@pytest.fixture(autouse=True)
-def _same_store(environment, _own_store_and_cache, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
+pytestmark = pytest.mark.usefixtures("with_module_store")
 
 
 @pytest.fixture(scope="module")
-def run(environment, tiny_suite):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        return rb.run_suite(Path(tiny_suite), SMALL, progress=False)
+def run(run_tiny_suite):
+    return run_tiny_suite(SMALL)
 
 
 @pytest.fixture

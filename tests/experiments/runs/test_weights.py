@@ -29,21 +29,13 @@ print(json.dumps([list(map(str, rb.load_features().features)), list(rb.score_pro
 
 
 @pytest.fixture(scope="module")
-def store_uri(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('weights')}/mlflow.db"
-
-
-@pytest.fixture(scope="module")
-def run(store_uri, tiny_suite, shared_cache):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_TRACKING_URI", store_uri)
-        patch.setenv("REFUSAL_BENCH_CACHE", str(shared_cache.root))
-        return rb.run_suite(tiny_suite, SETTINGS, only=["steering", "probes"], progress=False)
+def run(run_tiny_suite):
+    return run_tiny_suite(SETTINGS, only=["steering", "probes"])
 
 
 @pytest.fixture(autouse=True)
-def _its_store_and_an_empty_cache(store_uri, _own_store_and_cache, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", store_uri)
+def _its_store_and_an_empty_cache(module_store, _own_store_and_cache, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", module_store)
 
 
 def rows_of(run, *place):
