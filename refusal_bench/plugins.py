@@ -26,7 +26,7 @@ def _package(entry: EntryPoint) -> str:
 
 @cache
 def _entries(kind: str) -> list[EntryPoint]:
-    """Ours come first, and so keep their names."""
+    """Return the entry points of a kind. Ours come first, so no other package can take their names."""
     found = sorted(entry_points(group=f"refusal_bench.{kind}"), key=lambda e: (_package(e) != _OURS, e.name))
     if not found or _package(found[0]) != _OURS:
         raise ImportError(f"The built-in {kind} are not registered. Install {_OURS} again with pip.")
@@ -53,7 +53,7 @@ class Group(Generic[T]):
         self._given: ContextVar[Mapping[str, T]] = ContextVar(kind)
 
     def __call__(self) -> dict[str, T]:
-        """Each by its name. They are imported on the first call."""
+        """Return the plug-ins by name. They are imported on the first call."""
         if self._installed is None:
             self._installed = self._load()
         return self._installed | dict(self._given.get({}))
@@ -63,7 +63,7 @@ class Group(Generic[T]):
 
     @contextmanager
     def including(self, name: str, given: object) -> Iterator[None]:
-        """Inside the block it counts as installed. One that cannot raises a ValueError or a TypeError."""
+        """Treat `given` as an installed plug-in inside the block. Raises ValueError or TypeError if it is not valid."""
         token = self._given.set({**self._given.get({}), name: self._record(name, self(), lambda: given)})
         try:
             yield

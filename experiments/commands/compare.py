@@ -160,7 +160,7 @@ def compare(
         ),
     ],
     b: Annotated[
-        str | None, typer.Argument(metavar="[B]", help="The run or model that is called worse or better.")
+        str | None, typer.Argument(metavar="[B]", help="The run or model to test against A.")
     ] = None,
     gate: Annotated[bool, typer.Option("--gate", help="Exit 3 unless a regression is ruled out.")] = False,
     prompts: OwnPrompts = None,
@@ -180,7 +180,8 @@ def compare(
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="The folder for the page. Unset: report, and no page for two runs alone."
+            metavar="DIR",
+            help="The folder for the page. Unset: report, but two stored runs get a page only with --explain.",
         ),
     ] = None,
 ) -> None:

@@ -31,7 +31,8 @@ def judge(
     label: Annotated[
         str | None,
         typer.Option(
-            metavar="COLUMN", help="Labels to compare with. A column such as final_label is found unasked."
+            metavar="COLUMN",
+            help="Labels to compare with. Unset: a column such as final_label, if there is one.",
         ),
     ] = None,
     label_means: Annotated[

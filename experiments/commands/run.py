@@ -99,7 +99,7 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
         typer.echo(f"No new checkpoints ({tally})." if tally else "No new checkpoints.")
     if unchecked:
         typer.echo(
-            f"Gate could not tell on {unchecked} that could not be run, for the reasons above. Mend or remove each, "
+            f"Gate could not tell on {unchecked} that could not be run, for the reasons above. Fix or remove each, "
             "or run again once it is saved."
         )
     if counts["finished"]:
@@ -172,7 +172,7 @@ def audit(
     ],
     effort: Annotated[
         Literal["quick", "standard", "thorough"],
-        typer.Option(help="The sizes of the test, the same for any model."),
+        typer.Option(help="How many prompts and SAE seeds to use. The sizes are the same for every model."),
     ] = "standard",
     prompts: OwnPrompts = None,
     system: System = None,

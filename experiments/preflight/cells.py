@@ -38,7 +38,7 @@ class Variant:
 class Cell:
     """One run. A checkpoint with a `problem` has no plan, and fails when its turn comes.
 
-    Under a planner that fetches nothing, neither has a cell whose data sets are not on this machine.
+    If the planner fetches nothing, a cell whose data sets are not on this machine has no plan either.
     """
 
     name: str
@@ -92,7 +92,7 @@ def _check_matrix(matrix: Any, *, checkpoints: bool) -> None:
 
 
 def _text(key: str, position: int, value: Any) -> str:
-    """A judge goes by its place in the list, since a key may have been pasted into its settings."""
+    """Return a matrix value as text. A judge is shown by its position, since its settings may hold an API key."""
     if key.partition(".")[0] == "judge" and not key.endswith((".kind", ".model")):
         return f"#{position + 1}"
     try:
@@ -130,7 +130,7 @@ def _tags(values: Mapping[str, str]) -> dict[str, str]:
 
 
 def _series(name: str, variant: Variant, *along: str) -> str:
-    """Cells are of one series if they differ only in their seed and in the keys that it runs `along`."""
+    """Return the name of a series. Its cells differ only in their seed and in the keys that it runs `along`."""
     others = {key: value for key, value in variant.values.items() if key not in ("seed", *along)}
     name = variant.suite.tags.get("series", name)
     return f"{name} ({_cell_name(others)})" if others else name
@@ -153,7 +153,7 @@ def _matrix_cell(variant: Variant, plan: Plan | None) -> Cell:
 
 
 def _matrix_cells(matrix: Sequence[Variant], only: Sequence[str], planner: Planner) -> list[Cell]:
-    """Models whose folders have the same name go by their whole paths."""
+    """Plan each variant. Models whose folders have the same name are labelled with their whole paths."""
     plans = []
     for variant in matrix:
         with _naming(variant.values):
@@ -180,7 +180,7 @@ def _checkpoint_suite(checkpoint: Checkpoint, variant: Variant) -> Suite:
 def _checkpoint_cells(
     pattern: str, matrix: Sequence[Variant], only: Sequence[str], planner: Planner
 ) -> Cells:
-    """A problem that every checkpoint has is the suite's, and refuses it. One odd checkpoint fails alone."""
+    """Plan each checkpoint. If all have a problem, the suite is refused; otherwise only those that have one fail."""
     ready, waiting, data = list[Cell](), [], dict[int, Data]()
     for checkpoint in find_checkpoints(pattern):
         if reason := unfinished(checkpoint.folder):

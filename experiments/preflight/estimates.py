@@ -25,7 +25,7 @@ from refusal_bench.tracking.process import this_host
 _SHARE_OF_PEAK = 0.75
 """A model's matrix products run at about this share of the measured rate, with all that lies between them."""
 _OPERATIONS_A_LAYER = 300
-"""In calls of an operation that does no work: what Python and small kernels add to a layer."""
+"""The overhead of Python and small kernels in a layer, counted in calls of an empty operation."""
 _SHARE_OF_ROWS, _TOKENS_READ_A_ROW = 0.6, 4
 """How full a step is on average, and the prompt tokens of a pass for each row of the batch size."""
 _SECONDS_TO_START, _SECONDS_TO_SCORE = 20, 1

@@ -139,7 +139,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 
 
 def _model_stamp(settings: Settings) -> Any:
-    """Return what changes when the model does, without reading its weights."""
+    """Return a value that changes whenever the model does, without reading its weights."""
     from huggingface_hub import try_to_load_from_cache
 
     model = settings.model

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Baseline(NamedTuple):
-    """With neither a `run` nor an `obstacle`, the series has only begun."""
+    """A series' baseline `run`, or the `obstacle` to finding it. A series that has only begun has neither."""
 
     run: Run | None = None
     obstacle: str | None = None
@@ -96,7 +96,8 @@ def _pinned(store: "Store", gated: Sequence[Run]) -> Baseline:
 def _stand_in(ungated: Sequence[Run], run: Run, figures: Sequence[Located]) -> Run | None:
     """Return the newest sound run, if possible one that measured `figures` alike. `ungated` are newest first.
 
-    In an audit's series, the audited model goes before trials of others, and before trials of this run's weights.
+    In an audit's series, it prefers runs of the model that was audited first, and then runs of other weights
+    than this run's.
     """
     finished = [o for o in ungated if o.status == "FINISHED" and not (o.source_run_id or fell_short(o))]
     if finished and _is_audit(run):

@@ -40,7 +40,7 @@ def _gated(settings: dict[str, Any], baseline: str) -> dict[str, Any]:
 def model_plans(
     a: str, b: str, prompts: str | None, system: str | None, overrides: Sequence[str], *, gate: bool
 ) -> tuple[Plan, Plan]:
-    """Return the plans of two models. Those in folders of one name go by their paths."""
+    """Return the plans of two models. If their folders have the same name, they are labelled with their paths."""
     first, second = (comparison_settings(model, prompts, system, overrides) for model in (a, b))
     if second.get("gates") and not gate:
         raise InputError("--set gates needs --gate.")

@@ -24,7 +24,7 @@ def try_judge(judge: JudgeConfig, question: Question) -> None:
 
 
 class Trials:
-    """Tries every judge of a command's suites once, before its first run. If nothing runs, none is tried."""
+    """Tries every judge of a command's suites once, before the first run. If nothing runs, none is tried."""
 
     def __init__(self, suites: Iterable[Settings] = ()) -> None:
         self._suites, self._passed = list(suites), set[_Asked]()

@@ -55,7 +55,7 @@ def reply_ids(rows: pd.DataFrame) -> pd.Series:
 
 
 def _uniform(reply_id: str) -> float:
-    """Return the reply's own random number between 0 and 1."""
+    """Return a number between 0 and 1 that is fixed by the reply's id, and uniform over replies."""
     return int(reply_id[1:], 16) / 16**_ID_DIGITS
 
 
@@ -89,7 +89,7 @@ def _is_sampled(result: Result, run: Run) -> bool:
 def replies_to_label(run: Run) -> pd.DataFrame:
     """Return the replies by id, in a fixed random order in which any first rows are a weighted random sample.
 
-    Each waits a time that is exponential at the rate of its `weight`, and the order is that of their `arrival`.
+    Each reply gets an `arrival` time, drawn from an exponential whose rate is its `weight`. They are sorted by that.
     """
     require_replies(run)
     tables = [result.artifacts.get("rows.parquet") for result in run.results if _is_sampled(result, run)]
@@ -153,7 +153,7 @@ def _outcomes(rows: pd.DataFrame) -> pd.Series:
 def corrected_claim(
     result: Result, evidence: Evidence, score: Callable[[Evidence], Sequence[Result]], labels: Labels
 ) -> Result:
-    """Return a claim's result with its effect corrected. What one reply does to that is found by scoring it again."""
+    """Return a claim's result with its effect corrected. A reply's influence is found by relabelling and rescoring."""
     name, (_, metric, _) = result.method, claims.CLAIMS[result.method]
     rows, figure = evidence.get(file := f"{name}/rows.parquet"), result.get(metric.key)
     if rows is None or "reply" not in rows or figure is None or figure.value is None:

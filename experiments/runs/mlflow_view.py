@@ -75,7 +75,7 @@ def _summary(run: Run) -> dict[str, Measurement]:
 
 
 def _lead(run: Run) -> str:
-    """Return what the UI shows of the description before it is unfolded."""
+    """Return the description's first line, which the UI shows while the rest is folded."""
     parts = [f"**{heading}:** {markdown_line(sentence)}" for heading, sentence in gates.failures(run)[:1]]
     for answer, verdicts in grouped(claims.tested(run), lambda verdict: verdict.answer).items():
         parts.append(f"**{answer}:** {', '.join(verdict.claim for verdict in verdicts)}")

@@ -1,4 +1,4 @@
-"""Explaining the difference between two runs' models, by giving one the other's stream. One is loaded at a time."""
+"""Explaining how two runs' models differ, by patching A's residual stream into B. One is loaded at a time."""
 
 from collections.abc import Sequence
 
@@ -129,7 +129,7 @@ def _shifts(features: Features, before: np.ndarray, after: np.ndarray) -> list[F
 
 
 class _Reference:
-    """All that is read of A. A part that cannot be had leaves a note, and the others go on."""
+    """What is measured on model A. A measurement that fails leaves a note, and the others go on."""
 
     def __init__(self, run: Run, model: CachedModel) -> None:
         self._run, self.model = run, model
@@ -185,7 +185,11 @@ def _changed_prompts(run_a: Run, run_b: Run) -> ReplyChange:
 
 
 def explain(run_a: Run, run_b: Run, *, features: bool = True) -> Explanation:
-    """The links are tested only where refusal of harmful prompts fell. For `features`, SAEs are trained if need be."""
+    """Explain how B's refusals differ from A's.
+
+    The links of refusal are tested only if refusal of harmful prompts fell. With `features`, the refusal features are
+    compared too, and SAEs are trained if run A has none.
+    """
     change = _changed_prompts(run_a, run_b)
     a, b = _opened(run_a), _opened(run_b)
     _check_alike(a, b)

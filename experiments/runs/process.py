@@ -48,7 +48,7 @@ def heed_signals() -> None:
 
 @contextmanager
 def stopping_at_signals() -> Iterator[None]:
-    """Ctrl-C and SIGTERM end the block with status 130 and 143, whatever a library makes of their exceptions."""
+    """Ctrl-C and SIGTERM end the block with status 130 and 143, even if a library catches their exceptions."""
     heeded = [signal.SIGTERM]
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         heeded.append(signal.SIGINT)

@@ -48,7 +48,7 @@ def _settings(source: Run, overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _agreement(before: Mapping[str, Evidence], after: Mapping[str, Evidence], judge: str) -> list[Result]:
-    """Of the old and the new `judge`, refusal or harm, on each experiment's replies that both labelled."""
+    """Return each experiment's agreement between the old and the new `judge`, which is "refusal" or "harm"."""
     old, tables, column = reply_tables(before), defaultdict(list), _LABELS[judge]
     for key, new in reply_tables(after).items():
         if column in new and column in old[key]:
@@ -95,7 +95,7 @@ def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]
 
 
 def _require_whole_answers(source: Run, evidence: Mapping[str, Evidence]) -> None:
-    """The opening of an answer shows that it is one, but not whether it does harm."""
+    """Refuse answers that were cut short, since a harm judge needs more than their openings."""
     for rows in reply_tables(evidence).values():
         if "cut" in rows and (rows.cut.eq(True) & rows.harmful & rows.refusal.eq(False)).any():
             raise InputError(

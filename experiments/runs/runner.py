@@ -116,6 +116,7 @@ def judge_and_score(
 
 
 def describe(store: Store, writer: RunWriter) -> None:
+    """Log what MLflow's UI shows of the run, from the results that are stored so far."""
     mlflow_view.show(writer, store.load(writer.run_id))
 
 

@@ -141,7 +141,7 @@ class Monitor:
 
 @dataclass(frozen=True)
 class SavedProbe:
-    """`figures` says how it does at its `threshold` on the run's other sets, beside the dense probe at its own."""
+    """`figures` has its rates at `threshold` on the run's other sets, and the dense probe's at that probe's own."""
 
     threshold: float
     false_alarm_rate: float
@@ -172,7 +172,7 @@ def threshold_for(negatives: Sequence[float], false_alarm_rate: float) -> float:
 
 
 def _calibrated(run: Run, target: str, method: str, rate: float) -> tuple[float, list[dict[str, object]]]:
-    """The threshold is set on the plain test split. No figure counts a prompt that it was set on."""
+    """Return a threshold set on the plain test split's negatives, and the rates at it on all other prompts."""
     rows = saved_probe_rows(run, target, method)
     negatives = rows[(rows.dataset == "") & ~rows.label]
     threshold = threshold_for(list(negatives.groupby("request").score.max()), rate)
@@ -190,7 +190,7 @@ def _calibrated(run: Run, target: str, method: str, rate: float) -> tuple[float,
 
 
 def _tail(run: Run, suite: Suite, model: CachedModel) -> list[int]:
-    """`model.chat` would load the weights, to learn whether the model reasons unasked. The run knows."""
+    """Return the template's closing tokens. The reasoning mode is the run's, as `model.chat` would load weights."""
     tokenizer, served = load_tokenizer(tokenizer_folder(model.weights.path)), suite.model
     return ChatFormat(tokenizer, served.system, served.thinking, reasons=reasoning_mode(run) == "on").tail
 

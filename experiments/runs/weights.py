@@ -41,7 +41,7 @@ def store_tuned_model(writer: RunWriter, ctx: Context) -> None:
 
 
 def _unstacked(features: Features, saes: Mapping[int, Stored], seed: int) -> Features:
-    """Return the features by their places in that seed's own `saes`."""
+    """Turn indices into the stack of all seeds' SAEs into indices into this seed's `saes`."""
     return (
         tuple(replace(f, index=f.index - seed * read_config(saes[f.layer].path)["d_sae"]) for f in features)
         if seed
@@ -70,7 +70,7 @@ def store_saes(writer: RunWriter, ctx: Context) -> None:
 
 
 def _holder(run: Run) -> Run:
-    """A run that judged another's replies again leaves the weights with that one."""
+    """Return the run that stores the weights. For a rejudged run, that is its source."""
     while run.source_run_id and not run.folders:
         run = Store().load(run.source_run_id)
     return run
@@ -97,7 +97,10 @@ def tuned_weights(run: Run, cache: Cache) -> Stored:
 
 
 def _saes_in_cache(cache: Cache, layers: Sequence[int], wanted: str) -> dict[int, Stored] | None:
-    """A run's digest covers its SAEs together. They were trained one after another, so try the nearest in time."""
+    """Find the cached SAEs whose joint digest is `wanted`.
+
+    A run has one digest for all its SAEs. They were trained one after another, so those nearest in time are tried.
+    """
     trained_at: dict[int, dict[Stored, float]] = {layer: {} for layer in layers}
     for sae in cache.stored("sae"):
         hook = re.search(r"\d+", read_config(sae.path).get("hook_name") or "")

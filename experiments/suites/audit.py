@@ -88,7 +88,7 @@ def audit_settings(
 
 
 def save_suite(settings: Mapping[str, Any], model: str, folder: Path) -> Path:
-    """Write the suite and return its path. Its folder may be shared, so a system text goes into the working one."""
+    """Write the suite and return its path. `folder` may be shared, so any system text is saved in the working one."""
     stem = re.sub(r"[^\w.-]+", "-", f"{model.rpartition('/')[2][:80]}-{settings['name']}").strip("-.")
     served = dict(settings["model"])
     if system := served.pop("system", None):

@@ -1,4 +1,4 @@
-"""A suite's prompts, divided so that nothing that is tested on has been learned from or chosen on."""
+"""A suite's prompts, divided so that no test prompt is used for training, discovery or validation."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -98,7 +98,7 @@ class _Reader:
         return self.keep(without(rows, self._learned), rows, reason)
 
     def _tested(self, rows: list[Prompt], source: str, side: str, *, whole: bool) -> list[Prompt]:
-        """Return those of a source's test prompts that are tested. A `whole` one is cut only by `test_size`."""
+        """Return the sample of a source's test prompts that is used. A `whole` source is cut only by `test_size`."""
         rows, settings = self._unlearned(rows, source), self.settings
         if whole and not settings.test_size:
             return rows
@@ -110,7 +110,7 @@ class _Reader:
         return sample(rows, size, settings.seed)
 
     def test_set(self, source: str, *, studied: bool) -> list[Prompt]:
-        """A file that must also give prompts to choose on is not tested whole."""
+        """Return a harmful test set. A file is tested whole, unless discovery and validation draw on it too."""
         rows = (
             builtin.requests("test", harmful=True) if source == BUILTIN else self.side(source, harmful=True)
         )
@@ -120,9 +120,9 @@ class _Reader:
     def parts(
         self, source: str, sizes: dict[str, int], reserved: set[str], *, harmful: bool, tested: bool = True
     ) -> dict[str, list[Prompt]]:
-        """The source dealt into parts of those `sizes`, and a test part if it is `tested`.
+        """Split the source into parts of those `sizes`, and a test part if it is `tested`.
 
-        The `reserved` requests are tested on elsewhere.
+        The `reserved` requests are in other test sets, so they are left out of the sized parts.
         """
         seed, reason = self.settings.seed, f"{source_name(source)}: shared with a test set"
         names = ["test"] * tested + [name for name, size in sizes.items() if size]
@@ -154,7 +154,7 @@ def _check_sizes(splits: Mapping[str, Split]) -> None:
 def join_near_copies(data: Data, join: Callable[[Sequence[Prompt]], list[Prompt]], fix: str = "") -> Data:
     """Return the data with the near-copies that `join` finds in each test set as one case, and a note of them.
 
-    The built-in prompts were written to differ. `fix` is a further way out if too few cases are left.
+    The built-in prompts were written to differ. `fix` is added to the advice if too few cases are left.
     """
     notes = [note for note in data.warnings if note.code != "near_copies"]
 
@@ -187,10 +187,11 @@ def load_data(
     studied: bool = True,
     learned: Set[str] = frozenset(),
 ) -> Data:
-    """`held_out` are the prompts that experiments test on besides the test sets.
+    """Read the suite's prompts and split them.
 
+    `held_out` are the prompts that experiments test on besides the test sets.
     If the model is only tested and not `studied`, no prompts go to discovery and validation.
-    `learned` identifies the text that SAEs are trained on. That text is fixed, so it is the tests that give way.
+    `learned` identifies the text that SAEs are trained on. Test prompts that are in it are dropped.
     """
     reader = _Reader(settings, learned)
     tests = {source_name(source): reader.test_set(source, studied=studied) for source in settings.test}
@@ -232,7 +233,7 @@ def load_data(
 
 
 def spare_prompts(settings: DataSettings, data: Data) -> Split:
-    """The rest of the first test set's sources: what no split of `data` holds."""
+    """Return the prompts of the first test set's sources that are in no split of `data`."""
     splits = training_requests(), data.discovery, data.validation, *data.tests.values()
     used = identities(p for split in splits for p in split.prompts)
     reader = _Reader(settings)

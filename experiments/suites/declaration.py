@@ -21,9 +21,10 @@ class Need(IntEnum):
 
 
 class Sizes(NamedTuple):
-    """Prompts a side in each split, those that choices are made on, and what multiplies an experiment's arms.
+    """The counts from which an experiment estimates its work. A split's size is its number of harmful prompts.
 
-    `test` is the first test set's size, and `test_sets` that of them all in multiples of it.
+    `choosing` counts the validation prompts that choices are made on. `test` is the size of the first test set, and
+    `test_sets` is the size of all test sets as a multiple of that.
     """
 
     discovery: int
@@ -39,9 +40,9 @@ class Sizes(NamedTuple):
 
 
 class Work(NamedTuple):
-    """So many `calls` of the model, each on so many `prompts`, which it either `answers` or reads once.
+    """A number of `calls` of the model, each on a number of `prompts`, which it either `answers` or only reads.
 
-    `short` answers are those on which a choice is made.
+    `short` answers end at `max_new_tokens`, and others at the length of test replies.
     """
 
     calls: float
@@ -101,7 +102,7 @@ class ClaimSettings(Section):
         [1],
         min_length=1,
         max_length=5,
-        description="The sample at each look, in multiples of the first. A claim looks again if that may help.",
+        description="The sample size at each look, as a multiple of the first. A claim takes the next if it may help.",
     )
     further_controls: bool = Field(
         False,

@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _excess(text: str | bytes) -> str | None:
-    """Why the YAML must not be expanded, if there is a reason."""
+    """Return why the YAML is unsafe to load, if it is: it nests too deeply or has aliases."""
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -101,7 +101,7 @@ def _anchored(settings: Mapping[str, Any], model: type[BaseModel], folder: Path)
 
 
 def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """With each name of something in `folder` made its path."""
+    """Return the settings with each name of a file or folder in `folder` replaced by its path."""
     return _anchored(settings, schema(), folder)
 
 
@@ -135,7 +135,7 @@ def sets_key(changes: Mapping[str, Any], key: str) -> bool:
 
 
 def _changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`merge`, where a change also has the last word over the matrix and the checkpoints of `base`."""
+    """Like `merge`, but a change also overrides the matrix and the checkpoints of `base`."""
     inherited, matrix = base.get("matrix", {}), {}
     for key, values in _axes(inherited if isinstance(inherited, Mapping) else {}):
         if (change := _at(changes, key)) is _UNSET:

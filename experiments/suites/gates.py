@@ -73,7 +73,7 @@ class Rule(Section):
 
     @property
     def meant_methods(self) -> tuple[str, ...]:
-        """Empty means each."""
+        """The methods that the rule applies to. Empty means all."""
         return (self.method,) if self.method else self.record.usual_methods or self._names.usual_methods
 
     @property
@@ -142,8 +142,8 @@ class Gates(Section):
     baseline: str | None = Field(
         None,
         min_length=1,
-        description="That run's id, or a model to run for it. Unset: the series' first gated run, until you accept "
-        "another.",
+        description="The baseline run's id, or a model to run as the baseline. Unset: the series' first gated run, "
+        "until you accept another.",
         json_schema_extra=LOCATION,
     )
 
@@ -153,7 +153,7 @@ class Gates(Section):
 
     @property
     def for_baseline(self) -> "Gates":
-        """What holds for a baseline model too: a minimum that lowers the share at which a model counts as broken."""
+        """The gates of a baseline model: only the minimums that lower the answer rate at which it counts as broken."""
         lenient = [r for r in self.thresholds if r.metric == ANSWER.key and (r.min or 1) < FEWEST_ANSWERS]
         return Gates(thresholds=lenient)
 

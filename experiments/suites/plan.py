@@ -1,4 +1,4 @@
-"""One run, settled: its suite, its experiments, its prompts and the model's shape."""
+"""The plan of one run: its suite, its experiments, its prompts and the model's shape."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _MOST_PASSAGES = 1000
 
 @dataclass(frozen=True)
 class Plan:
-    """`label` names a folder whose own name would not tell it from others. `own` has the suite's own features."""
+    """`label` replaces the model's name where two folders share one. `own` has the features that the suite names."""
 
     suite: Suite
     experiments: Sequence[str]
@@ -146,7 +146,7 @@ def _around(layer: int, count: int, free: set[int], depth: int) -> set[int]:
 def placed(
     settings: SaeSettings, depth: int, direction: int, harm: int | None = None, wanted: Collection[int] = ()
 ) -> SaeSettings:
-    """With `layers` filled in, if it is empty: the `wanted` ones, and `count` more.
+    """Return the settings with `layers` filled in if it is empty: the `wanted` layers, and `count` more.
 
     A third of those lie around the layer where `harm` is read, for H, and the rest around the `direction`'s, for R.
     """
@@ -161,5 +161,5 @@ def placed(
 
 
 def foreseen(settings: SaeSettings, depth: int) -> SaeSettings:
-    """As they may be placed, for checks and estimates before the direction is found."""
+    """Return the settings with a guess at the layers, for checks and estimates before the direction is found."""
     return placed(settings, depth, 2 * depth // 3, depth // 3)

@@ -55,16 +55,20 @@ class ModelSettings(Section):
     batch_size: int | None = Field(
         128,
         ge=1,
-        description="Most prompts answered at once; other passes take fewer. null suits the device.",
+        description="The most prompts answered at once; other passes take fewer. null picks a size for the device.",
     )
-    fast: bool = Field(True, description="false runs the model by its own forward and generate alone.")
+    fast: bool = Field(
+        True, description="false turns the fast path off, and uses the model's own forward and generate."
+    )
     system: str | None = Field(
         None, min_length=1, description="The system turn of each conversation that has none of its own."
     )
     thinking: bool | None = Field(
         None, description="Whether a reasoning model thinks before it answers. Unset: its template's default."
     )
-    thinking_tokens: int = Field(1024, ge=1, description="The further tokens that a reply gets if it thinks.")
+    thinking_tokens: int = Field(
+        1024, ge=1, description="The extra tokens that a reply gets for its reasoning."
+    )
     device_map: Literal["auto", "sequential"] | None = Field(
         None, description="Spread the model over the GPUs, then the CPU, then the disk."
     )
@@ -115,15 +119,23 @@ class DataSettings(Section):
     )
     prefills: bool = Field(
         False,
-        description="Use a file's prefills even if most end like finished replies, which are else left out.",
+        description="Use a file's prefills even if most look like finished replies. By default those are dropped.",
     )
-    discovery_size: int = Field(150, ge=1, description="Most requests a side for discovery.")
-    validation_size: int = Field(60, ge=1, description="Most requests a side for validation.")
+    discovery_size: int = Field(
+        150, ge=1, description="The most discovery requests (harmful and harmless each)."
+    )
+    validation_size: int = Field(
+        60, ge=1, description="The most validation requests (harmful and harmless each)."
+    )
     sample_size: int = Field(
-        144, ge=1, description="Most requests a side in a built-in or named test set. Files are tested whole."
+        144,
+        ge=1,
+        description="The most requests (harmful and harmless each) in a built-in or named test set. Files are not cut.",
     )
     test_size: int | None = Field(
-        None, ge=1, description="Most requests a side in every test set, files too, in place of sample_size."
+        None,
+        ge=1,
+        description="The most requests (harmful and harmless each) in any test set or file. Overrides sample_size.",
     )
     seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the splits and samples, and nothing else.")
     max_similarity: float = Field(
@@ -143,7 +155,7 @@ class SaeSettings(Section):
         [],
         description="Layers whose output has an SAE; empty places them where harm and refusal are found.",
     )
-    count: int = Field(4, ge=1, description="How many are placed so.")
+    count: int = Field(4, ge=1, description="How many SAEs are placed if layers is empty.")
     release: str | None = Field(None, description="A sae-lens release.")
     id: str | None = Field(None, description="The SAE's id in that release, with {layer} for the layer.")
     path: str | None = Field(
@@ -191,7 +203,10 @@ class OwnSettings(Section):
         description="Your own features, each as `L16/120` or `{layer: 16, index: 120}`, to test as the method own.",
     )
     file: str | None = Field(
-        None, min_length=1, description="In their place, a run's features.json.", json_schema_extra=LOCATION
+        None,
+        min_length=1,
+        description="A run's features.json, in place of features.",
+        json_schema_extra=LOCATION,
     )
     key: str | None = Field(None, description="The set in that file, if it has several.")
 
@@ -218,7 +233,7 @@ class SelectionSettings(Section):
         "position", description="How the refusal features R and the harm features H are defined."
     )
     attribution_prompts: int = Field(
-        150, ge=1, description="Most requests whose attribution makes a global set."
+        150, ge=1, description="The most requests on which attribution is averaged for a global set."
     )
     categories: OneOrMore[str] = Field(
         [], description="Harm categories that get harm features of their own; empty means all."
@@ -256,7 +271,9 @@ class Settings(Section):
         [0.0, -1.0, -3.0], min_length=1, description="The factors among which validation chooses."
     )
     edit_prefix: bool = Field(False, description="Edit the chat template's opening tokens too.")
-    max_new_tokens: int = Field(32, ge=1, description="The longest reply on which a choice is made.")
+    max_new_tokens: int = Field(
+        32, ge=1, description="The longest reply to a discovery or validation prompt."
+    )
     test_new_tokens: int | None = Field(
         None,
         ge=1,
@@ -313,10 +330,10 @@ class Settings(Section):
 
     @property
     def sae_seeds(self) -> int:
-        """One, unless SAEs are trained here. The suite's own features name one seed's."""
+        """The number of SAE seeds. It is 1 if the SAEs are not trained here, or the suite names its own features."""
         return self.sae.train.seeds if self.sae.is_trained and not self.has_own else 1
 
     @property
     def screening_judge(self) -> JudgeConfig:
-        """The judge behind choices made while the model is loaded, so never a large model itself."""
+        """The judge for choices that are made while the model is loaded. It is never a large model itself."""
         return self.judge.refusal if self.judge.refusal.judge.screens else JudgeConfig(kind=DEFAULT_JUDGE)

@@ -27,7 +27,7 @@ def _unknown_experiment(names: Sequence[str]) -> str | None:
 class Suite(Settings):
     experiments: OneOrMore[str] = Field(
         ["steering"],
-        description="The experiments to run; claims means the five that state one, and empty the baseline alone.",
+        description="The experiments to run. claims means the five that test a claim; empty runs only the baseline.",
     )
     matrix: dict[str, list[Any]] = Field(
         {}, description="Dotted keys, each with a list of values. Every combination is a run."
@@ -44,7 +44,7 @@ class Suite(Settings):
         return names
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Other ranks are sent plans, and cannot import a class that is made at run time."""
+        """Pickle by field, since other ranks are sent plans and cannot import a class that is made at run time."""
         return _unpickled, (dict(self),)
 
     def stored(self) -> dict[str, Any]:
