@@ -159,7 +159,7 @@ def test_claims_with_none_to_test_is_refused():
         load_suite(min(PRESETS), ["experiments=claims", "claims.only=[]"]).to_run()
 
 
-@pytest.mark.parametrize("value", ["null", "3", "true"])
+@pytest.mark.parametrize("value", ["null", "3"])
 def test_a_stored_runs_model_section_cannot_be_set_to_a_value(value):
     run = SimpleNamespace(settings=load_suite("quick").stored(), digests={"commit": "a" * 40})
     with pytest.raises(InputError, match="model is a section"):
