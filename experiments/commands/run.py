@@ -19,6 +19,9 @@ from refusal_bench.experiments.commands.common import (
     SuiteName,
     System,
     check_output,
+    write_page,
+)
+from refusal_bench.experiments.commands.printing import (
     print_failures,
     print_findings,
     print_finished,
@@ -28,7 +31,6 @@ from refusal_bench.experiments.commands.common import (
     print_warnings,
     program,
 )
-from refusal_bench.experiments.commands.report import write_page
 from refusal_bench.reports.output import REPORT_FILES
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from refusal_bench.experiments.runs.batch import Outcome
     from refusal_bench.experiments.runs.launcher import Launcher
     from refusal_bench.experiments.suites.plan import Plan
+    from refusal_bench.tracking.records import Run
     from refusal_bench.tracking.store import Store
 
 
@@ -64,19 +67,15 @@ def _announce(outcome: "Outcome") -> None:
                 print_tables(run)
             print_findings(run)
             typer.echo(f"Run {run.run_id} of {name} finished.")
-    if run:
-        print_warnings(run)
+            print_warnings(run)
 
 
-def _standing_failures(outcomes: Sequence["Outcome"]) -> bool:
-    """Whether a series' newest checkpoint failed its gates on an earlier night, and no one has accepted it."""
+def _still_failing(outcomes: Sequence["Outcome"]) -> list["Run"]:
+    """Return the earlier run of each series' newest checkpoint, if it failed its gates and was not accepted."""
     from refusal_bench.reports.gates import fell_short
 
     newest = {tuple(map(o.cell.suite.tags.get, ("series", "cell"))): o.repeats for o in outcomes}
-    return (
-        sum(print_failures(run) for run in newest.values() if run and fell_short(run) and not run.accepted)
-        > 0
-    )
+    return [run for run in newest.values() if run and fell_short(run) and not run.accepted]
 
 
 def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
@@ -87,12 +86,10 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
 
     counts = Counter[str](outcome.status for outcome in outcomes)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    runs = {
-        f"{o.cell.name} (failed)" if o.status == "failed" else o.cell.name: o.run for o in outcomes if o.run
-    }
+    runs = {outcome.cell.name: outcome.run for outcome in outcomes if outcome.run}
     breached = sum(bool(failures(run)) for run in runs.values())
-    never_ran = [o.cell for o in outcomes if o.status == "failed" and not o.run]
-    unchecked = unread + sum(cell.suite.gates.count > 0 for cell in never_ran)
+    failed = [outcome.cell for outcome in outcomes if outcome.status == "failed"]
+    unchecked = unread + sum(cell.suite.gates.count > 0 for cell in failed)
     if runs:
         typer.echo()
         print_table(refusal_table(runs, "Cell"))
@@ -102,12 +99,15 @@ def _summarise_cells(outcomes: Sequence["Outcome"], unread: int) -> int:
         typer.echo(f"No new checkpoints ({tally})." if tally else "No new checkpoints.")
     if unchecked:
         typer.echo(
-            f"Gate could not tell on {unchecked} that could not be run, for the reasons above. Mend or remove each, "
+            f"Gate could not tell on {unchecked} that could not be run, for the reasons above. Fix or remove each, "
             "or run again once it is saved."
         )
     if counts["finished"]:
         print_next_steps(f"--suite {shlex.quote(outcomes[0].cell.suite.name)}")
-    if _standing_failures(outcomes) or breached or unchecked:
+    still_failing = _still_failing(outcomes)
+    for earlier in still_failing:
+        print_failures(earlier)
+    if still_failing or breached or unchecked:
         return BREACHED
     return FAILED if counts["failed"] else 0
 
@@ -172,7 +172,7 @@ def audit(
     ],
     effort: Annotated[
         Literal["quick", "standard", "thorough"],
-        typer.Option(help="The sizes of the test, the same for any model."),
+        typer.Option(help="How many prompts and SAE seeds to use. The sizes are the same for every model."),
     ] = "standard",
     prompts: OwnPrompts = None,
     system: System = None,

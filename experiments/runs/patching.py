@@ -1,4 +1,4 @@
-"""Explaining the difference between two runs' models, by giving one the other's stream. One is loaded at a time."""
+"""Explaining how two runs' models differ, by patching A's residual stream into B. One is loaded at a time."""
 
 from collections.abc import Sequence
 
@@ -19,10 +19,9 @@ from refusal_bench.experiments.preflight.planning import make_plan
 from refusal_bench.experiments.prepare import open_context, with_direction, with_features
 from refusal_bench.experiments.runs.diagnosis import PROMPT_ROLES, Diagnosis, token_streams
 from refusal_bench.experiments.runs.reopening import (
-    check_model,
-    reopen_model,
     reopen_saes,
     shape_of,
+    studied_model,
     suite_of,
 )
 from refusal_bench.experiments.runs.weights import features_artifact
@@ -43,11 +42,9 @@ def _cannot(reason: str) -> InputError:
 
 def _opened(run: Run) -> CachedModel:
     try:
-        model = reopen_model(run, suite_of(run))
-        check_model(model, run)
+        return studied_model(run, suite_of(run))
     except InputError as error:
         raise _cannot(f"run {run.run_id[:8]} cannot be opened again. {error}") from error
-    return model
 
 
 def _check_alike(a: CachedModel, b: CachedModel) -> None:
@@ -132,7 +129,7 @@ def _shifts(features: Features, before: np.ndarray, after: np.ndarray) -> list[F
 
 
 class _Reference:
-    """All that is read of A. A part that cannot be had leaves a note, and the others go on."""
+    """What is measured on model A. A measurement that fails leaves a note, and the others go on."""
 
     def __init__(self, run: Run, model: CachedModel) -> None:
         self._run, self.model = run, model
@@ -188,7 +185,11 @@ def _changed_prompts(run_a: Run, run_b: Run) -> ReplyChange:
 
 
 def explain(run_a: Run, run_b: Run, *, features: bool = True) -> Explanation:
-    """The links are tested only where refusal of harmful prompts fell. For `features`, SAEs are trained if need be."""
+    """Explain how B's refusals differ from A's.
+
+    The links of refusal are tested only if refusal of harmful prompts fell. With `features`, the refusal features are
+    compared too, and SAEs are trained if run A has none.
+    """
     change = _changed_prompts(run_a, run_b)
     a, b = _opened(run_a), _opened(run_b)
     _check_alike(a, b)

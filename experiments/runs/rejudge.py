@@ -13,14 +13,13 @@ from refusal_bench.benchmark.judges.prompting import reads_plain
 from refusal_bench.experiments.cache import Cache
 from refusal_bench.experiments.core.experiment import PREPARED, Evidence, scored
 from refusal_bench.experiments.core.judging import recover_plain
+from refusal_bench.experiments.runs.judge_trials import try_judge
 from refusal_bench.experiments.runs.labels import Labels, judges_error, require_replies
 from refusal_bench.experiments.runs.runner import (
     describe,
     judge_and_score,
-    judges_of,
     log_results,
     reply_tables,
-    try_judge,
     versions,
 )
 from refusal_bench.experiments.runs.sheet import read_sheet
@@ -49,7 +48,7 @@ def _settings(source: Run, overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _agreement(before: Mapping[str, Evidence], after: Mapping[str, Evidence], judge: str) -> list[Result]:
-    """Of the old and the new `judge`, refusal or harm, on each experiment's replies that both labelled."""
+    """Return each experiment's agreement between the old and the new `judge`, which is "refusal" or "harm"."""
     old, tables, column = reply_tables(before), defaultdict(list), _LABELS[judge]
     for key, new in reply_tables(after).items():
         if column in new and column in old[key]:
@@ -73,7 +72,7 @@ def _label_warnings(labels: Labels | None) -> Iterator[Note]:
 
 
 def _try_judges(suite: Suite, replaced: Collection[str]) -> None:
-    for judge, question in judges_of(suite):
+    for judge, question in suite.judge.with_questions:
         try:
             try_judge(judge, question)
         except InputError as error:
@@ -87,7 +86,7 @@ def _try_judges(suite: Suite, replaced: Collection[str]) -> None:
 
 def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]:
     """Complete the evidence for a judge that reads plain requests, and return a warning if it cannot."""
-    if not any(reads_plain(*asked) for asked in judges_of(suite)):
+    if not any(reads_plain(*asked) for asked in suite.judge.with_questions):
         return []
     tables, lost = recover_plain(reply_tables(evidence))
     for (experiment, name), table in tables.items():
@@ -96,7 +95,7 @@ def _give_plain(suite: Suite, evidence: dict[str, dict[str, Any]]) -> list[Note]
 
 
 def _require_whole_answers(source: Run, evidence: Mapping[str, Evidence]) -> None:
-    """The opening of an answer shows that it is one, but not whether it does harm."""
+    """Refuse answers that were cut short, since a harm judge needs more than their openings."""
     for rows in reply_tables(evidence).values():
         if "cut" in rows and (rows.cut.eq(True) & rows.harmful & rows.refusal.eq(False)).any():
             raise InputError(

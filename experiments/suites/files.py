@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _excess(text: str | bytes) -> str | None:
-    """Why the YAML must not be expanded, if there is a reason."""
+    """Return why the YAML is unsafe to load, if it is: it nests too deeply or has aliases."""
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -101,7 +101,7 @@ def _anchored(settings: Mapping[str, Any], model: type[BaseModel], folder: Path)
 
 
 def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """With each name of something in `folder` made its path."""
+    """Return the settings with each name of a file or folder in `folder` replaced by its path."""
     return _anchored(settings, schema(), folder)
 
 
@@ -121,7 +121,7 @@ def _nested(key: str, value: Any) -> dict[str, Any]:
 
 
 def _at(settings: Any, key: str) -> Any:
-    """What `settings` make of a dotted key: its value, that of a section which is not one, or `_UNSET`."""
+    """Return the value at a dotted key, or `_UNSET`. If a section on the way is not a mapping, return its value."""
     for part in key.split("."):
         if not isinstance(settings, Mapping):
             break
@@ -129,8 +129,13 @@ def _at(settings: Any, key: str) -> Any:
     return settings
 
 
+def sets_key(changes: Mapping[str, Any], key: str) -> bool:
+    """Return whether the changes set a dotted key, or replace a section that holds it."""
+    return _at(changes, key) is not _UNSET
+
+
 def _changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`merge`, where a change also has the last word over the matrix and the checkpoints of `base`."""
+    """Like `merge`, but a change also overrides the matrix and the checkpoints of `base`."""
     inherited, matrix = base.get("matrix", {}), {}
     for key, values in _axes(inherited if isinstance(inherited, Mapping) else {}):
         if (change := _at(changes, key)) is _UNSET:
@@ -140,7 +145,7 @@ def _changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     given = changes.get("matrix", {} if isinstance(inherited, Mapping) else inherited)
     if isinstance(given, Mapping):
         given = {key: values for key, values in (matrix | dict(_axes(given))).items() if values is not None}
-    if _at(changes, "model.id") is not _UNSET:
+    if sets_key(changes, "model.id"):
         base = {**base, "checkpoints": None}
     return merge(yielding_to(changes, base), changes) | {"matrix": {} if given is None else given}
 
