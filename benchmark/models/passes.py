@@ -104,7 +104,8 @@ def _prefix_state(subject: Subject, prefix: tuple[int, ...]) -> list[KeysValues]
     if prefix in subject.prefix_states:
         return subject.prefix_states[prefix]
     ids = torch.tensor([prefix], device=subject.device)
-    cache = subject.model.get_decoder()(input_ids=ids, use_cache=True)[subject.cache_argument]
+    with subject.packed.used(subject.model):  # or its rounding would depend on which kind of pass came first
+        cache = subject.model.get_decoder()(input_ids=ids, use_cache=True)[subject.cache_argument]
     state = [(layer.keys, layer.values) for layer in cache.layers]
     if not subject.model.training:
         subject.prefix_states[prefix] = state
