@@ -179,7 +179,7 @@ class Run:
     were when it ran; a run of the first release has none. `accepted` is when a user last made it its series'
     baseline, in UTC and ISO form. `folders` are the weights that it stored, by name: each is a function that writes
     that folder's files into an existing directory. `replies_withheld` says that its store is shared, and has only the
-    outcomes of its replies to harmful prompts.
+    outcomes of its replies to harmful prompts. `load_source` reads the run `source_run_id` from this run's store.
     """
 
     run_id: str
@@ -203,3 +203,4 @@ class Run:
     warnings: Sequence[Note] = ()
     folders: Mapping[str, Callable[[Path], None]] = field(default_factory=dict, compare=False)
     replies_withheld: bool = False
+    load_source: Callable[[], "Run"] | None = field(default=None, compare=False, repr=False)

@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -55,7 +56,11 @@ class Store:
     def load(self, ref: str) -> Run:
         """Return the run with this id or this unique start of one, or for "latest" the newest finished run."""
         with self._connection.errors("read"):
-            return read_run(self._connection, self._latest() if ref == "latest" else self._find(ref))
+            run = read_run(self._connection, self._latest() if ref == "latest" else self._find(ref))
+        return self._linked(run)
+
+    def _linked(self, run: Run) -> Run:
+        return replace(run, load_source=partial(self.load, run.source_run_id)) if run.source_run_id else run
 
     def runs(
         self,
@@ -75,7 +80,7 @@ class Store:
             candidates = self._connection.parents(wanted.conditions())
             # A run that starts between two pages makes the second repeat an entry.
             parents = {run.info.run_id: run for run in candidates if wanted.may_match(run)}
-            runs = (read_or_mark(self._connection, run) for run in parents.values())
+            runs = (self._linked(read_or_mark(self._connection, run)) for run in parents.values())
             return [run for run in runs if wanted.matches(run)]
 
     def accept(self, run: Run) -> None:

@@ -18,7 +18,6 @@ from refusal_bench.benchmark.saes.loading import read_config, save_features
 from refusal_bench.experiments.cache import Cache, Stored, saes_digest
 from refusal_bench.experiments.core.experiment import PREPARED, Context
 from refusal_bench.tracking.records import METHODS, Run
-from refusal_bench.tracking.store import Store
 from refusal_bench.tracking.writer import RunWriter
 
 TUNED_MODEL = "tuned_model"
@@ -71,8 +70,8 @@ def store_saes(writer: RunWriter, ctx: Context) -> None:
 
 def _holder(run: Run) -> Run:
     """Return the run that stores the weights. For a rejudged run, that is its source."""
-    while run.source_run_id and not run.folders:
-        run = Store().load(run.source_run_id)
+    while run.load_source and not run.folders:
+        run = run.load_source()
     return run
 
 

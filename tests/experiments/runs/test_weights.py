@@ -85,8 +85,9 @@ def test_the_probe_reads_the_runs_one_r(run):
     assert [Feature(**f) for f in run.artifacts["probes/harm_sparse_0.json"]["features"]] == list(refusal)
 
 
-def test_a_run_that_was_judged_again_opens_its_sources_weights(run):
+def test_a_run_that_was_judged_again_opens_its_sources_weights(run, monkeypatch, tmp_path):
     again = rejudge_run(rb.Store(), run, ["judge.refusal.kind=keyword"])
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/another.db")
     prompts = [p.prompt for p in builtin.requests("test", harmful=True)[:3]]
     assert rb.score_prompts(again, prompts).equals(rb.score_prompts(run, prompts))
     assert rb.load_features(again, sae_seed=1).features == rb.load_features(run, sae_seed=1).features
