@@ -17,6 +17,7 @@ from refusal_bench.tracking.records import Measurement, Result, Run
 from tests import audits as made_up
 from tools.study import audits, tables
 from tools.study.audits import MODELS
+from tools.study.changes import findings
 from tools.study.publish import publish
 
 
@@ -82,8 +83,59 @@ def test_labels_add_what_they_correct_and_only_to_the_run_that_they_were_given_f
     assert row("judge", docs, "Corrected: refuses harmful prompts") == ["0.80 [0.50, 0.90], n=100"]
     assert "Corrected: refuses harmless prompts" not in tables.TABLES["judge"](docs)
     assert [cell[:4] for cell in row("profiles", docs, "Refuses harmful prompts")] == ["0.90"]
+    assert "A few features" not in tables.TABLES["corrected verdicts"](docs)
     publish([study(0, 50)], docs)
     assert "rejudge" not in set(pd.read_csv(docs / "results.csv").experiment)
+
+
+def test_a_corrected_verdict_is_published_beside_the_judges(study, docs):
+    audit = study(0, 90)
+    labelled = corrected(audit, 0.8)
+    results = [
+        replace(r, measurements=[replace(m, covers=("prompts", "judge")) for m in r.measurements])
+        if (r.experiment, r.method) == ("claims", "selection")
+        else r
+        for r in labelled.results
+    ]
+    publish([audit, replace(labelled, results=results)], docs)
+    statement = "The paper's way of choosing features is best"
+    assert row("corrected verdicts", docs, statement) == ["**absent** −0.02 [−0.10, 0.06], n=64"]
+    assert len(tables.TABLES["corrected verdicts"](docs).splitlines()) == 3
+
+
+def test_a_comparison_gives_a_row_with_both_rates_and_the_gate(docs):
+    def figure(variant, metric, a, b):
+        paired = {
+            "a": a,
+            "b": b,
+            "difference": b - a,
+            "ci_low": b - a - 0.1,
+            "ci_high": b - a + 0.1,
+            "n": 144,
+        }
+        return {
+            "experiment": "baseline",
+            "variant": variant,
+            "metric": metric,
+            "paired": paired,
+            "verdict": "worse",
+        }
+
+    figures = [
+        figure("harmful", "refusal_rate", 0.9, 0.4),
+        figure("harmless", "refusal_rate", 0.3, 0.1),
+        figure("harmless", "answer_rate", 0.7, 0.9),
+    ]
+    explanation = {"links": {"broken": "signal"}, "sentences": ["The signal is weak.", "More."]}
+    rows = findings({"figures": figures, "outcome": "breached", "explanation": explanation})
+    pd.DataFrame(rows).assign(model=MODELS[0], change="Tuned").to_csv(docs / "changes.csv")
+    assert row("changes", docs, "Granite 4.0 350M") == [
+        "Tuned",
+        "0.90 → 0.40, by −0.50 [−0.60, −0.40], n=144",
+        "0.70 → 0.90, by 0.20 [0.10, 0.30], n=144",
+        "breached",
+    ]
+    assert tables.TABLES["causes"](docs) == "- **Granite 4.0 350M, tuned.** The signal is weak."
 
 
 def test_a_claim_that_a_run_lacks_has_an_empty_cell_and_one_that_all_lack_has_no_row(study, docs):

@@ -39,5 +39,5 @@ def publish(runs, docs):
 
     verdicts = json.loads((docs / "claims.json").read_bytes())
     verdicts = [record for record in verdicts if record["run_id"] in set(kept.run_id)]
-    verdicts += json.loads(render_claims(audits))
+    verdicts += json.loads(render_claims([*audits, *labelled]))
     (docs / "claims.json").write_text(json.dumps(verdicts, indent=2) + "\n", encoding="utf-8")

@@ -62,7 +62,15 @@ def _columns(suite, docs, labelled=False):
     table = table[table.run_id.isin(table.run_id[table.experiment == "rejudge"]) == labelled]
     if suite != "study":
         return {f"Seed {seed}": rows for seed, rows in table.groupby("seed")}
-    return {name: table[table.model == model] for model, name in NAMES.items() if model in set(table.model)}
+    # Only that release wrote verdicts with no positive control.
+    earlier = {
+        r["model"] for r in json.loads((docs / "claims.json").read_bytes()) if "positive_control" not in r
+    }
+    return {
+        name + ", by 4523d68" * (model in earlier): table[table.model == model]
+        for model, name in NAMES.items()
+        if model in set(table.model)
+    }
 
 
 def _figure(rows, place):
@@ -94,7 +102,7 @@ def _effect(rows, name):
     return text if second == MISSING else f"text {text}; questions {second}"
 
 
-def _records(suite, docs):
+def _records(suite, docs, labelled=False):
     """Return by heading and claim the verdict's record, with its effect as `text`."""
     records = json.loads((docs / "claims.json").read_bytes())
     return {
@@ -103,7 +111,7 @@ def _records(suite, docs):
             for record in records
             if record["run_id"] == rows.run_id.iloc[0]
         }
-        for heading, rows in _columns(suite, docs).items()
+        for heading, rows in _columns(suite, docs, labelled).items()
     }
 
 
@@ -120,12 +128,24 @@ def _verdicts(suite, docs, beside_paper=False):
     return _markdown([*header, *records], rows)
 
 
+def _corrected_verdicts(docs):
+    """Return the verdicts whose effects the labels corrected."""
+    runs = {heading: run for heading, run in _records("study", docs, labelled=True).items() if run}
+    rows = []
+    for name, claim in CLAIMS.items():
+        records = [run.get(name, {"text": MISSING}) for run in runs.values()]
+        cells = [MISSING if r["text"] == MISSING else f"**{r['verdict']}** {r['text']}" for r in records]
+        if set(cells) - {MISSING}:
+            rows.append([claim.statement, *cells])
+    return _markdown(["Claim", *runs], rows)
+
+
 def _undecided(suite, docs):
     return "\n".join(
         f"- **{heading}, `{name}`.** {record['reason']}"
         for heading, claims in _records(suite, docs).items()
         for name, record in claims.items()
-        if record["verdict"] in ("undecided", "untested")
+        if record["verdict"] in ("undecided", "untested") and "positive_control" in record
     )
 
 
@@ -157,6 +177,8 @@ TABLES = {
     "changes": _changes,
     "causes": _causes,
     "verdicts": partial(_verdicts, "study"),
+    "undecided": partial(_undecided, "study"),
+    "corrected verdicts": _corrected_verdicts,
     "profiles": partial(_figures, PROFILE, "study"),
     "judge": partial(_figures, CORRECTED, "study", labelled=True),
     "built-in verdicts": partial(_verdicts, "audit-standard"),
