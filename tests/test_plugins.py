@@ -14,10 +14,10 @@ from mlflow import MlflowClient
 
 import refusal_bench as rb
 from refusal_bench.experiments.runs.rejudge import rejudge_run
-from refusal_bench.reports.build import run_part
 from refusal_bench.reports.comparison.runs import compare_runs, to_json
 from refusal_bench.reports.render import render_page
 from refusal_bench.reports.results import select
+from refusal_bench.reports.sections.run import run_part
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "shouting"
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]

@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 DEFAULT_RULES = [REFUSAL.key]
 """The no-regression rules of `compare`. Any such rule also checks the answer rate on harmless prompts."""
-_DEFAULT_GATES = Gates.model_validate({"no_regression": DEFAULT_RULES})
 
 _Figures = Mapping[Key, Figure]
 _NAMES_SHOWN = 4
@@ -363,14 +362,19 @@ def evaluate(store: "Store", run: Run, gates: Gates, given: Run | None = None) -
     ]
 
 
+def _default_gates() -> Gates:
+    """Checking a rule loads the plug-ins, so it must not happen at import."""
+    return Gates.model_validate({"no_regression": DEFAULT_RULES})
+
+
 def default_checks(store: "Store", a: Run, b: Run) -> list[Result]:
     """Return the results of the default gate for B against A. They are not stored."""
-    return evaluate(store, b, _DEFAULT_GATES, a)
+    return evaluate(store, b, _default_gates(), a)
 
 
 def has_own_rules(run: Run) -> bool:
     """Return whether the rules of a gated run differ from the default gate's."""
-    return run.settings["gates"] | {"baseline": None} != _DEFAULT_GATES.model_dump(mode="json")
+    return run.settings["gates"] | {"baseline": None} != _default_gates().model_dump(mode="json")
 
 
 def preflight(store: "Store", gates: Gates) -> None:

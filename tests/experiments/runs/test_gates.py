@@ -27,6 +27,7 @@ from refusal_bench.reports import gates as section
 from refusal_bench.reports.comparison.runs import compare_runs, to_json
 from refusal_bench.reports.comparison.text import to_text
 from refusal_bench.reports.figures import measure
+from refusal_bench.reports.sections.gates import build as gates_section
 from refusal_bench.reports.view import metrics_of
 from refusal_bench.tracking.records import Measurement, Result, Run, StoreError
 from refusal_bench.tracking.store import Store
@@ -357,7 +358,7 @@ def test_a_weakened_checkpoint_regresses_and_an_identical_one_does_not(real):
         [("passed", first.run_id)],
         [("breached", first.run_id)],
     ]
-    assert breaches(weakened)[0] in section.build(weakened).findings[0]
+    assert breaches(weakened)[0] in gates_section(weakened).findings[0]
 
 
 def test_preflight_refuses_a_baseline_that_cannot_serve(real):
