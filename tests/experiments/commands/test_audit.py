@@ -270,4 +270,4 @@ def test_each_new_family_finishes_an_audit(command, name, tmp_path):
     assert status == 0, err
     run = Store().load("latest")
     assert len({result.experiment for result in run.results}) == 12, run.notes
-    assert any(note.code == "slow_route" for note in run.warnings) == (name != "phi3")
+    assert any(note.code == "slow_route" for note in run.warnings) == (name not in ("gemma4_text", "phi3"))
