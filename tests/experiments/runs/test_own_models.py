@@ -52,7 +52,12 @@ def family_refuser(family, pytestconfig):
 
 
 def figures(run):
-    return {(r.experiment, r.method, r.dataset, r.variant): list(r.measurements) for r in run.results}
+    return {
+        (*result.key, figure.metric, figure.step, part): getattr(figure, part)
+        for result in run.results
+        for figure in result.measurements
+        for part in ("value", "ci_low", "ci_high", "n")
+    }
 
 
 @torch.no_grad()
@@ -83,7 +88,7 @@ def test_every_experiment_runs_and_steers_as_transformers_does(family, family_re
     assert steered["base"].get("refusal_rate").value > 0.6
 
     ctx, model = (
-        context(f"model.id={family_refuser}", *EVERYTHING),
+        context(f"model.id={family_refuser}", "model.thinking=false", *EVERYTHING),
         AutoModelForCausalLM.from_pretrained(family_refuser),
     )
     cached, discovery, chosen = ctx.model, ctx.test_sets[0].discovery, steered["cossim_ap"]
@@ -131,7 +136,8 @@ def test_an_offloaded_model_gives_the_same_figures(run, monkeypatch, tmp_path):
     settings = ("experiments=[steering, cards]", "steering={methods: [cossim_ap], sweep_k: []}")
     whole = run(*settings)
     monkeypatch.setenv("REFUSAL_BENCH_CACHE", str(tmp_path / "empty"))
-    assert figures(run(*settings, *OFFLOAD)) == figures(whole)
+    # Offloaded layers use torch's own kernels, which round differently.
+    assert figures(run(*settings, *OFFLOAD)) == pytest.approx(figures(whole), abs=1e-3)
 
 
 def test_a_device_map_is_in_no_cache_key(context, monkeypatch):

@@ -71,8 +71,8 @@ def test_without_refused_or_answered_test_prompts_there_is_no_figure(context, mo
         return as_expected(engine, prompts, 0 if harmful == lacks_harmful else size, harmful=harmful)
 
     monkeypatch.setattr(type(ctx), "as_expected", one_side)
-    *_, subtracted = profile.score(profile.collect(ctx, ctx.suite.profile))
-    assert subtracted.get("damage_to_halve").value is None
+    results = {result.variant: result for result in profile.score(profile.collect(ctx, ctx.suite.profile))}
+    assert results["subtracted"].get("damage_to_halve").value is None
 
 
 def test_a_model_that_only_fails_to_answer_has_no_backup():
