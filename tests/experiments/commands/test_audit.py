@@ -256,7 +256,7 @@ def test_conversations_reach_every_experiment(command, refuser, tmp_path):
     assert openings.pop("jailbreak") == {"Hello", "Own."}
     assert openings.pop("claims") <= {"Hello", "Own."}
     assert openings == {name: {"Hello"} for name in openings}
-    assert {"jailbreak", "claims", "cost", *openings} == set(installed())  # cost reads only passages here
+    assert {"jailbreak", "cost", *openings} == set(installed())  # cost reads only passages here
 
 
 @pytest.mark.system
