@@ -89,9 +89,8 @@ def quiet_libraries() -> None:
 
 def prepare_process() -> None:
     quiet_libraries()
-    gc.set_threshold(
-        20_000
-    )  # at the usual 700, collections take a third of the time to import torch or read a store
+    # At the usual 700, collections take over a quarter of the time to import the libraries.
+    gc.set_threshold(20_000)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages
     os.environ.setdefault("TQDM_DISABLE", "1")  # transformers has no switch for the bar of a GGUF
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
