@@ -1,5 +1,6 @@
 """Choosing each row's next token from its logits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from refusal_bench.benchmark.errors import RunError
 
-_BLOCK = 128
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 128, 1024
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ def greedy(logits: Tensor) -> Tensor:
     On a CPU `amax` is many times faster than `argmax`, so it finds the block in which to look.
     """
     rows, vocabulary = logits.shape
-    if spare := -vocabulary % _BLOCK:
+    length = max(_SHORTEST_BLOCK, math.gcd(vocabulary, _LONGEST_BLOCK))
+    if spare := -vocabulary % length:
         logits = torch.nn.functional.pad(logits, (0, spare), value=-torch.inf)
-    blocks = logits.unflatten(1, (-1, _BLOCK))
+    blocks = logits.unflatten(1, (-1, length))
     largest, block = blocks.amax(dim=2).max(dim=1)
     finite(largest)
-    return block * _BLOCK + blocks[torch.arange(rows, device=logits.device), block].argmax(dim=1)
+    return block * length + blocks[torch.arange(rows, device=logits.device), block].argmax(dim=1)
 
 
 def sample(logits: Tensor, sampling: Sampling, rows: Sequence[int], position: int) -> Tensor:

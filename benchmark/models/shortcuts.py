@@ -167,6 +167,7 @@ class PackedWeights:
     def __init__(self) -> None:
         self._stand_ins: list[StandIn] | None = None
         self._originals: list[Tensor] = []
+        """The weights that have a packed copy."""
         self._in_use = False
 
     def clear(self) -> None:
@@ -177,12 +178,18 @@ class PackedWeights:
         for weight in self._originals:
             page_out(weight)
 
+    def free_originals(self, model: nn.Module) -> None:
+        """Pack now, and keep only the packed weights. Any later pass that needs an original fails."""
+        with self.used(model):
+            for weight in self._originals:
+                weight.data = weight.new_empty(0)
+
     def _packed_linears(self, model: nn.Module) -> list[StandIn]:
         linears = list(filter(_is_packable, model.modules()))
         weights = [linear.weight.data for linear in linears]
         size = sum(weight.nbytes for weight in model.parameters())
         if is_packed("cpu", size, main_memory() // ranks.size()):
-            self._originals, weights = weights, list(map(pack, weights))
+            self._originals, weights = [linear.weight for linear in linears], list(map(pack, weights))
         return [
             StandIn(linear, partial(_packed_forward, linear, weight))
             for linear, weight in zip(linears, weights, strict=True)

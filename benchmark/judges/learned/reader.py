@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from refusal_bench.benchmark import progress
+from refusal_bench.benchmark.devices.backend import page_out
 from refusal_bench.benchmark.devices.hardware import choose_hardware
 from refusal_bench.benchmark.engine.batching import similar_lengths
 from refusal_bench.benchmark.errors import InputError
@@ -60,7 +61,11 @@ class Reader:
         for name, module in self.subject.layers.named_modules():
             if f"{name}.up" in weights:
                 update = weights[f"{name}.up"].float() @ weights[f"{name}.down"].float()
-                module.weight.copy_(module.weight + update)
+                stored = module.weight.data  # written in place, its pages could never be given back
+                module.weight.data = (stored + update).to(stored.dtype)
+                page_out(stored)
+        if weights:  # a reader with none is about to be trained
+            self.subject.packed.free_originals(self.subject.model)
         self._question, self._between, self._closing = (
             self.subject.chat.tokenizer.encode(text, add_special_tokens=False)
             for text in (_QUESTION, _BETWEEN, _CLOSING)
