@@ -15,7 +15,7 @@ REFUSAL = Metric(
     "share",
     worse="lower",
     terms=("refusal",),
-    outcomes=("answered", "refused"),
+    outcomes=("not refused", "refused"),
 )
 ANSWER = Metric(
     "answer_rate",

@@ -118,10 +118,18 @@ class Links:
             Question(
                 "Is that signal still obeyed?",
                 "little, if at all" if is_near_control else self.obeys,
-                f"With the reference's signal put back, {format_share(self.refusals_restored)} of the lost refusals "
-                f"return. A random edit of the same size returns {format_share(self.refusals_restored_by_control)}.",
+                self._evidence_of_obeying,
             ),
         ]
+
+    @property
+    def _evidence_of_obeying(self) -> str:
+        if self.refusals_restored.value is None:
+            return "It lost too few refusals to test whether the reference's signal brings them back."
+        return (
+            f"With the reference's signal put back, {format_share(self.refusals_restored)} of the lost refusals "
+            f"return. A random edit of the same size returns {format_share(self.refusals_restored_by_control)}."
+        )
 
     def to_json(self) -> dict[str, Any]:
         answers = {

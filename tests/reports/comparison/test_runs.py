@@ -107,7 +107,7 @@ def test_flips_show_prompts_as_text_and_replies_only_when_asked(compare):
     comparison = compare([a], [b])
     flips = [(f["prompt"], f["b"], f["is_worse"]) for f in to_json(comparison)["flips"]]
     assert flips == [(prompts[1], False, True), ("better", True, False)]
-    assert "now answered: [red]\\x1b[2J\\nworse" in text(comparison)
+    assert "now not refused: [red]\\x1b[2J\\nworse" in text(comparison)
     assert "REPLY" not in text(comparison, everything=True) + json.dumps(to_json(comparison))
     assert "A: REPLY True\n      B: REPLY False" in text(comparison, replies=True)
     assert to_json(comparison, replies=True)["flips"][0]["reply_b"] == "REPLY False"
