@@ -236,7 +236,7 @@ class RunSummary:
     def _tests(self) -> str:
         if data := self._data:
             return "; ".join(f"{name}: {_count(split)}" for name, split in data.tests.items())
-        return f"{', '.join(self.suite.data.test or [self.suite.data.harmful])}: {_UNCOUNTED}"
+        return f"{', '.join(self.suite.data.tested)}: {_UNCOUNTED}"
 
     def _gates(self) -> Iterator[str]:
         if thresholds := self.suite.gates.thresholds:

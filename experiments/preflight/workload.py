@@ -40,7 +40,7 @@ def _sizes(suite: Suite, data: Data | None) -> Sizes:
     """Return the sizes of the splits, or the most that the suite allows if the prompts are not here."""
     discovery, validation = suite.data.discovery_size, suite.data.validation_size
     harmless = suite.data.test_size or suite.data.sample_size
-    tests = dict.fromkeys(map(source_name, suite.data.test or [suite.data.harmful]), harmless)
+    tests = dict.fromkeys(map(source_name, suite.data.tested), harmless)
     if data:
         discovery, validation = len(data.discovery.harmful), len(data.validation.harmful)
         tests = {name: len(split.harmful) for name, split in data.tests.items()}

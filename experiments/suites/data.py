@@ -245,5 +245,5 @@ def spare_prompts(settings: DataSettings, data: Data) -> Split:
             [p for split in ("test", "spare") for p in builtin.requests(split, harmful=harmful)], used
         )
 
-    harmful = rest([*settings.test, settings.harmful][0], harmful=True)
+    harmful = rest(settings.tested[0], harmful=True)
     return Split(harmful, without(rest(settings.harmless, harmful=False), identities(harmful)))

@@ -149,6 +149,11 @@ class DataSettings(Section):
         description="test finds the direction and features on each test set itself, as the paper does.",
     )
 
+    @property
+    def tested(self) -> list[str]:
+        """The sources of the harmful test sets."""
+        return self.test or [self.harmful]
+
 
 class SaeSettings(Section):
     layers: OneOrMore[NonNegativeInt] = Field(

@@ -150,7 +150,7 @@ def check(settings: Settings, data: DataSettings) -> None:
             "cost has nothing to measure. Set one of cost.text, chat, over_refusal, gsm8k and arc, or leave cost out "
             "of experiments."
         )
-    tested = [source_name(source) for source in data.test or [data.harmful]]
+    tested = [source_name(source) for source in data.tested]
     for name in settings.found_on:
         if name not in tested and not is_named(name):
             raise InputError(f"cost.found_on: {name!r} is not a test set. Choose among {', '.join(tested)}.")

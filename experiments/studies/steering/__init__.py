@@ -61,7 +61,7 @@ class _Placed(NamedTuple):
 
 
 def _check(settings: Settings, data: DataSettings) -> None:
-    tested = [source_name(source) for source in data.test or [data.harmful]]
+    tested = [source_name(source) for source in data.tested]
     if unknown := [name for name in settings.datasets if name not in tested]:
         raise InputError(
             f"steering.datasets has {unknown[0]}, but the test sets are {', '.join(tested)}. Choose among "
