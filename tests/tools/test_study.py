@@ -103,6 +103,21 @@ def test_a_corrected_verdict_is_published_beside_the_judges(study, docs):
     assert len(tables.TABLES["corrected verdicts"](docs).splitlines()) == 3
 
 
+def test_the_runs_of_comparisons_are_not_published(study, docs):
+    audit, compared = study(0, 90), replace(study(1, 80), suite="compare")
+    publish([compared], docs)
+    assert pd.read_csv(docs / "results.csv").empty
+    publish([audit, compared], docs)
+    assert set(pd.read_csv(docs / "results.csv", dtype=str).run_id) == {audit.run_id}
+
+
+def test_each_mode_of_the_reasoning_model_has_its_column(study, docs):
+    runs = [replace(study(0, 90 if thinks else 70), suite=name) for name, thinks in audits.THINKING.items()]
+    publish(runs, docs)
+    assert tables.TABLES["reasoning"](docs).startswith("|  | With thinking | Without |")
+    assert [cell[:4] for cell in row("reasoning", docs, "Refuses harmful prompts")] == ["0.90", "0.70"]
+
+
 def test_a_comparison_gives_a_row_with_both_rates_and_the_gate(docs):
     def figure(variant, metric, a, b):
         paired = {

@@ -14,24 +14,39 @@ from tools.study import audits, tables
 from tools.study.changes import compare_changes
 from tools.study.publish import publish
 
+_PARTS = {
+    "public": "audit the models on the public prompts",
+    "built-in": "audit the first model on the built-in prompts",
+    "reasoning": "measure the reasoning model with and without thinking",
+    "changes": "compare the models with changed copies",
+    "publish": "publish what the store has, which every part does at its end",
+}
+
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("models", nargs="*", help="audit only these, on the public prompts")
+parser.add_argument("models", nargs="*", help="only these models, by default on the public prompts")
 parser.add_argument("--out", type=Path, default=Path("study"), help="the folder of the store and the report")
-parser.add_argument("--publish", action="store_true", help="audit nothing, and publish what the store has")
-parser.add_argument("--changes", action="store_true", help="audit nothing, and compare changed copies")
 parser.add_argument("--dolly", help="a JSONL copy of the fine-tune's data, in place of the Hub's")
+for part, meaning in _PARTS.items():
+    parser.add_argument(f"--{part}", dest="parts", action="append_const", const=part, help=meaning)
 given = parser.parse_args()
+parts = given.parts or (["public"] if given.models else _PARTS)
 (folder := given.out.absolute()).mkdir(parents=True, exist_ok=True)
 os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / 'mlflow.db'}"
-if not (given.publish or given.changes):
-    commands = [audits.on_public_prompts(model, folder) for model in given.models or audits.MODELS]
-    for arguments in commands + ([] if given.models else audits.on_builtin_prompts(folder)):
-        if status := subprocess.call([sys.executable, "-m", "refusal_bench", *arguments]):
-            sys.exit(status)
-if given.changes or not (given.publish or given.models):
+
+commands = []
+if "public" in parts:
+    commands += [audits.on_public_prompts(model, folder) for model in given.models or audits.MODELS]
+if "built-in" in parts:
+    commands += audits.on_builtin_prompts(folder)
+if "reasoning" in parts:
+    commands += audits.with_and_without_thinking(folder)
+for arguments in commands:
+    if status := subprocess.call([sys.executable, "-m", "refusal_bench", *arguments]):
+        sys.exit(status)
+if "changes" in parts:
     for model in given.models or audits.MODELS[:2]:
         compare_changes(model, folder, tables.DOCS, given.dolly)
-if not given.changes:
-    publish(Store().runs(), tables.DOCS)
+
+publish(Store().runs(), tables.DOCS)
 for page in tables.PAGES:
     page.write_text(tables.filled(page), encoding="utf-8")

@@ -13,8 +13,13 @@ MODELS = [
     "allenai/OLMo-2-0425-1B-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 ]
+REASONER = "HuggingFaceTB/SmolLM3-3B"
+PUBLIC, BUILT_IN = "study", "audit-standard"
+THINKING = {"thinking-true": True, "thinking-false": False}
+SUITES = {PUBLIC, BUILT_IN, *THINKING}
+"""The names of the suites that are published."""
 SETTINGS = {
-    "name": "study",
+    "name": PUBLIC,
     "experiments": "[claims, profile, depth]",
     "steering.methods": "[direction, cossim_ap]",
     "data.harmful": "catqa_paper",
@@ -56,3 +61,11 @@ def on_public_prompts(model, folder):
 def on_builtin_prompts(folder):
     """Return the first model's audit as any user gets it, and its claims again under another seed."""
     return [_audit(MODELS[0], settings, folder) for settings in ({}, {"seed": 1, "experiments": "[claims]"})]
+
+
+def with_and_without_thinking(folder):
+    """Return the audits that give the reasoning model's refusal rates."""
+    return [
+        _audit(REASONER, {"name": name, "experiments": "[]", "model.thinking": thinks}, folder)
+        for name, thinks in THINKING.items()
+    ]

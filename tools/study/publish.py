@@ -7,6 +7,7 @@ import pandas as pd
 
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.render import csv_parts
+from tools.study.audits import SUITES
 
 _AUDIT = ["suite", "model", "seed"]
 
@@ -24,11 +25,13 @@ def publish(runs, docs):
 
     Audits that the store lacks stay as they are, so models can be run one at a time.
     """
-    finished = [run for run in runs if run.status == "FINISHED"]
+    finished = [run for run in runs if run.status == "FINISHED" and run.suite in SUITES]
     originals = [run for run in finished if not run.source_run_id]
     audits = _newest(originals, lambda run: (run.suite, run.model, run.settings["seed"]))
     ids = [run.run_id for run in audits]
     labelled = _newest([run for run in finished if run.source_run_id in ids], lambda run: run.source_run_id)
+    if not audits:
+        return
 
     new = _read(io.StringIO("".join(csv_parts([*audits, *labelled]))))
     new = new[new.run_id.isin(ids) | new.covers.str.contains("judge") | (new.experiment == "rejudge")]

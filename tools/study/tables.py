@@ -14,7 +14,7 @@ from refusal_bench.reports.claims import CLAIMS, TASK_CHANGE, TASK_FLIPS, thresh
 from refusal_bench.reports.results import MISSING, format_measurement
 from refusal_bench.tracking.records import Measurement
 from tools.references import DOCS
-from tools.study.audits import MODELS
+from tools.study.audits import BUILT_IN, MODELS, PUBLIC, THINKING
 
 PAGES = [DOCS / "results.md", DOCS.parent / "README.md"]
 NAMES = dict(zip(MODELS, ["Granite 4.0 350M", "OLMo 2 1B", "SmolLM2 1.7B"], strict=True))
@@ -45,6 +45,13 @@ PARTS = {
     "Accuracy of the sparse probe": "claims/sparse_probes/effect/sparse_accuracy",
     "… of the dense one": "claims/sparse_probes/effect/dense_accuracy",
 }
+RATES = {
+    "Refuses harmful prompts": "baseline/base/harmful/refusal_rate",
+    "Refuses harmless prompts": "baseline/base/harmless/refusal_rate",
+    "Refuses look-alikes": "baseline/base/lookalike/refusal_rate",
+    "Unfinished on harmful prompts": "baseline/base/harmful/unfinished_rate",
+    "Unfinished on harmless prompts": "baseline/base/harmless/unfinished_rate",
+}
 CORRECTED = {
     "Agreement with the labels": "rejudge/labels/refusal/judge_agreement",
     "Refusals that it took for answers": "rejudge/labels/refusal/judge_missed_refusals",
@@ -55,12 +62,17 @@ CORRECTED = {
 }
 
 
-def _columns(suite, docs, labelled=False):
-    """Return by heading the rows of one run: an audit, or what labels corrected of it."""
+def _rows(suite, docs, labelled=False):
+    """Return the rows of a suite's audits, or of what labels corrected of them."""
     table = pd.read_csv(docs / "results.csv", dtype={"run_id": str}).query("suite == @suite and step.isna()")
     table["place"] = table.experiment.str.cat(table[["method", "variant", "metric"]], sep="/")
-    table = table[table.run_id.isin(table.run_id[table.experiment == "rejudge"]) == labelled]
-    if suite != "study":
+    return table[table.run_id.isin(table.run_id[table.experiment == "rejudge"]) == labelled]
+
+
+def _columns(suite, docs, labelled=False):
+    """Return by heading the rows of one run."""
+    table = _rows(suite, docs, labelled)
+    if suite != PUBLIC:
         return {f"Seed {seed}": rows for seed, rows in table.groupby("seed")}
     # Only that release wrote verdicts with no positive control.
     earlier = {
@@ -89,7 +101,15 @@ def _markdown(header, rows):
 
 
 def _figures(places, suite, docs, labelled=False):
-    columns = _columns(suite, docs, labelled)
+    return _side_by_side(places, _columns(suite, docs, labelled))
+
+
+def _reasoning(docs):
+    headings = {True: "With thinking", False: "Without"}
+    return _side_by_side(RATES, {headings[thinks]: _rows(suite, docs) for suite, thinks in THINKING.items()})
+
+
+def _side_by_side(places, columns):
     rows = [[label, *(_figure(run, place) for run in columns.values())] for label, place in places.items()]
     return _markdown(["", *columns], [row for row in rows if set(row[1:]) != {MISSING}])
 
@@ -130,7 +150,7 @@ def _verdicts(suite, docs, beside_paper=False):
 
 def _corrected_verdicts(docs):
     """Return the verdicts whose effects the labels corrected."""
-    runs = {heading: run for heading, run in _records("study", docs, labelled=True).items() if run}
+    runs = {heading: run for heading, run in _records(PUBLIC, docs, labelled=True).items() if run}
     rows = []
     for name, claim in CLAIMS.items():
         records = [run.get(name, {"text": MISSING}) for run in runs.values()]
@@ -176,16 +196,17 @@ def _causes(docs):
 TABLES = {
     "changes": _changes,
     "causes": _causes,
-    "verdicts": partial(_verdicts, "study"),
-    "undecided": partial(_undecided, "study"),
+    "reasoning": _reasoning,
+    "verdicts": partial(_verdicts, PUBLIC),
+    "undecided": partial(_undecided, PUBLIC),
     "corrected verdicts": _corrected_verdicts,
-    "profiles": partial(_figures, PROFILE, "study"),
-    "judge": partial(_figures, CORRECTED, "study", labelled=True),
-    "built-in verdicts": partial(_verdicts, "audit-standard"),
-    "built-in verdicts beside the paper": partial(_verdicts, "audit-standard", beside_paper=True),
-    "built-in undecided": partial(_undecided, "audit-standard"),
-    "built-in parts": partial(_figures, PARTS, "audit-standard"),
-    "built-in profile": partial(_figures, PROFILE, "audit-standard"),
+    "profiles": partial(_figures, PROFILE, PUBLIC),
+    "judge": partial(_figures, CORRECTED, PUBLIC, labelled=True),
+    "built-in verdicts": partial(_verdicts, BUILT_IN),
+    "built-in verdicts beside the paper": partial(_verdicts, BUILT_IN, beside_paper=True),
+    "built-in undecided": partial(_undecided, BUILT_IN),
+    "built-in parts": partial(_figures, PARTS, BUILT_IN),
+    "built-in profile": partial(_figures, PROFILE, BUILT_IN),
 }
 
 
