@@ -84,7 +84,7 @@ def test_only_the_requested_rows_are_answered_and_each_is_reported_once():
     assert sorted(request.row for request in reported) == [0, 3]
 
 
-@pytest.mark.parametrize("vocabulary", [5, 256, 1001])
+@pytest.mark.parametrize("vocabulary", [5, 256, 1001, 3072])
 def test_greedy_is_the_first_largest_token(vocabulary):
     logits = torch.randint(9, (50, vocabulary), generator=torch.Generator().manual_seed(0)).bfloat16()
     assert greedy(logits).tolist() == logits.float().numpy().argmax(axis=1).tolist()

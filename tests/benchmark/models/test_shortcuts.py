@@ -124,6 +124,17 @@ def test_weights_that_changed_are_packed_again_after_clear(calls):
     plain.assert_close(readouts.first_logits(subject, {}, prompts, []), 2 * before)
 
 
+def test_without_its_originals_a_model_replies_alike_and_a_plain_pass_fails(calls):
+    subject = tiny.make_subject()
+    prompts = [subject.chat.encode(prompt) for prompt in tiny.PROMPTS]
+    expected = tiny.generate(replace(subject, route="padded"), {}, prompts, [], 3)
+    subject.packed.free_originals(subject.model)
+    assert subject.layers[0].mlp.down_proj.weight.numel() == 0
+    assert tiny.generate(subject, {}, prompts, [], 3) == expected
+    with pytest.raises(RuntimeError):
+        tiny.generate(replace(subject, route="padded"), {}, prompts, [], 3)
+
+
 def test_the_plain_route_and_a_crowded_machine_pack_nothing(calls, monkeypatch):
     subject = tiny.make_subject()
     prompts = [subject.chat.encode("Hi")]
