@@ -112,6 +112,8 @@ _CHECKED_BYTES = 64 * 2**20
 
 
 def _plain(value: Any) -> Any:
+    if type(value) in (int, str, float):  # most of a key, such as its token ids
+        return value
     if isinstance(value, Feature):
         return str(value)
     if isinstance(value, np.ndarray):
