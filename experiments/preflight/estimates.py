@@ -32,8 +32,8 @@ _SECONDS_TO_START, _SECONDS_TO_SCORE = 20, 1
 
 _FLOAT32 = 4
 _LIBRARY_BYTES = 900 * 10**6
-_READER_WEIGHTS = 320 * 10**6
-"""The layers that the learned judge keeps, with their packed copy."""
+_READER_WEIGHTS = 240 * 10**6
+"""The layers that the learned judge keeps, with its embeddings."""
 _COPIES_WITH_ADAM = 4
 """A weight in training has its gradient and two moments beside it."""
 _INDEPENDENT_RELEASES = ("gemma-scope", "llama_scope", "-andyrdt")
