@@ -211,9 +211,3 @@ def sum_of_falls(
         )
         parts.append(as_rate._replace(below=below, above=above).times(weight))
     return around(sum(one.value for one in parts), *joined(parts), falls.shape[1], bounds)
-
-
-def relative_fall(before: ArrayLike, after: ArrayLike, requests: ArrayLike | None = None) -> Estimate:
-    """Return `1 − Σafter / Σbefore`, of amounts that are never negative."""
-    starts, ends = by_request(requests, before, after)
-    return sum_of_falls((starts - ends)[None], starts[None], [1], (-inf, 1))

@@ -5,7 +5,7 @@ import scipy.stats
 
 from refusal_bench.benchmark import stats
 from refusal_bench.benchmark.stats import Estimate
-from tools.coverage.measuring import mean_difference
+from tools.coverage.measuring import mean_difference, relative_fall
 from tools.coverage.rates import corrected_rate
 
 
@@ -62,7 +62,7 @@ def test_too_few_requests_are_not_estimable_however_many_rows(n):
         stats.ratio(rows, rows, requests),
         stats.correlation(rows, rows, requests),
         mean_difference(rows, rows, requests=requests),
-        stats.relative_fall(rows, rows, requests),
+        relative_fall(rows, rows, requests),
         stats.rate_ratio(rows % 2, rows % 2, requests),
         stats.bootstrap(np.mean, len(rows), requests),
     ):
@@ -141,9 +141,9 @@ def test_a_few_undefined_resamples_are_left_out_quietly():
 
 def test_a_fall_of_everything_or_nothing_claims_no_certainty():
     before, bound = np.ones(20), scipy.stats.binomtest(0, 20).proportion_ci(method="wilson").high
-    assert interval(stats.relative_fall(before, 0 * before)) == pytest.approx((1 - bound, 1))
-    assert interval(stats.relative_fall(before, before)) == pytest.approx((0, bound))
-    assert stats.relative_fall(before, np.arange(20)).value == pytest.approx(1 - 9.5)
+    assert interval(relative_fall(before, 0 * before)) == pytest.approx((1 - bound, 1))
+    assert interval(relative_fall(before, before)) == pytest.approx((0, bound))
+    assert relative_fall(before, np.arange(20)).value == pytest.approx(1 - 9.5)
 
 
 def test_repeating_each_request_adds_no_certainty():

@@ -14,6 +14,7 @@ from refusal_bench.benchmark import stats
 from refusal_bench.reports import figures
 from refusal_bench.reports.figures import difference, estimate
 from refusal_bench.tracking.records import Metric
+from tools.coverage.measuring import relative_fall
 
 RATE = Metric("rate", "", "", "share", terms=("x",))
 MEAN = Metric("mean", "", "", "number", terms=("x",))
@@ -57,7 +58,7 @@ def test_each_unit_gets_its_own_interval_and_rows_of_a_request_count_together():
     rows = table(x, request, y=y).assign(prompt=request)
     assert ends(estimate(MEAN, rows)) == pytest.approx(ends(stats.mean(x, request)))
     assert ends(estimate(RATIO, rows)) == pytest.approx(ends(stats.ratio(x, y, request)))
-    assert ends(estimate(FALL, rows)) == pytest.approx(ends(stats.relative_fall(y, x, request)))
+    assert ends(estimate(FALL, rows)) == pytest.approx(ends(relative_fall(y, x, request)))
     relative = Metric("relative", "", "", "ratio", terms=("x", "y"))
     verdicts = rows.assign(x=x > 0.5, y=y > 1.2)
     assert ends(estimate(relative, verdicts)) == pytest.approx(

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.stats
 
 from refusal_bench.benchmark import stats
-from tools.coverage.measuring import Drawn, mean_difference
+from tools.coverage.measuring import Drawn, mean_difference, relative_fall
 from tools.coverage.rates import ENDS
 
 _RESAMPLES = 400
@@ -74,7 +74,7 @@ LEFT = {
 
 def _fall(rng, n, fall, left, firing):
     before = levels(rng, n, firing)
-    return stats.relative_fall(before, before * left(rng, n, fall), None)
+    return relative_fall(before, before * left(rng, n, fall))
 
 
 def _two_falls(rng, n, falls, left, shared):

@@ -42,6 +42,12 @@ def mean_difference(a, b, bounds=stats.SHARE, requests=None) -> stats.Estimate:
     return stats.ratio_difference(*sums, bounds)
 
 
+def relative_fall(before, after, requests=None) -> stats.Estimate:
+    """`1 − Σafter / Σbefore`, of amounts that are never negative."""
+    starts, ends = stats.by_request(requests, before, after)
+    return stats.sum_of_falls((starts - ends)[None], starts[None], [1], (-np.inf, 1))
+
+
 def _ends(estimate: stats.Estimate) -> tuple[float, float]:
     if estimate.value is None:
         return np.nan, np.nan
