@@ -47,6 +47,11 @@ def row_bytes(layers: int, d_model: int, vocabulary: int, weight_bytes: int) -> 
     return TOKENS_PER_ROW * (layers + 16) * d_model * weight_bytes + 12 * vocabulary
 
 
+def reply_slots(rows: int) -> int:
+    """The tokens that a batch of that many replies holds: `TOKENS_PER_ROW` for each prompt, and as many for its reply."""
+    return 2 * TOKENS_PER_ROW * rows
+
+
 def main_memory(root: Path = Path("/")) -> int:
     """The machine's bytes, or the fewer that a container or a batch job allows this process."""
     limits = [psutil.virtual_memory().total]

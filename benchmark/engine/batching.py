@@ -10,7 +10,13 @@ import torch
 from torch import nn
 
 from refusal_bench.benchmark.devices.backend import exhausted
-from refusal_bench.benchmark.devices.hardware import TOKENS_PER_ROW, batch_rows, main_memory, row_bytes
+from refusal_bench.benchmark.devices.hardware import (
+    TOKENS_PER_ROW,
+    batch_rows,
+    main_memory,
+    reply_slots,
+    row_bytes,
+)
 from refusal_bench.benchmark.engine.edits import Edit, Restore, feature_edits
 from refusal_bench.benchmark.errors import InputError, RunError
 from refusal_bench.benchmark.models.chat import Tokens
@@ -61,11 +67,11 @@ def similar_lengths(
 ) -> list[list[int]]:
     """Return `rows` in batches of at most `most`, grouped by length so that little is spent on padding.
 
-    A row may take `TOKENS_PER_ROW`, and as many again for a reply. Longer ones make their batch smaller.
+    Long rows make their batch smaller.
     """
     order = sorted(rows, key=lambda row: len(sequences[row]))
     even = math.ceil(len(order) / math.ceil(len(order) / most))
-    tokens = most * TOKENS_PER_ROW * (2 if new_tokens else 1)
+    tokens = reply_slots(most) if new_tokens else most * TOKENS_PER_ROW
     batches: list[list[int]] = [[]]
     for row in order:
         last, width = batches[-1], len(sequences[row]) + new_tokens

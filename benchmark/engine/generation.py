@@ -20,7 +20,7 @@ from torch import Tensor
 from refusal_bench.benchmark import progress
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.devices.backend import exhausted, give_back
-from refusal_bench.benchmark.devices.hardware import TOKENS_PER_ROW
+from refusal_bench.benchmark.devices.hardware import reply_slots
 from refusal_bench.benchmark.devices.trainer import predict
 from refusal_bench.benchmark.engine.batching import check_inputs, free_memory, similar_lengths, too_large
 from refusal_bench.benchmark.engine.edits import Edit
@@ -188,7 +188,7 @@ class Generation(LightningModule):
         rows = self._subject.reply_rows
         if self._batch is None:
             slots = [part.slots for whole in self._cohorts for part in self._cut(whole)]
-            capacity = max(min(2 * TOKENS_PER_ROW * rows, sum(slots)), *slots, cohort.slots)
+            capacity = max(min(reply_slots(rows), sum(slots)), *slots, cohort.slots)
             self._batch = RollingBatch(self._subject, rows, capacity)
         while self._batch and not self._batch.has_room(len(cohort.rows), cohort.slots):
             self._batch.step()

@@ -12,6 +12,7 @@ from refusal_bench.benchmark.devices.hardware import (
     Speed,
     batch_rows,
     has_nvidia_gpu,
+    reply_slots,
     row_bytes,
 )
 from refusal_bench.benchmark.models.template import EXAMPLE, Template
@@ -279,6 +280,9 @@ class RunSummary:
                 "Set model.dtype or model.device_map."
             )
         thinks = bool(self._template and self._template.mode == "on")
+        if thinks:
+            fitting = reply_slots(rows) // (settings.thinking_tokens + self.suite.test_tokens)
+            rows = max(1, min(rows, fitting))
         loads = workload.loads(
             self.suite, self.experiments, self._data, model.layers, model.d_model, thinks=thinks
         )

@@ -72,6 +72,13 @@ def test_a_model_is_measured_in_its_templates_default_mode_which_is_named(call, 
         assert ("Name a colour" in run.artifacts["baseline/prompt.json"]["asked"]) == (mode == "off")
 
 
+def test_the_plan_counts_on_no_more_rows_than_long_reasoning_leaves_room_for(call, folder):
+    (folder / "chat_template.jinja").write_text("{% if enable_thinking %}{% endif %}" + tiny.TEMPLATE)
+    sizes = ["model.batch_size=64", "model.thinking_tokens=1408", "test_new_tokens=128"]
+    assert "in batches of 8," in call("check", *sizes, "model.thinking=true")
+    assert "in batches of 64," in call("check", *sizes, "model.thinking=false")
+
+
 def test_a_model_that_reasons_though_its_template_is_silent_gets_room_to(call, folder):
     subject = load_subject(folder, Hardware("cpu", "float32"), 8)
     tokenizer = subject.chat.tokenizer
