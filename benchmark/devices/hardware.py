@@ -48,7 +48,7 @@ def row_bytes(layers: int, d_model: int, vocabulary: int, weight_bytes: int) -> 
 
 
 def reply_slots(rows: int) -> int:
-    """The tokens that a batch of that many replies holds: `TOKENS_PER_ROW` for each prompt, and as many for its reply."""
+    """The tokens that a batch of that many replies holds: `TOKENS_PER_ROW` for each prompt and for each reply."""
     return 2 * TOKENS_PER_ROW * rows
 
 
