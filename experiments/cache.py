@@ -53,7 +53,7 @@ ALGORITHMS = {
     "release": 1,
     "stored": 1,
     "probe": 1,
-    "replies": 6,
+    "replies": 7,
     "first_token": 5,
     "reply_kl": 3,
     "outcomes": 2,

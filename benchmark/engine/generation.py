@@ -36,7 +36,7 @@ Settled = Callable[[list[int], list[list[int]]], Sequence[bool]]
 """Given the numbers of some prompts and their replies so far, which of those need not go on."""
 
 LOOKS = (32, 64, 128, 256, 512)
-"""The lengths at which a reply may be found settled."""
+"""The usual lengths at which a reply may be found settled."""
 _COHORTS_IN_A_BATCH = 4
 
 
@@ -44,7 +44,7 @@ _COHORTS_IN_A_BATCH = 4
 class Arm:
     """Prompts that are answered alike, each under its own part of `edits`. `saes` are those that the edits name.
 
-    No reply opens with a `barred` token. At each of the `LOOKS`, the `settled` replies are cut off.
+    No reply opens with a `barred` token. At each of the `looks`, the `settled` replies are cut off.
     """
 
     prompts: Sequence[Tokens]
@@ -53,6 +53,7 @@ class Arm:
     saes: Sources = field(default_factory=dict)
     barred: Sequence[int] = ()
     settled: Settled | None = None
+    looks: Sequence[int] = LOOKS
     sampling: Sampling | None = None
     chat: ChatFormat | None = None
     """The format of the prompts, if it is not the subject's."""
@@ -98,7 +99,7 @@ class _Writer:
             reply.append(token)
         self._length += 1
         progress.worked(progress.WRITTEN_COST * len(rows) * ranks.size())
-        looks = self._length in LOOKS and self._length < arm.max_new_tokens
+        looks = self._length in arm.looks and self._length < arm.max_new_tokens
         if arm.settled and looks and rows:
             ends = torch.tensor(arm.settled(rows, replies), device=tokens.device)
             return tokens.masked_fill(ends, self._stop_id)

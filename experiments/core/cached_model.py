@@ -5,6 +5,7 @@ Tables have one row per prompt, in the order given, unless they say otherwise.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -30,7 +31,7 @@ from refusal_bench.benchmark.engine.sampling import Sampling
 from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.judges import verdicts
 from refusal_bench.benchmark.judges.config import JudgeConfig
-from refusal_bench.benchmark.models.chat import Role, Tokens
+from refusal_bench.benchmark.models.chat import ChatFormat, Role, Tokens
 from refusal_bench.benchmark.models.subject import EMBEDDING
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.saes import statistics
@@ -43,6 +44,9 @@ from refusal_bench.experiments.row_cache import RowCache
 
 T = TypeVar("T")
 
+_THOUGHT_STEP = 32
+"""Reasoning is checked for its end after every so many tokens, since a check decodes the whole reply."""
+
 
 def _edited_features(edits: Sequence[Edit]) -> set[Feature]:
     return {f for edit in feature_edits(edits) for features in edit.sets for f in features}
@@ -54,6 +58,22 @@ def _replaced_layers(edits: Sequence[Edit]) -> set[int]:
 
 def _sae_layers(edits: Sequence[Edit]) -> set[int]:
     return _replaced_layers(edits) | {f.layer for f in _edited_features(edits)}
+
+
+def _with_reasoning(arm: Arm, prompts: Sequence[str], chat: ChatFormat, thinking: int) -> Arm:
+    """Add room for `thinking` tokens of reasoning. What the reasoning leaves of it does not go to the answer."""
+    room = arm.max_new_tokens
+
+    def is_answered(prompt: str, ids: list[int]) -> bool:
+        return not any(is_unfinished(chat.reply_text(prompt, part)) for part in (ids[:-room], ids))
+
+    return replace(
+        arm,
+        max_new_tokens=thinking + room,
+        settled=lambda rows, starts: list(map(is_answered, [prompts[row] for row in rows], starts)),
+        looks=range(room + _THOUGHT_STEP, room + thinking, _THOUGHT_STEP),
+        chat=chat,
+    )
 
 
 class CachedModel(OpenedModel):
@@ -117,7 +137,7 @@ class CachedModel(OpenedModel):
             if think and ids[-1] not in stops:
                 start = chat.reply_text(prompts[row], ids[:thinking])
                 text = start if is_unfinished(start) else text
-            return Reply(text, ids, cut=ids[-1] not in stops and len(ids) < max_new_tokens + thinking)
+            return Reply(text, ids, cut=ids[-1] not in stops and len(ids) < max_new_tokens)
 
         def settled(rows: list[int], starts: list[list[int]]) -> list[bool]:
             assert until
@@ -126,16 +146,16 @@ class CachedModel(OpenedModel):
 
         def arm() -> Arm:
             chat = self.thinking_chat if think else self.chat
-            return Arm(
+            direct = Arm(
                 list(map(chat.encode, prompts)),
-                max_new_tokens + thinking,
+                max_new_tokens,
                 edits,
                 self._sources(edits),
                 barred=[*barred, *sorted(self.subject.stop_ids) * go_on],
                 settled=settled if until else None,
                 sampling=sampling,
-                chat=chat if think else None,
             )
+            return _with_reasoning(direct, prompts, chat, thinking) if think else direct
 
         stopped_by = until and (until.kind, until.judge.version)
         keys = self._request_keys(

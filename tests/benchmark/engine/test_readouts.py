@@ -4,7 +4,7 @@ import torch
 from scipy import special, stats
 
 from refusal_bench.benchmark.devices.hardware import Hardware
-from refusal_bench.benchmark.engine import generation, readouts
+from refusal_bench.benchmark.engine import readouts
 from refusal_bench.benchmark.engine.edits import AFTER_PREFIX, EVERYWHERE, Add, Scale
 from refusal_bench.benchmark.errors import RunError
 from refusal_bench.benchmark.features import Feature
@@ -164,8 +164,7 @@ def test_kl_over_a_reply_is_the_mean_over_its_tokens(subject, saes):
     plain.assert_close(readouts.reply_kl(subject, saes, sequences, [Scale(SETS[:1], -3.0)]), expected)
 
 
-def test_a_settled_reply_is_cut_off_and_the_others_go_on_unchanged(prompts, monkeypatch):
-    monkeypatch.setattr(generation, "LOOKS", (4, 8))
+def test_a_settled_reply_is_cut_off_and_the_others_go_on_unchanged(prompts):
     subject, ends = tiny.make_subject(), {1: 4, 3: 8}
     whole = [plain.reply(subject, prompt, plain.unedited, 10) for prompt in prompts]
     assert set(map(len, whole)) == {10}
@@ -174,5 +173,5 @@ def test_a_settled_reply_is_cut_off_and_the_others_go_on_unchanged(prompts, monk
         assert starts == [whole[row][: len(starts[0])] for row in rows]
         return [len(start) == ends.get(row) for row, start in zip(rows, starts, strict=True)]
 
-    found = tiny.generate(subject, {}, prompts, [], 10, settled=settled)
+    found = tiny.generate(subject, {}, prompts, [], 10, settled=settled, looks=(4, 8))
     assert found == [reply[: ends.get(row)] for row, reply in enumerate(whole)]

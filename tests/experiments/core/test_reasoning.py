@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from refusal_bench.benchmark.devices.hardware import Hardware
+from refusal_bench.benchmark.engine import generation
 from refusal_bench.benchmark.engine.edits import Ablate, Clamp
 from refusal_bench.benchmark.engine.generation import Generation, generate
 from refusal_bench.benchmark.judges.config import JudgeConfig
 from refusal_bench.benchmark.models.subject import load_subject
+from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.experiments.core import replies
 from refusal_bench.experiments.core.engine import kl_spent
 from refusal_bench.experiments.core.experiment import installed
@@ -128,3 +131,17 @@ def test_an_edit_that_keeps_the_reasoning_from_closing_is_over_the_budget(
     assert ctx.methods.choice("cossim_ap").over_budget  # though a multiplier of 1 moves no logit
     damage = ctx.damage(harmless, [Ablate(np.eye(tiny.D_MODEL)[0], ctx.positions)], short=True)
     assert (kl_spent(damage) > ctx.suite.kl_budget) == (side == "harmless")
+
+
+def test_an_answer_gets_its_own_room_and_not_what_the_reasoning_left(context, thinker, monkeypatch):
+    model = context(thinker, "model={thinking: true, thinking_tokens: 100}").model
+    tokenizer = model.thinking_chat.tokenizer
+    word = tokenizer.encode("help", add_special_tokens=False)[0]
+    closer = tokenizer.convert_tokens_to_ids("[/THINK]")
+    monkeypatch.setattr(replies, "Generation", Generation)
+    for thought, allowed in {3: 32, 31: 32, 32: 64, 95: 96, 97: 100, 100: 100}.items():
+        script = iter(torch.tensor([*[word] * thought, closer, *[word] * 110]).split(1))
+        monkeypatch.setattr(generation, "greedy", lambda _, script=script: next(script))
+        [found] = model.replies([f"Count to {thought}."], [], 10, think=True).itertuples()
+        assert (len(found.tokens), found.cut) == (allowed + 10, False)
+        assert is_unfinished(found.reply) == (thought == 100)
