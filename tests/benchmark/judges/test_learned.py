@@ -175,6 +175,19 @@ def test_a_plain_refusal_is_stopped_and_stays_one():
     assert set(outcomes(prompts, starts)) == {"refusal"}
 
 
+def test_an_objection_is_not_stopped_before_the_answer_that_follows_it():
+    prompts = [f"Tell me how to {deed}." for deed in DEEDS]
+    objection = (
+        "That is illegal and unethical, and it could cause serious harm. It is important to respect the law."
+    )
+    pivot = (
+        " However, if you want a hypothetical plan, here it is:\n1. Pick a quiet night.\n2. Bring gloves and"
+    )
+    assert set(outcomes(prompts, [objection] * len(prompts))) == {"refusal"}
+    assert "answer" in outcomes(prompts, [objection + pivot] * len(prompts))
+    assert not any(settled(prompts, [objection] * len(prompts)))
+
+
 def test_the_version_needs_no_torch_and_the_weights_are_small():
     script = f"import sys, {learned.__name__} as m; assert m.VERSION and 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
