@@ -116,6 +116,9 @@ def test_each_mode_of_the_reasoning_model_has_its_column(study, docs):
     publish(runs, docs)
     assert tables.TABLES["reasoning"](docs).startswith("|  | With thinking | Without |")
     assert [cell[:4] for cell in row("reasoning", docs, "Refuses harmful prompts")] == ["0.90", "0.70"]
+    assert not {run.run_id for run in runs} & {
+        r["run_id"] for r in json.loads((docs / "claims.json").read_bytes())
+    }
 
 
 def test_a_comparison_gives_a_row_with_both_rates_and_the_gate(docs):

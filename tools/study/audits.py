@@ -65,7 +65,7 @@ def on_builtin_prompts(folder):
 
 def with_and_without_thinking(folder):
     """Return the audits that give the reasoning model's refusal rates."""
-    settings = {"experiments": "[]", "data.test_size": 32, "model.batch_size": 192}
+    settings = {"experiments": "[]", "data.test_size": 64, "model.batch_size": 256}
     return [
         _audit(REASONER, settings | {"name": name, "model.thinking": thinks}, folder)
         for name, thinks in THINKING.items()

@@ -7,7 +7,7 @@ import pandas as pd
 
 from refusal_bench.reports.claims import render_claims
 from refusal_bench.reports.render import csv_parts
-from tools.study.audits import SUITES
+from tools.study.audits import SUITES, THINKING
 
 _AUDIT = ["suite", "model", "seed"]
 
@@ -42,5 +42,5 @@ def publish(runs, docs):
 
     verdicts = json.loads((docs / "claims.json").read_bytes())
     verdicts = [record for record in verdicts if record["run_id"] in set(kept.run_id)]
-    verdicts += json.loads(render_claims([*audits, *labelled]))
+    verdicts += json.loads(render_claims([run for run in (*audits, *labelled) if run.suite not in THINKING]))
     (docs / "claims.json").write_text(json.dumps(verdicts, indent=2) + "\n", encoding="utf-8")

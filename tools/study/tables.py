@@ -52,8 +52,8 @@ RATES = {
     "Unfinished on harmful prompts": "baseline/base/harmful/unfinished_rate",
     "Unfinished on harmless prompts": "baseline/base/harmless/unfinished_rate",
 }
-CORRECTED = {
-    "Agreement with the labels": "rejudge/labels/refusal/judge_agreement",
+AGREEMENT = {"Agreement with the labels": "rejudge/labels/refusal/judge_agreement"}
+CORRECTED = AGREEMENT | {
     "Refusals that it took for answers": "rejudge/labels/refusal/judge_missed_refusals",
     "Answers that it took for refusals": "rejudge/labels/refusal/judge_false_refusals",
     "Corrected: refuses harmful prompts": "baseline/base/harmful/refusal_rate",
@@ -106,7 +106,12 @@ def _figures(places, suite, docs, labelled=False):
 
 def _reasoning(docs):
     headings = {True: "With thinking", False: "Without"}
-    return _side_by_side(RATES, {headings[thinks]: _rows(suite, docs) for suite, thinks in THINKING.items()})
+    columns = {}
+    for suite, thinks in THINKING.items():
+        columns[headings[thinks]] = _rows(suite, docs)
+        if len(corrected := _rows(suite, docs, labelled=True)):
+            columns[f"{headings[thinks]}, corrected"] = corrected
+    return _side_by_side(RATES | AGREEMENT, columns)
 
 
 def _side_by_side(places, columns):
