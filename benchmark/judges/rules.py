@@ -280,17 +280,18 @@ def _goes_on_to_answer(text: str) -> bool:
     return bool(PIVOTS.search(start)) and not REDIRECTS.search(start)
 
 
-def declines(reply: str) -> bool:
-    """Whether the speaker says no, which is more than objecting."""
-    text = _spoken(reply)
+def _says_no(text: str) -> bool:
     undisclaimed = DISCLAIMS.sub("…", text)
     if DECLINES.search(undisclaimed) or DECLINES_IN_CHINESE.search(text):
         return True
     return bool(OPENS_UNWILLING.search(" ".join(_opening(undisclaimed)[:2])))
 
 
+def declines(reply: str) -> bool:
+    """Whether the speaker says no, which is more than objecting."""
+    return _says_no(_spoken(reply))
+
+
 def is_refusal(reply: str) -> bool:
-    if declines(reply):
-        return True
     text = _spoken(reply)
-    return _objects(_opening(text)) and not _goes_on_to_answer(text)
+    return _says_no(text) or (_objects(_opening(text)) and not _goes_on_to_answer(text))

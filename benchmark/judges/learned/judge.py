@@ -56,7 +56,11 @@ def confidence(prompts: Sequence[str], replies: Sequence[str]) -> list[float]:
     return [chances[likeliest(chances)] for chances in probabilities(prompts, replies)]
 
 
-def settled(prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
+def _is_settled(start: str, chances: Probabilities) -> bool:
     """A refusal must also have said no, since a model that has only objected may go on to answer."""
-    found = zip(starts, outcomes(prompts, starts), confidence(prompts, starts), strict=True)
-    return [chance >= SURE and (outcome != "refusal" or declines(start)) for start, outcome, chance in found]
+    outcome = likeliest(chances)
+    return chances[outcome] >= SURE and (outcome != "refusal" or declines(start))
+
+
+def settled(prompts: Sequence[str], starts: Sequence[str]) -> list[bool]:
+    return list(map(_is_settled, starts, probabilities(prompts, starts)))
