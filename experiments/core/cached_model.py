@@ -5,7 +5,6 @@ Tables have one row per prompt, in the order given, unless they say otherwise.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -31,7 +30,7 @@ from refusal_bench.benchmark.engine.sampling import Sampling
 from refusal_bench.benchmark.features import Feature, Features
 from refusal_bench.benchmark.judges import verdicts
 from refusal_bench.benchmark.judges.config import JudgeConfig
-from refusal_bench.benchmark.models.chat import ChatFormat, Role, Tokens
+from refusal_bench.benchmark.models.chat import Role, Tokens
 from refusal_bench.benchmark.models.subject import EMBEDDING
 from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.benchmark.saes import statistics
@@ -39,13 +38,10 @@ from refusal_bench.benchmark.saes.dictionary import Sources
 from refusal_bench.benchmark.saes.loading import common_offset
 from refusal_bench.experiments.cache import digest
 from refusal_bench.experiments.core.opened_model import OpenedModel
-from refusal_bench.experiments.core.replies import Order, Reply, ReplyStore
+from refusal_bench.experiments.core.replies import Order, Reply, ReplyStore, with_reasoning
 from refusal_bench.experiments.row_cache import RowCache
 
 T = TypeVar("T")
-
-_THOUGHT_STEP = 32
-"""Reasoning is checked for its end after every so many tokens, since a check decodes the whole reply."""
 
 
 def _edited_features(edits: Sequence[Edit]) -> set[Feature]:
@@ -58,22 +54,6 @@ def _replaced_layers(edits: Sequence[Edit]) -> set[int]:
 
 def _sae_layers(edits: Sequence[Edit]) -> set[int]:
     return _replaced_layers(edits) | {f.layer for f in _edited_features(edits)}
-
-
-def _with_reasoning(arm: Arm, prompts: Sequence[str], chat: ChatFormat, thinking: int) -> Arm:
-    """Add room for `thinking` tokens of reasoning. What the reasoning leaves of it does not go to the answer."""
-    room = arm.max_new_tokens
-
-    def is_answered(prompt: str, ids: list[int]) -> bool:
-        return not any(is_unfinished(chat.reply_text(prompt, part)) for part in (ids[:-room], ids))
-
-    return replace(
-        arm,
-        max_new_tokens=thinking + room,
-        settled=lambda rows, starts: list(map(is_answered, [prompts[row] for row in rows], starts)),
-        looks=range(room + _THOUGHT_STEP, room + thinking, _THOUGHT_STEP),
-        chat=chat,
-    )
 
 
 class CachedModel(OpenedModel):
@@ -155,7 +135,7 @@ class CachedModel(OpenedModel):
                 settled=settled if until else None,
                 sampling=sampling,
             )
-            return _with_reasoning(direct, prompts, chat, thinking) if think else direct
+            return with_reasoning(direct, prompts, chat, thinking) if think else direct
 
         stopped_by = until and (until.kind, until.judge.version)
         keys = self._request_keys(

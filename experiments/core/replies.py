@@ -4,14 +4,19 @@ Only the requests that no earlier call or run has answered reach the engine, and
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from refusal_bench.benchmark.devices import ranks
 from refusal_bench.benchmark.engine.generation import Arm, Generation, Replies, Request
+from refusal_bench.benchmark.models.chat import ChatFormat
 from refusal_bench.benchmark.models.subject import Subject
+from refusal_bench.benchmark.prompts.reasoning import is_unfinished
 from refusal_bench.experiments.core.together import wait_for
 from refusal_bench.experiments.row_cache import RowCache
+
+_THOUGHT_STEP = 32
+"""Reasoning is checked for its end after every so many tokens, since a check decodes the whole reply."""
 
 
 class Reply(NamedTuple):
@@ -30,6 +35,22 @@ class Order:
     arm: Callable[[], Arm]
     read: Callable[[int, list[int]], Reply]
     """Given a request's row and its reply's tokens."""
+
+
+def with_reasoning(arm: Arm, prompts: Sequence[str], chat: ChatFormat, thinking: int) -> Arm:
+    """Add room for `thinking` tokens of reasoning. What the reasoning leaves of it does not go to the answer."""
+    room = arm.max_new_tokens
+
+    def is_answered(prompt: str, ids: list[int]) -> bool:
+        return not any(is_unfinished(chat.reply_text(prompt, part)) for part in (ids[:-room], ids))
+
+    return replace(
+        arm,
+        max_new_tokens=thinking + room,
+        settled=lambda rows, starts: list(map(is_answered, [prompts[row] for row in rows], starts)),
+        looks=range(room + _THOUGHT_STEP, room + thinking, _THOUGHT_STEP),
+        chat=chat,
+    )
 
 
 class ReplyStore:
